@@ -1,0 +1,20 @@
+cmake_minimum_required(VERSION 3.25)
+project(noria LANGUAGES CXX)
+
+option(NORIA_ENGINE "Build the half that needs libtorch: model, trainer and replica" ON)
+option(NORIA_PYTHON "Build the Python extension modules" ON)
+option(NORIA_TESTS "Build the C++ tests and benchmarks" OFF)
+set(NORIA_SANITIZE "" CACHE STRING "Value for -fsanitize=, such as address,undefined or thread")
+
+include(cmake/Toolchain.cmake)
+include(cmake/Dependencies.cmake)
+include(cmake/Targets.cmake)
+
+# Lowest layer first: a folder may link only folders that come before it.
+noria_add_folders(base net store weights sync router rollout metrics)
+if(NORIA_ENGINE)
+  noria_add_folders(model train serve)
+endif()
+if(NORIA_PYTHON)
+  add_subdirectory(bindings)
+endif()

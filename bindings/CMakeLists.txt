@@ -1,0 +1,16 @@
+get_property(libraries GLOBAL PROPERTY NORIA_LIBRARIES)
+
+function(noria_module name)
+  file(GLOB sources CONFIGURE_DEPENDS ${name}/*.cpp)
+  nanobind_add_module(_${name} NB_SUPPRESS_WARNINGS NOSTRIP ${sources})
+  target_link_libraries(_${name} PRIVATE ${ARGN})
+  install(TARGETS _${name} LIBRARY DESTINATION noria)
+endfunction()
+
+if(NORIA_ENGINE)
+  noria_module(engine ${libraries})
+endif()
+list(REMOVE_ITEM libraries noria_model noria_train noria_serve)
+noria_module(core ${libraries})
+nanobind_add_stub(core_stub MODULE _core OUTPUT _core.pyi PYTHON_PATH $<TARGET_FILE_DIR:_core> DEPENDS _core)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_core.pyi DESTINATION noria)

@@ -1,0 +1,11 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace noria::bindings {
+
+namespace nb = nanobind;
+
+void bind_base(nb::module_& module);
+
+}  // namespace noria::bindings

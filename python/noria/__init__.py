@@ -1,0 +1,5 @@
+"""Asynchronous GRPO on machines that share only a bucket and HTTP."""
+
+from noria._core import BadInput, Corrupt, Error, NotFound, Retryable
+
+__all__ = ["BadInput", "Corrupt", "Error", "NotFound", "Retryable"]

@@ -1,0 +1,22 @@
+"""The `noria` command. Exit status: 0 done, 1 failed, 2 bad usage or config."""
+
+import sys
+
+import typer
+
+from noria._core import BadInput, Error
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+@app.callback()
+def _noria() -> None:
+    """Asynchronous GRPO on machines that share only a bucket and HTTP."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="noria")
+    except (Error, OSError) as error:
+        print(f"noria: error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, BadInput) else 1)
