@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "noria/base/time.h"
+#include "noria/net/event_loop.h"
+#include "noria/net/message.h"
+#include "noria/net/url.h"
+
+namespace noria::net {
+
+struct Reply {
+  Response response{};
+  std::string failure{};  // Why no whole response arrived. Empty if one did, whatever its status.
+  bool timed_out = false;
+
+  bool ok() const { return failure.empty() && response.status == 200; }
+};
+
+struct ClientOptions {
+  Seconds connect_timeout{10};
+  Seconds idle_timeout{60};
+  std::size_t max_idle_connections = 1024;  // For each server.
+  std::size_t max_body_bytes = 256 << 20;
+};
+
+// An HTTP/1.1 client that reuses connections, and opens one for each concurrent call. If a reused connection ends
+// before the first byte of the response, as when it meets the server's idle close, the request is sent once more on
+// a new one. Any thread may call it. Callbacks run on the loop's thread, never inside send() or after destruction.
+class Client {
+ public:
+  using CallId = std::uint64_t;
+  using OnReply = std::function<void(Reply)>;
+  using OnPiece = std::function<void(const Response& head, std::string piece)>;
+
+  explicit Client(EventLoop& loop, ClientOptions options = {});
+  Client(const Client&) = delete;
+  Client& operator=(const Client&) = delete;
+  ~Client();
+
+  // The timeout covers the whole call. With on_piece, the body of a text/event-stream response goes there as it
+  // arrives, and on_reply then reports how the stream ended.
+  CallId send(const Url& server, Request request, Seconds timeout, OnReply on_reply, OnPiece on_piece = {});
+
+  // Closes the call's connection, which tells the server to stop. From the loop's thread this takes effect at once and
+  // no callback follows. From another, one may still be on its way. A finished call is ignored.
+  void cancel(CallId call);
+
+  // Sends and waits. Throws Retryable if no whole response arrives. Not for the loop's own thread.
+  Response fetch(const Url& server, Request request, Seconds timeout);
+
+  struct Pool;
+
+ private:
+  EventLoop& loop_;
+  std::shared_ptr<Pool> pool_;
+};
+
+}  // namespace noria::net

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "noria/base/types.h"
+#include "noria/metrics/record.h"
+
+namespace noria::rollout {
+
+// One completion. The three vectors have one entry for each generated token, the stop token included, and are never
+// empty.
+struct Sample {
+  Tokens tokens{};
+  std::vector<float> logprobs{};  // The sampler's.
+  std::vector<Version> versions{};
+  double reward = 0;
+  double advantage = 0;
+  bool truncated = false;  // Ended by the length limit.
+};
+
+// Failed and unscored samples are left out, so a group may have fewer than num_generations, or none. Samples with zero
+// advantage are kept: their tokens count in the token mean.
+struct Group {
+  std::int64_t prompt_id = 0;
+  Tokens prompt{};
+  std::vector<Sample> samples{};
+};
+
+// What one optimizer step trains on. It has no tokens at all if the rewards scored nothing.
+struct Batch {
+  std::vector<Group> groups{};
+  metrics::Record metrics{};
+};
+
+}  // namespace noria::rollout

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "noria/base/time.h"
+#include "noria/base/types.h"
+
+namespace noria::rollout {
+
+struct Options {
+  std::string url{};  // A router or a single replica.
+
+  int num_generations = 8;
+  int max_completion_length = 2048;
+  double temperature = 1.0;
+  Tokens stop_token_ids{};  // Besides the model's own.
+  std::int64_t seed = 0;
+
+  int groups_per_step = 1;
+  std::int64_t max_steps = 1;   // Of the whole run, start_step included.
+  std::int64_t start_step = 0;  // Steps already done.
+  Version start_version = 0;
+  // The trainer moves to the next version whenever its count of finished steps is a multiple of this.
+  int weight_sync_steps = 1;
+  // A sample is trained only if the trainer's version minus its oldest token's is at most this. 0 is on-policy.
+  int max_staleness = 4;
+
+  int max_inflight_tasks = 128;  // Open requests.
+  int queue_maxsize = 1024;      // Samples. A group holds its place from admission until the trainer takes it.
+
+  int max_retries = 3;           // For each sample.
+  Seconds retry_delay{0.5};      // Doubles with each retry.
+  Seconds request_timeout{600};  // For each attempt.
+  Seconds server_timeout{240};   // How long every request may fail, or a needed version stay unserved.
+  Seconds stall_timeout{1800};   // How long the trainer may wait for prompts or rewards that do not come.
+  Seconds version_grace{2};      // How long a new version waits for the replicas that lack it.
+
+  // Throws BadInput naming the setting.
+  void validate() const;
+};
+
+}  // namespace noria::rollout

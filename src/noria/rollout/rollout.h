@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "noria/base/time.h"
+#include "noria/rollout/batch.h"
+#include "noria/rollout/options.h"
+#include "noria/rollout/types.h"
+
+namespace noria::rollout {
+
+// Turns prompts into scored batches, on a thread of its own. Any thread may call any method.
+//
+// A failure is final: every waiter wakes, and the calls that feed, score, take or generate throw an Error that names
+// the first cause. After stop() they return nothing or do nothing, except generate(), which throws.
+class Rollout {
+ public:
+  // Throws BadInput for bad options. The server need not be up yet.
+  explicit Rollout(Options options);
+  Rollout(const Rollout&) = delete;
+  Rollout& operator=(const Rollout&) = delete;
+  ~Rollout();
+
+  // How many prompts add_prompt() accepts now. One more is an error.
+  std::size_t prompts_wanted() const;
+  void add_prompt(Prompt prompt);
+
+  // Nothing if the time ran out or the rollout is stopped. Several groups may be out for scoring at once.
+  std::optional<UnscoredGroup> take_unscored(Seconds timeout);
+  // Throws BadInput for a wrong count or an infinite reward.
+  void score(GroupId group, Scores scores);
+
+  // Waits for groups_per_step groups. Nothing after max_steps, after stop(), or if the time ran out.
+  std::optional<Batch> next_batch(std::optional<Seconds> timeout = std::nullopt);
+  // The trainer's weights are now this version. Call it before publishing them and before the next next_batch().
+  void set_version(Version version);
+
+  // One completion for each prompt, in order, from exactly this version, which it waits for. It opens up to
+  // max_inflight_tasks requests of its own and stays out of the ledger. Throws rather than omit a prompt.
+  // While it waits it calls `heartbeat` ten times a second on the caller's thread, which may throw to give up.
+  std::vector<Tokens> generate(std::vector<Tokens> prompts, Version version, double temperature, int max_tokens,
+                               const std::function<void()>& heartbeat = {});
+
+  Ledger ledger() const;
+
+  // Both cancel the open requests. Only the first of these calls counts.
+  void fail(const std::string& reason);
+  void stop();
+  bool stopped() const;  // By stop() or by a failure.
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace noria::rollout
