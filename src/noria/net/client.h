@@ -30,7 +30,8 @@ struct ClientOptions {
 
 // An HTTP/1.1 client that reuses connections, and opens one for each concurrent call. If a reused connection ends
 // before the first byte of the response, as when it meets the server's idle close, the request is sent once more on
-// a new one. Any thread may call it. Callbacks run on the loop's thread, never inside send() or after destruction.
+// a new one. Callbacks run on the loop's thread, never inside send() or after destruction. Other threads may call
+// it too, and then wait for the loop, so they must not hold a lock that a callback takes.
 class Client {
  public:
   using CallId = std::uint64_t;
@@ -44,14 +45,13 @@ class Client {
 
   // The timeout covers the whole call. With on_piece, the body of a text/event-stream response goes there as it
   // arrives, and on_reply then reports how the stream ended.
-  CallId send(const Url& server, Request request, Seconds timeout, OnReply on_reply, OnPiece on_piece = {});
+  CallId send(const Url& server, const Request& request, Seconds timeout, OnReply on_reply, OnPiece on_piece = {});
 
-  // Closes the call's connection, which tells the server to stop. From the loop's thread this takes effect at once and
-  // no callback follows. From another, one may still be on its way. A finished call is ignored.
+  // Closes the call's connection, which tells the server to stop. No callback follows. A finished call is ignored.
   void cancel(CallId call);
 
   // Sends and waits. Throws Retryable if no whole response arrives. Not for the loop's own thread.
-  Response fetch(const Url& server, Request request, Seconds timeout);
+  Response fetch(const Url& server, const Request& request, Seconds timeout);
 
   struct Pool;
 

@@ -1,0 +1,86 @@
+#include "noria/net/event_loop.h"
+
+#include <spdlog/spdlog.h>
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <boost/asio/executor_work_guard.hpp>
+#include <boost/asio/post.hpp>
+#include <future>
+
+#include "noria/net/loop_state.h"
+
+namespace noria::net {
+namespace {
+
+// Longer delays would overflow the clock.
+constexpr Seconds kLongestDelay{1e9};
+
+// Each open request takes a socket, and the usual soft limit is 1024.
+void allow_many_sockets() {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = std::max(limit.rlim_cur, std::min<rlim_t>(limit.rlim_max, 1 << 16));
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+void run_until_stopped(asio::io_context& io) {
+  const auto even_when_idle = asio::make_work_guard(io);
+  while (!io.stopped()) {
+    try {
+      io.run();
+    } catch (const std::exception& error) {
+      spdlog::error("a network callback failed: {}", error.what());
+    }
+  }
+}
+
+}  // namespace
+
+void LoopState::post(EventLoop::Task task) { asio::post(io, std::move(task)); }
+
+void Deadline::set(Seconds delay, EventLoop::Task action) {
+  timer_.expires_after(std::chrono::ceil<Clock::duration>(std::min(delay, kLongestDelay)));
+  timer_.async_wait([this, generation = ++generation_, action = std::move(action)](error_code error) {
+    if (!error && generation == generation_) action();
+  });
+}
+
+void Deadline::clear() {
+  ++generation_;
+  timer_.cancel();
+}
+
+EventLoop::EventLoop() : state_(std::make_shared<LoopState>()) {
+  allow_many_sockets();
+  state_->thread = std::thread(run_until_stopped, std::ref(state_->io));
+}
+
+EventLoop::~EventLoop() { stop(); }
+
+void EventLoop::post(Task task) { state_->post(std::move(task)); }
+
+void EventLoop::after(Seconds delay, Task task) {
+  auto deadline = std::make_shared<Deadline>(state_->io);
+  post([deadline, delay, task = std::move(task)]() mutable {
+    deadline->set(delay, [deadline, task = std::move(task)] { task(); });
+  });
+}
+
+void EventLoop::run(const Task& task) {
+  if (state_->io.get_executor().running_in_this_thread()) return task();
+  const std::lock_guard lock(state_->joining);
+  if (!state_->thread.joinable()) return task();
+  const auto packaged = std::make_shared<std::packaged_task<void()>>(std::cref(task));
+  auto done = packaged->get_future();
+  post([packaged] { (*packaged)(); });
+  done.get();
+}
+
+void EventLoop::stop() {
+  const std::lock_guard lock(state_->joining);
+  state_->io.stop();
+  if (state_->thread.joinable()) state_->thread.join();
+}
+
+}  // namespace noria::net

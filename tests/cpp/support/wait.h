@@ -1,0 +1,23 @@
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <stdexcept>
+#include <thread>
+
+#include "noria/base/time.h"
+
+namespace noria::testing {
+
+// Only keeps a broken test from hanging. No test depends on its value.
+inline constexpr Seconds kPatience{60};
+
+inline void wait_until(const std::function<bool()>& condition) {
+  const Seconds deadline = monotonic_now() + kPatience;
+  while (!condition()) {
+    if (monotonic_now() > deadline) throw std::runtime_error("the awaited condition never held");
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+}
+
+}  // namespace noria::testing
