@@ -17,5 +17,8 @@ using ByteSource = std::function<void(const ByteSink&)>;
 
 inline Bytes bytes_of(std::string_view text) { return std::as_bytes(std::span(text)); }
 inline std::string_view text_of(Bytes bytes) { return {reinterpret_cast<const char*>(bytes.data()), bytes.size()}; }
+inline ByteSource source_of(Bytes bytes) {
+  return [bytes](const ByteSink& sink) { sink(bytes); };
+}
 
 }  // namespace noria

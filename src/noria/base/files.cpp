@@ -1,17 +1,21 @@
 #include "noria/base/files.h"
 
+#include <fcntl.h>
 #include <unistd.h>
 
-#include <atomic>
+#include <array>
 #include <cerrno>
 #include <cstdio>
 #include <memory>
+#include <random>
 #include <system_error>
 
 #include "noria/base/error.h"
 
 namespace noria {
 namespace {
+
+namespace fs = std::filesystem;
 
 struct Closer {
   void operator()(std::FILE* file) const { static_cast<void>(std::fclose(file)); }
@@ -20,31 +24,84 @@ using File = std::unique_ptr<std::FILE, Closer>;
 
 std::string last_error() { return std::generic_category().message(errno); }
 
+// Content that is on the disk under a hidden name, and is removed unless it is moved to its place.
+class PartialFile {
+ public:
+  explicit PartialFile(const fs::path& path) : path_(path), partial_(partial_path(path)) {}
+  PartialFile(const PartialFile&) = delete;
+  PartialFile& operator=(const PartialFile&) = delete;
+  ~PartialFile() { static_cast<void>(std::remove(partial_.c_str())); }
+
+  void write(const ByteSource& content) const {
+    std::error_code error;
+    fs::create_directories(partial_.parent_path(), error);
+    if (error) throw Error("cannot write {}: {}", path_.string(), error.message());
+    File file(std::fopen(partial_.c_str(), "wbe"));
+    check(file != nullptr);
+    content([&](Bytes piece) {
+      check(piece.empty() || std::fwrite(piece.data(), 1, piece.size(), file.get()) == piece.size());
+    });
+    // A mount may upload, and so fail, only when the file is closed.
+    check(std::fflush(file.get()) == 0 && fsync(fileno(file.get())) == 0 && std::fclose(file.release()) == 0);
+  }
+
+  void replace() const { check(std::rename(partial_.c_str(), path_.c_str()) == 0); }
+
+  bool create() const {
+    if (renameat2(AT_FDCWD, partial_.c_str(), AT_FDCWD, path_.c_str(), RENAME_NOREPLACE) == 0) return true;
+    // NFS lacks that flag but has links. Some FUSE mounts have neither, and so no atomic way.
+    if (errno != EEXIST && link(partial_.c_str(), path_.c_str()) == 0) return true;
+    if (errno == EEXIST || fs::exists(path_)) return false;
+    replace();
+    return true;
+  }
+
+ private:
+  void check(bool succeeded) const {
+    if (!succeeded) throw Error("cannot write {}: {}", path_.string(), last_error());
+  }
+
+  fs::path path_;
+  fs::path partial_;
+};
+
 }  // namespace
 
-std::string read_file(const std::filesystem::path& path) {
-  if (!std::filesystem::is_regular_file(path)) throw NotFound("there is no file {}", path.string());
-  const File file(std::fopen(path.c_str(), "rbe"));
-  std::string content(std::filesystem::file_size(path), '\0');
-  if (!file || std::fread(content.data(), 1, content.size(), file.get()) != content.size()) {
-    throw Error("cannot read {}: {}", path.string(), last_error());
+void read_file(const fs::path& path, const ByteSink& sink) {
+  const File file(fs::is_regular_file(path) ? std::fopen(path.c_str(), "rbe") : nullptr);
+  if (!file && !fs::is_regular_file(path)) throw NotFound("there is no file {}", path.string());
+  std::array<std::byte, 1 << 16> piece;
+  while (file && !std::feof(file.get()) && !std::ferror(file.get())) {
+    sink(Bytes(piece).first(std::fread(piece.data(), 1, piece.size(), file.get())));
   }
+  if (!file || std::ferror(file.get())) throw Error("cannot read {}: {}", path.string(), last_error());
+}
+
+std::string read_file(const fs::path& path) {
+  std::string content;
+  read_file(path, [&](Bytes piece) { content += text_of(piece); });
   return content;
 }
 
-void write_file(const std::filesystem::path& path, std::string_view content) {
-  static std::atomic<unsigned> serial{0};
-  const auto folder = std::filesystem::absolute(path).parent_path();
-  std::filesystem::create_directories(folder);
-  const auto partial = folder / fmt::format(".{}.{}-{}.partial", path.filename().string(), getpid(), serial++);
-  const File file(std::fopen(partial.c_str(), "wbe"));
-  if (!file || std::fwrite(content.data(), 1, content.size(), file.get()) != content.size() ||
-      std::fflush(file.get()) != 0 || fsync(fileno(file.get())) != 0 ||
-      std::rename(partial.c_str(), path.c_str()) != 0) {
-    const std::string cause = last_error();
-    static_cast<void>(std::remove(partial.c_str()));
-    throw Error("cannot write {}: {}", path.string(), cause);
-  }
+void write_file(const fs::path& path, const ByteSource& content) {
+  const PartialFile file(path);
+  file.write(content);
+  file.replace();
+}
+
+void write_file(const fs::path& path, std::string_view content) { write_file(path, source_of(bytes_of(content))); }
+
+bool create_file(const fs::path& path, const ByteSource& content) {
+  const PartialFile file(path);
+  file.write(content);
+  return file.create();
+}
+
+fs::path partial_path(const fs::path& path) {
+  // Random, because machines that share a mount do not have distinct process ids.
+  std::random_device random;
+  return fs::absolute(path).parent_path() /
+         fmt::format(".{}.{:08x}{:08x}.partial", path.filename().string(), random(), random());
 }
 
 }  // namespace noria
