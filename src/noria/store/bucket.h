@@ -27,6 +27,10 @@ class Bucket {
   virtual void remove(const std::string& key) = 0;
 };
 
+// A key is names joined by slashes. A name is letters, digits, '_', '-' and '.', and does not start with a dot.
+bool is_valid_key(std::string_view key);
+inline bool is_plain_name(std::string_view name) { return is_valid_key(name) && name.find('/') == std::string::npos; }
+
 // Takes a path or a file:// URL, which need not exist before the first put. Throws BadInput for any other scheme.
 std::shared_ptr<Bucket> open_bucket(const std::string& url);
 

@@ -1,0 +1,1 @@
+noria_library(store SOURCES bucket.cpp directory_bucket.cpp LINKS noria_base)

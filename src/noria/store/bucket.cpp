@@ -1,0 +1,28 @@
+#include "noria/store/bucket.h"
+
+#include "noria/base/error.h"
+#include "noria/store/directory_bucket.h"
+
+namespace noria {
+
+bool is_valid_key(std::string_view key) {
+  constexpr std::string_view kAllowed = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-./";
+  const std::string framed = fmt::format("/{}/", key);
+  return key.find_first_not_of(kAllowed) == std::string::npos && framed.find("//") == std::string::npos &&
+         framed.find("/.") == std::string::npos;
+}
+
+std::shared_ptr<Bucket> open_bucket(const std::string& url) {
+  std::string path = url;
+  if (const std::size_t end = url.find("://"); end != std::string::npos) {
+    // Only the scheme is quoted: the rest may hold credentials.
+    const std::string scheme = url.substr(0, end);
+    if (scheme != "file")
+      throw BadInput("{}:// buckets are not supported; give a folder, which may be a mount", scheme);
+    path = url.substr(end + 3);
+  }
+  if (path.empty()) throw BadInput("the bucket's path is empty");
+  return std::make_shared<DirectoryBucket>(path);
+}
+
+}  // namespace noria
