@@ -13,6 +13,9 @@ namespace noria {
 // Small files held in memory, by file name.
 using Files = std::map<std::string, std::string>;
 
+inline constexpr std::string_view kWeightsFile = "model.safetensors";
+inline constexpr std::string_view kShardIndexFile = "model.safetensors.index.json";
+
 // The mapped weights of a model: one .safetensors file, or a folder with one such file or with shards and their index.
 class Checkpoint {
  public:

@@ -35,4 +35,11 @@ struct MutableTensorView : TensorSpec {
   MutableBytes data;
 };
 
+std::vector<TensorView> read_only(std::span<const MutableTensorView> tensors);
+
+// Throws BadInput for a repeated name, or for data that does not fit its shape.
+std::vector<TensorView> sorted_by_name(std::span<const TensorView> tensors);
+// Looks a name up in tensors that are sorted by name. Null if it is absent.
+const TensorView* find_tensor(std::span<const TensorView> tensors, std::string_view name);
+
 }  // namespace noria
