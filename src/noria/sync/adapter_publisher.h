@@ -15,7 +15,7 @@ namespace noria {
 class AdapterPublisher {
  public:
   // Claims the bucket and publishes version 0, the base model. Throws BadInput if the bucket holds another run.
-  AdapterPublisher(std::shared_ptr<Bucket> bucket, PublisherOptions options);
+  AdapterPublisher(const std::shared_ptr<Bucket>& bucket, const PublisherOptions& options);
   // Finishes the upload in progress and drops a waiting version, so call flush() first.
   ~AdapterPublisher();
 

@@ -1,0 +1,127 @@
+#include "noria/sync/follower.h"
+
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+#include <utility>
+
+#include "noria/base/error.h"
+#include "noria/sync/catalog.h"
+#include "noria/sync/objects.h"
+
+namespace noria {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr Clock::duration kLongestBackoff = std::chrono::seconds(1);
+
+}  // namespace
+
+struct Follower::State {
+  State(std::shared_ptr<Bucket> bucket, FollowerTarget target, FollowerOptions options)
+      : target(std::move(target)),
+        options(options),
+        catalog(std::move(bucket)),
+        thread([this](const std::stop_token& stop) { follow(stop); }) {}
+
+  void follow(const std::stop_token& stop) {
+    Clock::duration backoff = options.poll_interval;
+    Clock::time_point retry_at;
+    bool behind = false;
+    while (!stop.stop_requested()) {
+      const Clock::time_point start = Clock::now();
+      std::string problem;
+      bool tried = true;
+      try {
+        tried = catalog.refresh() || (behind && start >= retry_at);
+        if (tried) problem = advance();
+      } catch (const std::exception& error) {
+        problem = error.what();
+      }
+      if (tried) {
+        behind = !problem.empty();
+        if (!stop.stop_requested()) report(problem);
+        // A large object that stays broken must not keep the link and the cores busy.
+        backoff = behind ? std::min(2 * backoff, kLongestBackoff) : Clock::duration(options.poll_interval);
+        retry_at = Clock::now() + std::max(backoff, 4 * (Clock::now() - start));
+      }
+      std::unique_lock lock(mutex);
+      wake.wait_for(lock, stop, options.poll_interval, [&] { return nudged; });
+      if (std::exchange(nudged, false)) retry_at = {};
+    }
+  }
+
+  // Moves to the newest version that can be had. Returns why that is not the newest one listed.
+  std::string advance() {
+    {
+      const std::lock_guard lock(mutex);
+      status.newest = catalog.newest().value_or(0);
+    }
+    std::string problem;
+    for (auto key = catalog.keys().rbegin(); key != catalog.keys().rend(); ++key) {
+      try {
+        const Manifest& manifest = catalog.read(*key);
+        if (manifest.id.version > current) take_adapter(manifest);
+        break;
+      } catch (const BadInput&) {
+        throw;
+      } catch (const Error& error) {
+        if (problem.empty()) problem = error.what();
+      }
+    }
+    return problem;
+  }
+
+  void take_adapter(const Manifest& manifest) {
+    if (manifest.kind == ManifestKind::kAdapter) {
+      if (!target.on_adapter) throw BadInput("the run in {} has adapters, not full weights", catalog.bucket().url());
+      target.on_adapter({manifest.id.name, manifest.id.version, fetch_files(catalog.bucket(), manifest)});
+    }
+    current = manifest.id.version;
+    const std::lock_guard lock(mutex);
+    status.version = current;
+    status.name = manifest.id.name;
+  }
+
+  void report(const std::string& problem) {
+    const std::lock_guard lock(mutex);
+    if (!problem.empty()) {
+      ++status.failures;
+      if (problem != status.error) spdlog::warn("staying on version {}: {}", status.version, problem);
+    }
+    status.error = problem;
+  }
+
+  const FollowerTarget target;
+  const FollowerOptions options;
+  Catalog catalog;
+  Version current = -1;
+
+  std::mutex mutex;
+  std::condition_variable_any wake;
+  FollowerStatus status;
+  bool nudged = false;
+  std::jthread thread;
+};
+
+Follower::Follower(std::shared_ptr<Bucket> bucket, FollowerTarget target, FollowerOptions options)
+    : state_(std::make_unique<State>(std::move(bucket), std::move(target), options)) {}
+
+Follower::~Follower() = default;
+
+FollowerStatus Follower::status() const {
+  const std::lock_guard lock(state_->mutex);
+  return state_->status;
+}
+
+void Follower::nudge() {
+  const std::lock_guard lock(state_->mutex);
+  state_->nudged = true;
+  state_->wake.notify_all();
+}
+
+}  // namespace noria

@@ -1,0 +1,174 @@
+#include "noria/sync/manifest.h"
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "noria/base/error.h"
+#include "noria/store/bucket.h"
+
+namespace noria {
+namespace {
+
+using nlohmann::json;
+
+constexpr std::uint64_t kFormatVersion = 1;
+// Far above any real object, and low enough that sums of sizes cannot overflow.
+constexpr std::uint64_t kMaxObjectBytes = std::uint64_t{1} << 46;
+constexpr std::array<std::string_view, 4> kKindNames = {"base", "adapter", "delta", "anchor"};
+
+std::uint64_t read_count(const json& object, const char* key, std::uint64_t limit) {
+  const json& value = object.at(key);
+  if (!value.is_number_unsigned() || value.get<std::uint64_t>() > limit) {
+    throw Corrupt("its {} is not a whole number from 0 to {}", key, limit);
+  }
+  return value.get<std::uint64_t>();
+}
+
+Hash read_hash(const json& value) {
+  const std::optional<Hash> hash = Hash::parse(value.get<std::string>());
+  if (!hash) throw Corrupt("it has a malformed hash");
+  return *hash;
+}
+
+// Names become parts of keys and paths, so none may lead out of its folder.
+std::string read_name(const json& value) {
+  auto name = value.get<std::string>();
+  if (!is_plain_name(name)) throw Corrupt("'{}' is not a plain name", name);
+  return name;
+}
+
+VersionId read_id(const json& object) {
+  VersionId id{static_cast<Version>(read_count(object, "version", kMaxVersion)), read_name(object.at("name")), {}};
+  if (!id.name.starts_with(fmt::format("v{}-", id.version))) throw Corrupt("{} is not version {}", id.name, id.version);
+  if (object.contains("weights_hash")) id.weights_hash = read_hash(object.at("weights_hash"));
+  return id;
+}
+
+json write_id(const VersionId& id) {
+  json object = {{"version", id.version}, {"name", id.name}};
+  if (id.weights_hash) object["weights_hash"] = id.weights_hash->hex();
+  return object;
+}
+
+void check_consistent(const Manifest& manifest) {
+  std::set<std::string> files;
+  for (const ObjectRef& object : manifest.objects) {
+    if (!files.insert(object.file).second) throw Corrupt("it lists {} twice", object.file);
+  }
+  if (manifest.parent && manifest.parent->version >= manifest.id.version) throw Corrupt("its parent is not older");
+  const bool hashed = manifest.id.weights_hash.has_value();
+  const bool fits = [&] {
+    switch (manifest.kind) {
+      case ManifestKind::kBase:
+        return files.empty() && manifest.id.version == 0;
+      case ManifestKind::kAdapter:
+        return !files.empty() && !hashed;
+      case ManifestKind::kDelta:
+        return files.size() == 1 && hashed && manifest.parent && manifest.parent->weights_hash;
+      case ManifestKind::kAnchor:
+        return !files.empty() && hashed;
+    }
+    return false;
+  }();
+  if (!fits) throw Corrupt("its fields do not fit the kind {}", kind_name(manifest.kind));
+}
+
+Manifest read_manifest(const json& record) {
+  Manifest manifest;
+  manifest.run_id = record.at("run_id").get<std::string>();
+  const auto kind = std::ranges::find(kKindNames, record.at("kind").get<std::string>());
+  if (kind == kKindNames.end()) throw Corrupt("its kind is unknown");
+  manifest.kind = static_cast<ManifestKind>(kind - kKindNames.begin());
+  manifest.id = read_id(record);
+  if (!record.at("parent").is_null()) manifest.parent = read_id(record.at("parent"));
+  manifest.base_model = record.at("base_model").get<std::string>();
+  manifest.omitted_tensors = record.value("omitted_tensors", std::vector<std::string>());
+  for (const json& object : record.at("objects").get_ref<const json::array_t&>()) {
+    manifest.objects.push_back(
+        {read_name(object.at("file")), read_count(object, "size", kMaxObjectBytes), read_hash(object.at("hash"))});
+  }
+  check_consistent(manifest);
+  return manifest;
+}
+
+template <class Read>
+auto parse_record(std::string_view text, const std::string& origin, const Read& read) {
+  try {
+    const json record = json::parse(text);
+    const std::uint64_t format = read_count(record, "format_version", UINT32_MAX);
+    if (format > kFormatVersion) {
+      throw BadInput("{} has format version {}, and this Noria reads up to {}; upgrade it", origin, format,
+                     kFormatVersion);
+    }
+    return read(record);
+  } catch (const json::exception& error) {
+    throw Corrupt("{} is cut or malformed: {}", origin, error.what());
+  } catch (const Corrupt& error) {
+    throw Corrupt("{} is malformed: {}", origin, error.what());
+  }
+}
+
+std::string serialize_record(json record) {
+  record["format_version"] = kFormatVersion;
+  return record.dump(2) + '\n';
+}
+
+}  // namespace
+
+std::string_view kind_name(ManifestKind kind) { return kKindNames.at(static_cast<std::size_t>(kind)); }
+
+std::string Manifest::key() const {
+  return fmt::format("{}/{:010}{}.json", kManifestFolder, id.version, is_extra_anchor() ? ".anchor" : "");
+}
+
+std::string Manifest::key_of(const ObjectRef& object) const {
+  return fmt::format("{}/{}/{}/{}", kObjectFolder, id.name, kind_name(kind), object.file);
+}
+
+std::uint64_t Manifest::object_bytes() const {
+  std::uint64_t total = 0;
+  for (const ObjectRef& object : objects) total += object.size;
+  return total;
+}
+
+std::string Manifest::serialize() const {
+  json record = write_id(id);
+  record["run_id"] = run_id;
+  record["kind"] = kind_name(kind);
+  record["parent"] = parent ? write_id(*parent) : json();
+  record["base_model"] = base_model;
+  if (!omitted_tensors.empty()) record["omitted_tensors"] = omitted_tensors;
+  record["objects"] = json::array();
+  for (const ObjectRef& object : objects) {
+    record["objects"].push_back({{"file", object.file}, {"size", object.size}, {"hash", object.hash.hex()}});
+  }
+  return serialize_record(std::move(record));
+}
+
+Manifest Manifest::parse(std::string_view text, const std::string& origin) {
+  return parse_record(text, origin, read_manifest);
+}
+
+std::optional<Version> version_of_key(std::string_view key) {
+  const bool is_manifest = key.starts_with(kManifestFolder);
+  const std::string prefix = is_manifest ? fmt::format("{}/", kManifestFolder) : fmt::format("{}/v", kObjectFolder);
+  if (!key.starts_with(prefix)) return std::nullopt;
+  std::uint64_t version = 0;
+  const char* const end = key.data() + key.size();
+  const auto [stop, error] = std::from_chars(key.data() + prefix.size(), end, version);
+  const std::string_view rest(stop, end);
+  const bool ends_well = is_manifest ? rest == ".json" || rest == ".anchor.json" : rest.starts_with('-');
+  if (error != std::errc() || version > kMaxVersion || !ends_well) return std::nullopt;
+  return static_cast<Version>(version);
+}
+
+std::string serialize_claim(const std::string& run_id) { return serialize_record({{"run_id", run_id}}); }
+
+std::string parse_claim(std::string_view text, const std::string& origin) {
+  return parse_record(text, origin, [](const json& record) { return record.at("run_id").get<std::string>(); });
+}
+
+}  // namespace noria

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <string>
+
+#include "noria/store/bucket.h"
+#include "noria/sync/manifest.h"
+#include "noria/weights/checkpoint.h"
+
+// Checked reads from a bucket. Each throws NotFound or Corrupt for an object that is late, short or altered.
+namespace noria {
+
+// For messages.
+std::string url_of(const Bucket& bucket, const std::string& key);
+
+// A manifest or a claim, which nothing else describes.
+std::string fetch_record(Bucket& bucket, const std::string& key);
+
+// What the sink has received is right only if this returns.
+void fetch_object(Bucket& bucket, const Manifest& manifest, const ObjectRef& object, const ByteSink& sink);
+
+// The manifest's objects in memory, without the one named `except`.
+Files fetch_files(Bucket& bucket, const Manifest& manifest, std::string_view except = {});
+
+}  // namespace noria

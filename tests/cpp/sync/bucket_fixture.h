@@ -1,0 +1,107 @@
+#pragma once
+
+#include <spdlog/spdlog.h>
+
+#include <atomic>
+#include <chrono>
+#include <mutex>
+#include <thread>
+
+#include "noria/base/error.h"
+#include "noria/base/files.h"
+#include "noria/sync/catalog.h"
+#include "noria/sync/publisher_options.h"
+#include "support/temp_dir.h"
+#include "support/throws.h"
+
+namespace noria::testing {
+
+// The deadline only turns a hang into a failure.
+template <class Condition>
+bool eventually(const Condition& holds) {
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(60);
+  while (!holds()) {
+    if (std::chrono::steady_clock::now() > deadline) return false;
+    std::this_thread::sleep_for(std::chrono::microseconds(200));
+  }
+  return true;
+}
+
+// A real bucket whose uploads can stall, fail or lose their acknowledgement, and whose downloads are counted.
+class FaultyBucket final : public Bucket {
+ public:
+  explicit FaultyBucket(const std::string& url) : real_(open_bucket(url)) {}
+
+  std::string url() const override { return real_->url(); }
+  bool put(const std::string& key, const ByteSource& content) override {
+    if (stalls(key)) {
+      ++stalled;
+      eventually([&] { return !stalls(key); });
+      --stalled;
+    }
+    if (full) throw Error("no space left");
+    return real_->put(key, content) && !loses_acknowledgements;
+  }
+  void get(const std::string& key, const ByteSink& sink) override {
+    if (key.find("/anchor/model") != std::string::npos) ++anchors_fetched;
+    if (key.find("/delta/") != std::string::npos) ++deltas_fetched;
+    real_->get(key, sink);
+  }
+  std::vector<std::string> list(const std::string& folder) override { return real_->list(folder); }
+  void remove(const std::string& key) override { real_->remove(key); }
+
+  // Uploads wait while their key contains this text.
+  std::atomic<const char*> stall = nullptr;
+  std::atomic<int> stalled = 0;
+  std::atomic<bool> full = false;
+  std::atomic<bool> loses_acknowledgements = false;
+  std::atomic<int> anchors_fetched = 0;
+  std::atomic<int> deltas_fetched = 0;
+
+ private:
+  bool stalls(const std::string& key) const {
+    const char* const part = stall;
+    return part != nullptr && key.find(part) != std::string::npos;
+  }
+
+  std::shared_ptr<Bucket> real_;
+};
+
+class BucketFixture : public ::testing::Test {
+ protected:
+  BucketFixture() {
+    spdlog::set_level(spdlog::level::off);
+    options.run_id = "run";
+    options.base_model = "org/model";
+  }
+
+  std::vector<Manifest> manifests() const {
+    Catalog catalog(bucket);
+    catalog.refresh();
+    std::vector<Manifest> found;
+    for (const std::string& key : catalog.keys()) found.push_back(catalog.read(key));
+    return found;
+  }
+
+  std::vector<Version> versions(ManifestKind kind) const {
+    std::vector<Version> found;
+    for (const Manifest& manifest : manifests()) {
+      if (manifest.kind == kind) found.push_back(manifest.id.version);
+    }
+    return found;
+  }
+
+  // Shows a follower one file of the bucket, as a mount would, in a folder of its own.
+  void reveal(const std::string& key) const { write_file(dir / "mount" / key, read_file(dir / "bucket" / key)); }
+  void reveal(const Manifest& manifest) const {
+    for (const ObjectRef& object : manifest.objects) reveal(manifest.key_of(object));
+    reveal(manifest.key());
+  }
+
+  TempDir dir;
+  std::shared_ptr<FaultyBucket> bucket = std::make_shared<FaultyBucket>(dir / "bucket");
+  std::shared_ptr<FaultyBucket> mount = std::make_shared<FaultyBucket>(dir / "mount");
+  PublisherOptions options;
+};
+
+}  // namespace noria::testing
