@@ -2,13 +2,17 @@
 
 #include <chrono>
 #include <cstdint>
+#include <filesystem>
 #include <functional>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "noria/base/types.h"
 #include "noria/store/bucket.h"
 #include "noria/weights/checkpoint.h"
+#include "noria/weights/hash.h"
+#include "noria/weights/patch.h"
 
 namespace noria {
 
@@ -19,11 +23,30 @@ struct AdapterUpdate {
   Files files;
 };
 
+// A version of the full weights that is decoded and verified, and waits to be written to them.
+struct WeightUpdate {
+  std::string name;
+  Version version = 0;
+  Hash weights_hash;
+  // What was fetched from the bucket for it.
+  std::uint64_t bytes = 0;
+  Patch patch;
+};
+
 // What a follower feeds. Callbacks run on the follower's thread, one at a time. If one throws, the failure is logged
 // and shown in the status, the old version stays current, and the follower tries again later.
 struct FollowerTarget {
   // Versions rise, and skip ahead when the replica is behind. Version 0 has no adapter and no call.
   std::function<void(AdapterUpdate)> on_adapter;
+
+  // The live weights, which must outlive the follower and change only through it. Its thread reads them at any time
+  // outside on_weights.
+  std::vector<MutableTensorView> weights;
+  // The base model's local folder, if there is one: a way back for weights that match no version in the bucket.
+  std::filesystem::path base_folder;
+  // Must have patch.commit() called, on any thread, before it returns. A version that equals the live weights, as
+  // version 0 usually does, comes with an empty patch.
+  std::function<void(WeightUpdate&)> on_weights;
 };
 
 struct FollowerOptions {
@@ -34,6 +57,8 @@ struct FollowerStatus {
   // The last version that the target accepted. The name is empty until the first.
   Version version = 0;
   std::string name;
+  // Of the live weights, in a run that publishes them.
+  std::optional<Hash> weights_hash;
   // The newest version seen in the bucket.
   Version newest = 0;
   std::int64_t failures = 0;
