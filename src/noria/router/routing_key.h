@@ -1,0 +1,20 @@
+#pragma once
+
+#include <string>
+
+#include "noria/base/types.h"
+
+namespace noria::router {
+
+// What routing needs of a generating request.
+struct RoutingKey {
+  std::string model{};  // Empty for the base model.
+  Version min_version = 0;
+  std::string prompt{};  // Token ids, text or messages, as bytes in which a longer prompt extends a shorter one.
+};
+
+// Throws BadInput for a body that is not a JSON object, or a model or min_version of the wrong type. The replica checks
+// the rest.
+RoutingKey parse_routing_key(const std::string& body);
+
+}  // namespace noria::router
