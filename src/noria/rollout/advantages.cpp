@@ -1,0 +1,20 @@
+#include "noria/rollout/advantages.h"
+
+#include "noria/rollout/tally.h"
+
+namespace noria::rollout {
+
+double assign_advantages(std::span<Sample> group) {
+  Tally rewards;
+  for (const Sample& sample : group) rewards.add(sample.reward);
+  // The mean of equal rewards can be off by a rounding error, which would pass for a signal.
+  const double mean = rewards.min() == rewards.max() ? rewards.min() : rewards.mean();
+  Tally squares;
+  for (const Sample& sample : group) squares.add((sample.reward - mean) * (sample.reward - mean));
+  const double deviation = std::sqrt(squares.mean());
+  for (Sample& sample : group)
+    sample.advantage = std::isnan(sample.reward) ? 0 : (sample.reward - mean) / (deviation + 1e-8);
+  return deviation;
+}
+
+}  // namespace noria::rollout

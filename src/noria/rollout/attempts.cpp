@@ -1,0 +1,42 @@
+#include "noria/rollout/attempts.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace noria::rollout {
+namespace {
+
+constexpr int kMostDoublings = 6;
+
+}  // namespace
+
+bool Attempts::is_open(SampleKey key) const {
+  const auto found = samples_.find(key);
+  return found != samples_.end() && !waiting_.contains({found->second.due, key});
+}
+
+void Attempts::add(SampleKey key) { waiting_.emplace(samples_[key].due, key); }
+
+std::optional<SampleKey> Attempts::open_next(Seconds now) {
+  if (waiting_.empty() || waiting_.begin()->first > now ||
+      std::cmp_greater_equal(open_count(), options_.max_inflight_tasks))
+    return std::nullopt;
+  return waiting_.extract(waiting_.begin()).value().second;
+}
+
+bool Attempts::retry(SampleKey key, Seconds now) {
+  State& state = samples_.at(key);
+  if (state.failures == options_.max_retries) {
+    samples_.erase(key);
+    return false;
+  }
+  state.due = now + options_.retry_delay * std::exp2(std::min(state.failures++, kMostDoublings));
+  waiting_.emplace(state.due, key);
+  return true;
+}
+
+void Attempts::remove(SampleKey key) {
+  if (const auto node = samples_.extract(key)) waiting_.erase({node.mapped().due, key});
+}
+
+}  // namespace noria::rollout

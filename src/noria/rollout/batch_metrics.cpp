@@ -1,0 +1,45 @@
+#include "noria/rollout/batch_metrics.h"
+
+#include <algorithm>
+
+#include "noria/rollout/tally.h"
+
+namespace noria::rollout {
+
+metrics::Record batch_metrics(std::span<const LiveGroup> groups, const Ledger& ledger, Version trainer, Seconds now) {
+  std::map<std::string, Tally> means;
+  Tally length;
+  Tally staleness;
+  for (const LiveGroup& group : groups) {
+    means["reward_std"].add(group.reward_std);
+    means["rollout/duration_s"].add((group.generated_at - group.admitted_at).count());
+    means["rollout/score_wait_s"].add((group.taken_for_scoring_at - group.generated_at).count());
+    means["rollout/score_s"].add((group.ready_at - group.taken_for_scoring_at).count());
+    means["sample/time_in_queue_s"].add((now - group.ready_at).count());
+    for (const auto& [function, rewards] : group.rewards_by_function) {
+      for (const double reward : rewards) means["rewards/" + function].add(reward);
+    }
+    for (const Sample& sample : group.samples) {
+      means["reward"].add(sample.reward);
+      means["completions/clipped_ratio"].add(sample.truncated ? 1 : 0);
+      length.add(sample.tokens.size());
+      staleness.add(trainer - std::ranges::min(sample.versions));
+    }
+  }
+
+  metrics::Record record{{"completions/mean_length", length.mean()},
+                         {"completions/min_length", length.min()},
+                         {"completions/max_length", length.max()},
+                         {"sample/staleness_mean", staleness.mean()},
+                         {"sample/staleness_max", staleness.max()},
+                         {"tokens/generated_total", ledger.generated},
+                         {"tokens/trained_total", ledger.trained},
+                         {"tokens/stale_total", ledger.stale},
+                         {"tokens/no_signal_total", ledger.no_signal},
+                         {"tokens/failed_total", ledger.failed},
+                         {"tokens/pending", ledger.pending}};
+  for (const auto& [name, tally] : means) record[name] = tally.mean();
+  return record;
+}
+
+}  // namespace noria::rollout

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "noria/net/client.h"
+#include "noria/rollout/attempts.h"
+#include "noria/rollout/batch.h"
+
+// One sample as a request to /v1/completions, and its reply.
+namespace noria::rollout {
+
+struct Task {
+  SampleKey key{};
+  Prompt prompt{};
+  double temperature = 1;
+  int max_tokens = 1;
+};
+
+// A served version and the name to ask for it by.
+struct Target {
+  std::string model{};
+  Version version = 0;
+};
+
+struct Outcome {
+  enum class Kind {
+    kComplete,
+    kFailed,   // Another attempt may succeed.
+    kRefused,  // The server finds the request itself wrong.
+  };
+  Kind kind = Kind::kComplete;
+  Sample sample{};  // Unless complete, it only says how many tokens were wasted.
+  std::string cause{};
+};
+
+net::Request completion_request(const Task& task, const Target& target, const Options& options);
+
+// Complete only if the reply is whole and consistent, and every token's version is from `requested` to `newest`.
+Outcome read_completion(const net::Reply& reply, const Task& task, Version requested, Version newest);
+
+}  // namespace noria::rollout

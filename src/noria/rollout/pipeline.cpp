@@ -1,0 +1,285 @@
+#include "noria/rollout/pipeline.h"
+
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "noria/base/error.h"
+#include "noria/rollout/advantages.h"
+#include "noria/rollout/batch_metrics.h"
+
+namespace noria::rollout {
+namespace {
+
+using Stage = LiveGroup::Stage;
+
+constexpr double kStaleShare = 0.01;
+
+void check_rewards(std::string_view source, const std::vector<double>& rewards, const LiveGroup& group) {
+  if (rewards.size() != group.samples.size()) {
+    throw BadInput("{} gave {} rewards for the {} completions of prompt {}", source, rewards.size(),
+                   group.samples.size(), group.prompt.id);
+  }
+  if (std::ranges::any_of(rewards, [](double reward) { return std::isinf(reward); })) {
+    throw BadInput("{} gave an infinite reward for prompt {}", source, group.prompt.id);
+  }
+}
+
+// Gives out the places in the groups' order, and returns those that get none.
+std::vector<LiveGroup*> without_a_place(std::span<LiveGroup* const> groups, const Schedule& schedule) {
+  std::vector<LiveGroup*> losers;
+  std::int64_t placed = 0;
+  for (LiveGroup* group : groups) {
+    if (placed < schedule.places_for(group->version)) {
+      ++placed;
+    } else {
+      losers.push_back(group);
+    }
+  }
+  return losers;
+}
+
+}  // namespace
+
+Pipeline::Pipeline(const Options& options)
+    : options_(options), schedule_(options), lookahead_(options.groups_per_step), attempts_(options) {}
+
+std::size_t Pipeline::prompts_wanted() const {
+  // Enough to fill every slot at once, and to refill a batch's worth of places.
+  const std::size_t prefetch = options_.groups_per_step + options_.max_inflight_tasks / options_.num_generations;
+  return prefetch - prompts_.size();
+}
+
+void Pipeline::add_prompt(Prompt prompt) {
+  if (prompt.tokens.empty()) throw BadInput("prompt {} has no tokens", prompt.id);
+  if (prompts_wanted() == 0) throw Error("the queue of prompts is full at {}", prompts_.size());
+  prompts_.push_back(std::move(prompt));
+}
+
+std::optional<Task> Pipeline::next_task(Version served, Seconds now) {
+  if (!interval_.start) interval_.start = now;
+  auto key = attempts_.open_next(now);
+  if (!key && attempts_.has_room() && admit(served, now)) key = attempts_.open_next(now);
+  note_backpressure(!key && attempts_.has_room() && count(Stage::kReady) >= options_.groups_per_step, now);
+  if (!key) return std::nullopt;
+  return Task{.key = *key,
+              .prompt = groups_.at(key->group).prompt,
+              .temperature = options_.temperature,
+              .max_tokens = options_.max_completion_length};
+}
+
+bool Pipeline::admit(Version served, Seconds now) {
+  auto& source = dropped_prompts_.empty() ? prompts_ : dropped_prompts_;
+  const std::int64_t live = std::ssize(groups_);
+  const std::int64_t places =
+      std::min<std::int64_t>(schedule_.places_for(served), options_.queue_maxsize / options_.num_generations);
+  if (source.empty() || live >= places || !lookahead_.admits(live, served < version(), now)) return false;
+
+  const GroupId id = next_id_++;
+  groups_[id] = {.id = id,
+                 .prompt = std::move(source.front()),
+                 .version = served,
+                 .unfinished = options_.num_generations,
+                 .samples = std::vector<Sample>(options_.num_generations),
+                 .admitted_at = now};
+  source.pop_front();
+  for (int index = 0; index < options_.num_generations; ++index) attempts_.add({id, index});
+  return true;
+}
+
+void Pipeline::note_backpressure(bool blocked, Seconds now) {
+  if (blocked_since_) interval_.backpressure += now - *blocked_since_;
+  blocked_since_ = blocked ? std::optional(now) : std::nullopt;
+}
+
+void Pipeline::finish(SampleKey key, Outcome outcome, Seconds now) {
+  if (!attempts_.is_open(key)) return;
+  LiveGroup& group = groups_.at(key.group);
+  if (outcome.kind == Outcome::Kind::kRefused)
+    throw BadInput("the server refused prompt {}: {}", group.prompt.id, outcome.cause);
+  last_progress_ = now;
+  const std::int64_t tokens = std::ssize(outcome.sample.tokens);
+  ledger_.generated += tokens;
+  interval_.generated_tokens += tokens;
+
+  if (outcome.kind == Outcome::Kind::kComplete) {
+    attempts_.remove(key);
+    group.samples[key.index] = std::move(outcome.sample);
+  } else {
+    ledger_.failed += tokens;
+    if (attempts_.retry(key, now)) {
+      ++interval_.retries;
+      return spdlog::debug("retrying sample {} of prompt {}: {}", key.index, group.prompt.id, outcome.cause);
+    }
+    // One line a step is enough to show the cause.
+    spdlog::log(interval_.failed_samples++ == 0 ? spdlog::level::warn : spdlog::level::debug,
+                "leaving out sample {} of prompt {}: {}", key.index, group.prompt.id, outcome.cause);
+  }
+  if (--group.unfinished == 0) finish_generating(group, now);
+}
+
+void Pipeline::finish_generating(LiveGroup& group, Seconds now) {
+  std::erase_if(group.samples, [](const Sample& sample) { return sample.tokens.empty(); });
+  if (group.samples.empty()) {
+    groups_.erase(GroupId{group.id});
+    return;
+  }
+  group.version = std::ranges::min(group.samples.front().versions);
+  for (const Sample& sample : group.samples) group.version = std::min(group.version, std::ranges::min(sample.versions));
+  group.stage = Stage::kUnscored;
+  group.generated_at = now;
+}
+
+std::optional<UnscoredGroup> Pipeline::take_unscored(Seconds now) {
+  for (auto& [id, group] : groups_) {
+    if (group.stage != Stage::kUnscored) continue;
+    group.stage = Stage::kScoring;
+    group.taken_for_scoring_at = now;
+    UnscoredGroup unscored{.id = id, .prompt_id = group.prompt.id};
+    for (const Sample& sample : group.samples) unscored.completions.push_back(sample.tokens);
+    return unscored;
+  }
+  return std::nullopt;
+}
+
+void Pipeline::score(GroupId id, Scores scores, Seconds now) {
+  const auto found = groups_.find(id);
+  const bool dropped_meanwhile = found == groups_.end() && id >= 0 && id < next_id_;
+  if (dropped_meanwhile) return;
+  if (found == groups_.end() || found->second.stage != Stage::kScoring)
+    throw BadInput("group {} is not out for scoring", id);
+  LiveGroup& group = found->second;
+  for (const auto& [function, rewards] : scores.by_function)
+    check_rewards("the reward function " + function, rewards, group);
+  check_rewards("scoring", scores.rewards, group);
+
+  for (std::size_t i = 0; i < group.samples.size(); ++i) group.samples[i].reward = scores.rewards[i];
+  group.reward_std = assign_advantages(group.samples);
+  group.rewards_by_function = std::move(scores.by_function);
+  group.stage = Stage::kReady;
+  group.ready_at = last_progress_ = now;
+}
+
+std::optional<Batch> Pipeline::take_batch(Seconds now) {
+  if (finished()) return std::nullopt;
+  const bool enough_ready = count(Stage::kReady) >= options_.groups_per_step;
+  if (!interval_.asked_at) {
+    interval_.asked_at = last_progress_ = now;
+    interval_.starved = !enough_ready;
+    // Whatever the schedule expected, this is the version that the batch trains at.
+    schedule_.set_version(version());
+  }
+  if (!enough_ready) return std::nullopt;
+
+  std::vector<GroupId> chosen;
+  std::vector<LiveGroup*> left;
+  for (LiveGroup* group : oldest_first()) {
+    group->ready() && std::ssize(chosen) < options_.groups_per_step ? chosen.push_back(group->id)
+                                                                    : left.push_back(group);
+  }
+  Schedule afterwards = schedule_;
+  afterwards.take_batch();
+  const std::vector<LiveGroup*> losers = without_a_place(left, afterwards);
+  if (worth_waiting_for(losers)) return std::nullopt;
+
+  schedule_.take_batch();
+  for (LiveGroup* group : losers) drop(*group);
+  std::vector<LiveGroup> groups;
+  groups.reserve(chosen.size());
+  for (const GroupId id : chosen) groups.push_back(std::move(groups_.extract(id).mapped()));
+  return hand_over(std::move(groups), now);
+}
+
+void Pipeline::set_version(Version version) {
+  if (version < schedule_.version())
+    throw BadInput("the version cannot go back from {} to {}", schedule_.version(), version);
+  schedule_.set_version(version);
+  // None, unless the trainer has moved sooner or further than weight_sync_steps says.
+  for (LiveGroup* group : without_a_place(oldest_first(), schedule_)) drop(*group);
+}
+
+std::vector<LiveGroup*> Pipeline::oldest_first() {
+  std::vector<LiveGroup*> order;
+  order.reserve(groups_.size());
+  for (auto& [id, group] : groups_) order.push_back(&group);
+  std::ranges::sort(order, {},
+                    [](const LiveGroup* group) { return std::tuple(group->version, !group->ready(), group->id); });
+  return order;
+}
+
+std::int64_t Pipeline::most_tokens_unseen(const LiveGroup& group) const {
+  return std::int64_t{group.unfinished} * options_.max_completion_length;
+}
+
+bool Pipeline::worth_waiting_for(std::span<LiveGroup* const> groups) const {
+  if (std::ranges::all_of(groups, &LiveGroup::ready)) return false;
+  std::int64_t loss = ledger_.stale + unseen_stale_tokens_;
+  for (const LiveGroup* group : groups) loss += group->tokens() + most_tokens_unseen(*group);
+  return static_cast<double>(loss) > kStaleShare * static_cast<double>(ledger_.generated);
+}
+
+void Pipeline::drop(LiveGroup& group) {
+  const std::string reason = fmt::format("prompt {} began at version {}, and max_staleness = {} leaves no step for it",
+                                         group.prompt.id, group.version, options_.max_staleness);
+  for (int index = 0; index < options_.num_generations; ++index) {
+    if (attempts_.is_open({group.id, index})) cancellations_.push_back({{group.id, index}, reason});
+    attempts_.remove({group.id, index});
+  }
+  ledger_.stale += group.tokens();
+  unseen_stale_tokens_ += most_tokens_unseen(group);
+  interval_.stale_samples += std::ssize(group.samples);
+  dropped_prompts_.push_back(std::move(group.prompt));
+  groups_.erase(GroupId{group.id});
+}
+
+Batch Pipeline::hand_over(std::vector<LiveGroup> groups, Seconds now) {
+  note_backpressure(false, now);
+  const Interval interval = std::exchange(interval_, {.start = now});
+  const Seconds ready_at = std::ranges::max_element(groups, {}, &LiveGroup::ready_at)->ready_at;
+  lookahead_.record(
+      {.starved = interval.starved, .spare_groups = count(Stage::kReady), .slack = *interval.asked_at - ready_at}, now);
+
+  for (const LiveGroup& group : groups) {
+    for (const Sample& sample : group.samples)
+      (sample.advantage != 0 ? ledger_.trained : ledger_.no_signal) += std::ssize(sample.tokens);
+  }
+  std::size_t queued_samples = 0;
+  for (const auto& [id, group] : groups_) queued_samples += group.ready() ? group.samples.size() : 0;
+
+  Batch batch{.metrics = batch_metrics(groups, ledger(), version(), now)};
+  batch.metrics.insert({{"perf/rollout_wait_s", (now - *interval.asked_at).count()},
+                        {"rollout/backpressure_s", interval.backpressure.count()},
+                        {"rollout/generated_tok_s", interval.generated_tokens / (now - *interval.start).count()},
+                        {"rollout/inflight", attempts_.open_count()},
+                        {"rollout/score_queue_size", count(Stage::kUnscored)},
+                        {"rollout/vllm_retry_total", interval.retries},
+                        {"sample/dropped_failed_total", interval.failed_samples},
+                        {"sample/dropped_stale_total", interval.stale_samples},
+                        {"sample/rollout_queue_size", queued_samples}});
+  for (LiveGroup& group : groups) {
+    std::erase_if(group.samples, [](const Sample& sample) { return std::isnan(sample.reward); });
+    batch.groups.push_back({group.prompt.id, std::move(group.prompt.tokens), std::move(group.samples)});
+  }
+  return batch;
+}
+
+void Pipeline::check_stall(Seconds now) const {
+  if (!interval_.asked_at || !attempts_.empty() || now - last_progress_ < options_.stall_timeout) return;
+  const bool unscored = count(Stage::kReady) < std::ssize(groups_);
+  // With prompts and nothing to score, the wait is for a version, which has a deadline of its own.
+  if (!unscored && !prompts_.empty()) return;
+  throw Error("the trainer has waited {:g} s for {}", options_.stall_timeout.count(), unscored ? "rewards" : "prompts");
+}
+
+Ledger Pipeline::ledger() const {
+  Ledger ledger = ledger_;
+  for (const auto& [id, group] : groups_) ledger.pending += group.tokens();
+  return ledger;
+}
+
+std::int64_t Pipeline::count(LiveGroup::Stage stage) const {
+  return std::ranges::count_if(groups_, [stage](const auto& entry) { return entry.second.stage == stage; });
+}
+
+}  // namespace noria::rollout

@@ -1,0 +1,98 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "noria/rollout/attempts.h"
+#include "noria/rollout/completion.h"
+#include "noria/rollout/live_group.h"
+#include "noria/rollout/lookahead.h"
+#include "noria/rollout/schedule.h"
+
+namespace noria::rollout {
+
+// Every group from its prompt to its batch. It has no sockets, clock or lock; Rollout adds those.
+//
+// Two rules keep generated tokens from going stale. A group is admitted only if a batch that may train on its version
+// has a place for it. And a batch, which takes the oldest ready groups, waits for a slow group that would otherwise
+// lose its last place, unless dropping that group keeps the loss under 1% of all generated tokens.
+class Pipeline {
+ public:
+  struct Cancellation {
+    SampleKey key;
+    std::string reason;
+  };
+
+  // The options must be valid and outlive this object.
+  explicit Pipeline(const Options& options);
+
+  std::size_t prompts_wanted() const;
+  void add_prompt(Prompt prompt);
+
+  // The request to send now to the `served` version, which must never decrease or exceed the trainer's.
+  std::optional<Task> next_task(Version served, Seconds now);
+  // Ignores a cancelled request. Throws BadInput if the server refused it.
+  void finish(SampleKey key, Outcome outcome, Seconds now);
+  // The open requests whose groups were dropped since the last call.
+  std::vector<Cancellation> take_cancellations() { return std::exchange(cancellations_, {}); }
+
+  std::optional<UnscoredGroup> take_unscored(Seconds now);
+  void score(GroupId id, Scores scores, Seconds now);
+
+  // The trainer counts as waiting from the first call until one gives a batch.
+  std::optional<Batch> take_batch(Seconds now);
+  void set_version(Version version);
+  Version version() const { return schedule_.version(); }
+  bool finished() const { return schedule_.finished(); }
+
+  // Throws if the trainer has waited stall_timeout with no request to wait for.
+  void check_stall(Seconds now) const;
+
+  Ledger ledger() const;
+
+ private:
+  // What happened since the last batch was taken.
+  struct Interval {
+    std::optional<Seconds> start{};
+    std::optional<Seconds> asked_at{};
+    bool starved = false;
+    Seconds backpressure{};
+    std::int64_t generated_tokens = 0;
+    std::int64_t retries = 0;
+    std::int64_t failed_samples = 0;
+    std::int64_t stale_samples = 0;
+  };
+
+  bool admit(Version served, Seconds now);
+  void note_backpressure(bool blocked, Seconds now);
+  void finish_generating(LiveGroup& group, Seconds now);
+  std::vector<LiveGroup*> oldest_first();
+  std::int64_t most_tokens_unseen(const LiveGroup& group) const;
+  bool worth_waiting_for(std::span<LiveGroup* const> groups) const;
+  void drop(LiveGroup& group);
+  Batch hand_over(std::vector<LiveGroup> groups, Seconds now);
+  std::int64_t count(LiveGroup::Stage stage) const;
+
+  const Options& options_;
+  Schedule schedule_;
+  Lookahead lookahead_;
+  Attempts attempts_;
+
+  std::deque<Prompt> prompts_;
+  std::deque<Prompt> dropped_prompts_;  // They go again, first, or slow prompts would be trained less than others.
+  std::map<GroupId, LiveGroup> groups_;
+  GroupId next_id_ = 0;
+  std::vector<Cancellation> cancellations_;
+
+  Ledger ledger_;
+  std::int64_t unseen_stale_tokens_ = 0;  // The most that cancelled requests can have generated.
+  Interval interval_;
+  std::optional<Seconds> blocked_since_;
+  Seconds last_progress_{};
+};
+
+}  // namespace noria::rollout
