@@ -7,5 +7,8 @@ namespace noria::bindings {
 namespace nb = nanobind;
 
 void bind_base(nb::module_& module);
+void bind_metrics(nb::module_& module);
+void bind_router(nb::module_& module);
+void bind_rollout(nb::module_& module);
 
 }  // namespace noria::bindings

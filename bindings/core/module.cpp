@@ -3,4 +3,7 @@
 NB_MODULE(_core, module) {
   module.doc() = "The half of Noria that needs no torch.";
   noria::bindings::bind_base(module);
+  noria::bindings::bind_metrics(module);
+  noria::bindings::bind_router(module);
+  noria::bindings::bind_rollout(module);
 }

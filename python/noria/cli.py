@@ -5,8 +5,10 @@ import sys
 import typer
 
 from noria._core import BadInput, Error
+from noria.commands.route import route
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(route)
 
 
 @app.callback()

@@ -1,0 +1,112 @@
+#include "noria/rollout/rollout.h"
+
+#include <nanobind/stl/chrono.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "areas.h"
+
+namespace noria::bindings {
+namespace {
+
+using namespace rollout;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+void bind_options(nb::module_& module) {
+  nb::class_<Options>(module, "RolloutOptions")
+      .def(nb::init<>())
+      .def_rw("url", &Options::url)
+      .def_rw("num_generations", &Options::num_generations)
+      .def_rw("max_completion_length", &Options::max_completion_length)
+      .def_rw("temperature", &Options::temperature)
+      .def_rw("stop_token_ids", &Options::stop_token_ids)
+      .def_rw("seed", &Options::seed)
+      .def_rw("groups_per_step", &Options::groups_per_step)
+      .def_rw("max_steps", &Options::max_steps)
+      .def_rw("start_step", &Options::start_step)
+      .def_rw("start_version", &Options::start_version)
+      .def_rw("weight_sync_steps", &Options::weight_sync_steps)
+      .def_rw("max_staleness", &Options::max_staleness)
+      .def_rw("max_inflight_tasks", &Options::max_inflight_tasks)
+      .def_rw("queue_maxsize", &Options::queue_maxsize)
+      .def_rw("max_retries", &Options::max_retries)
+      .def_rw("retry_delay", &Options::retry_delay)
+      .def_rw("request_timeout", &Options::request_timeout)
+      .def_rw("server_timeout", &Options::server_timeout)
+      .def_rw("stall_timeout", &Options::stall_timeout)
+      .def_rw("version_grace", &Options::version_grace)
+      .def("validate", &Options::validate, "Raises BadInput naming the setting. The URL is not needed yet.");
+}
+
+void bind_data(nb::module_& module) {
+  nb::class_<UnscoredGroup>(module, "UnscoredGroup")
+      .def_ro("id", &UnscoredGroup::id)
+      .def_ro("prompt_id", &UnscoredGroup::prompt_id)
+      .def_ro("completions", &UnscoredGroup::completions);
+  nb::class_<Sample>(module, "Sample")
+      .def_ro("tokens", &Sample::tokens)
+      .def_ro("logprobs", &Sample::logprobs)
+      .def_ro("versions", &Sample::versions)
+      .def_ro("reward", &Sample::reward)
+      .def_ro("advantage", &Sample::advantage)
+      .def_ro("truncated", &Sample::truncated);
+  nb::class_<Group>(module, "Group")
+      .def_ro("prompt_id", &Group::prompt_id)
+      .def_ro("prompt", &Group::prompt)
+      .def_ro("samples", &Group::samples);
+  nb::class_<Batch>(module, "Batch").def_ro("groups", &Batch::groups).def_ro("metrics", &Batch::metrics);
+  nb::class_<Ledger>(module, "Ledger", "Where every token received for training went.")
+      .def_ro("generated", &Ledger::generated)
+      .def_ro("trained", &Ledger::trained)
+      .def_ro("stale", &Ledger::stale)
+      .def_ro("no_signal", &Ledger::no_signal)
+      .def_ro("failed", &Ledger::failed)
+      .def_ro("pending", &Ledger::pending);
+}
+
+void raise_on_signal() {
+  const nb::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
+}  // namespace
+
+void bind_rollout(nb::module_& module) {
+  bind_options(module);
+  bind_data(module);
+  nb::class_<Rollout>(module, "Rollout",
+                      "Turns prompts into scored batches. After a failure its calls raise the cause.")
+      .def(nb::init<Options>(), nb::arg("options"))
+      .def("prompts_wanted", &Rollout::prompts_wanted, WithoutGil(), "How many prompts add_prompt accepts now.")
+      .def(
+          "add_prompt", [](Rollout& self, std::int64_t id, Tokens tokens) { self.add_prompt({id, std::move(tokens)}); },
+          nb::arg("id"), nb::arg("tokens"), WithoutGil(), "The id seeds the sampling, so each epoch needs new ones.")
+      .def("take_unscored", &Rollout::take_unscored, nb::arg("timeout"), WithoutGil(),
+           "None if the time ran out or the rollout is stopped. A prompt id may come again.")
+      .def(
+          "score",
+          [](Rollout& self, GroupId group, std::vector<double> rewards, decltype(Scores::by_function) by_function) {
+            self.score(group, {std::move(rewards), std::move(by_function)});
+          },
+          nb::arg("group"), nb::arg("rewards"), nb::arg("by_function"), WithoutGil(),
+          "One reward for each completion, NaN if unscored. by_function is only for the metrics.")
+      .def(
+          "next_batch", [](Rollout& self, Seconds timeout) { return self.next_batch(timeout); }, nb::arg("timeout"),
+          WithoutGil(), "None after max_steps, after stop, or if the time ran out.")
+      .def("set_version", &Rollout::set_version, nb::arg("version"), WithoutGil())
+      .def(
+          "generate",
+          [](Rollout& self, std::vector<Tokens> prompts, Version version, double temperature, int max_tokens) {
+            return self.generate(std::move(prompts), version, temperature, max_tokens, raise_on_signal);
+          },
+          nb::arg("prompts"), nb::arg("version"), nb::arg("temperature"), nb::arg("max_tokens"), WithoutGil(),
+          "One completion for each prompt from exactly this version, outside the ledger. Ctrl-C interrupts it.")
+      .def("ledger", &Rollout::ledger, WithoutGil())
+      .def("fail", &Rollout::fail, nb::arg("reason"), WithoutGil(), "Makes every waiter raise the reason.")
+      .def("stop", &Rollout::stop, WithoutGil(), "Wakes every waiter and cancels the open requests.")
+      .def("stopped", &Rollout::stopped, WithoutGil());
+}
+
+}  // namespace noria::bindings
