@@ -220,10 +220,11 @@ bool Pipeline::worth_waiting_for(std::span<LiveGroup* const> groups) const {
 }
 
 void Pipeline::drop(LiveGroup& group) {
-  const std::string reason = fmt::format("prompt {} began at version {}, and max_staleness = {} leaves no step for it",
-                                         group.prompt.id, group.version, options_.max_staleness);
+  Cancellation& cancellation = cancellations_.emplace_back();
+  cancellation.reason = fmt::format("prompt {} began at version {}, and max_staleness = {} leaves no step for it",
+                                    group.prompt.id, group.version, options_.max_staleness);
   for (int index = 0; index < options_.num_generations; ++index) {
-    if (attempts_.is_open({group.id, index})) cancellations_.push_back({{group.id, index}, reason});
+    if (attempts_.is_open({group.id, index})) cancellation.open_requests.push_back({group.id, index});
     attempts_.remove({group.id, index});
   }
   ledger_.stale += group.tokens();

@@ -23,7 +23,7 @@ namespace noria::rollout {
 class Pipeline {
  public:
   struct Cancellation {
-    SampleKey key;
+    std::vector<SampleKey> open_requests;
     std::string reason;
   };
 
@@ -37,7 +37,7 @@ class Pipeline {
   std::optional<Task> next_task(Version served, Seconds now);
   // Ignores a cancelled request. Throws BadInput if the server refused it.
   void finish(SampleKey key, Outcome outcome, Seconds now);
-  // The open requests whose groups were dropped since the last call.
+  // The groups dropped since the last call.
   std::vector<Cancellation> take_cancellations() { return std::exchange(cancellations_, {}); }
 
   std::optional<UnscoredGroup> take_unscored(Seconds now);

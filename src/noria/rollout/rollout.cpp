@@ -187,9 +187,11 @@ class Rollout::Impl {
   void poll_soon() { next_poll_ = news_expected_ = monotonic_now(); }
 
   void advance_training(Seconds now) {
-    for (const auto& [key, reason] : pipeline_.take_cancellations()) {
-      spdlog::info("cancelling a request: {}", reason);
-      if (const auto call = calls_.extract(key)) client_.cancel(call.mapped());
+    for (const auto& [keys, reason] : pipeline_.take_cancellations()) {
+      spdlog::info("dropping a group with {} open requests: {}", keys.size(), reason);
+      for (const SampleKey key : keys) {
+        if (const auto call = calls_.extract(key)) client_.cancel(call.mapped());
+      }
     }
     const Version trainer = pipeline_.version();
     if (std::exchange(announced_, trainer) != trainer) poll_soon();

@@ -1,0 +1,81 @@
+#include "noria/rollout/completion.h"
+
+#include <gmock/gmock.h>
+
+#include <nlohmann/json.hpp>
+
+#include "noria/net/api.h"
+
+namespace noria::rollout {
+namespace {
+
+using nlohmann::json;
+using ::testing::ElementsAre;
+using Kind = Outcome::Kind;
+
+const Task kTask{.key = {0, 1}, .prompt = {9, {4, 5}}, .temperature = 0.5, .max_tokens = 2};
+
+Outcome read_patched(const char* patch) {
+  json choice = json::parse(R"({"token_ids": [1, 2], "prompt_token_ids": [4, 5], "token_versions": [3, 4],
+                               "logprobs": {"token_logprobs": [-1, -0.5]}, "finish_reason": "length"})");
+  choice.merge_patch(json::parse(patch));
+  return read_completion({.response = net::json_response(json{{"choices", {choice}}}.dump())}, kTask, 3, 4);
+}
+
+json request(const Task& task, std::int64_t seed = 0) {
+  return json::parse(completion_request(task, {"v3", 3}, {.stop_token_ids = {2}, .seed = seed}).body);
+}
+
+TEST(Completion, EverySamplingFieldIsExplicit) {
+  json body = request(kTask);
+  body.erase("seed");
+  EXPECT_EQ(body, json::parse(R"({"model": "v3", "min_version": 3, "prompt": [4, 5], "max_tokens": 2, "n": 1,
+      "temperature": 0.5, "top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1, "stop_token_ids": [2],
+      "logprobs": 0, "return_token_ids": true})"));
+}
+
+TEST(Completion, TheSeedFollowsRunPromptAndIndexAlone) {
+  const json seed = request(kTask)["seed"];
+  EXPECT_EQ(request({.key = {7, 1}, .prompt = {9, {}}})["seed"], seed);
+  EXPECT_NE(request({.key = {0, 2}, .prompt = {9, {}}})["seed"], seed);
+  EXPECT_NE(request({.key = {0, 1}, .prompt = {8, {}}})["seed"], seed);
+  EXPECT_NE(request(kTask, 1)["seed"], seed);
+}
+
+TEST(Completion, KeepsWhatWasSampled) {
+  const Outcome outcome = read_patched("{}");
+  EXPECT_EQ(outcome.kind, Kind::kComplete);
+  EXPECT_THAT(outcome.sample.tokens, ElementsAre(1, 2));
+  EXPECT_THAT(outcome.sample.logprobs, ElementsAre(-1, -0.5));
+  EXPECT_THAT(outcome.sample.versions, ElementsAre(3, 4));
+  EXPECT_TRUE(outcome.sample.truncated);
+  EXPECT_THAT(read_patched(R"({"token_versions": null})").sample.versions, ElementsAre(3, 3));
+}
+
+TEST(Completion, AnInconsistentReplyIsAFailure) {
+  for (const char* patch :
+       {R"({"finish_reason": "abort"})", R"({"finish_reason": null})", R"({"token_ids": null})",
+        R"({"token_ids": [1]})", R"({"token_ids": [1, -2]})", R"({"token_ids": [1, 2.5]})",
+        R"({"token_ids": [1, 4294967297]})", R"({"logprobs": null})", R"({"logprobs": 1})",
+        R"({"logprobs": {"token_logprobs": [-1]}})", R"({"logprobs": {"token_logprobs": [-1, null]}})",
+        R"({"logprobs": {"token_logprobs": [-1, 12.5]}})", R"({"prompt_token_ids": [4]})", R"({"token_versions": [3]})",
+        R"({"token_versions": [2, 3]})", R"({"token_versions": [4, 5]})",
+        R"({"token_ids": [], "token_versions": [], "logprobs": {"token_logprobs": []}})",
+        R"({"token_ids": [1, 1, 1], "token_versions": null, "logprobs": {"token_logprobs": [0, 0, 0]}})"}) {
+    EXPECT_EQ(read_patched(patch).kind, Kind::kFailed) << patch;
+  }
+  for (const char* body : {"", "{}", R"({"choices": []})", R"({"choices": [1]})"}) {
+    EXPECT_EQ(read_completion({.response = net::json_response(body)}, kTask, 0, 0).kind, Kind::kFailed) << body;
+  }
+}
+
+TEST(Completion, OnlyAWrongRequestIsFinal) {
+  const auto kind = [](int status) {
+    return read_completion({.response = net::error_response(status, "")}, kTask, 0, 0).kind;
+  };
+  for (const int status : {400, 401, 413}) EXPECT_EQ(kind(status), Kind::kRefused);
+  for (const int status : {404, 429, 500, 503}) EXPECT_EQ(kind(status), Kind::kFailed);
+}
+
+}  // namespace
+}  // namespace noria::rollout

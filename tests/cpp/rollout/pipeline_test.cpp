@@ -1,0 +1,210 @@
+#include "noria/rollout/pipeline.h"
+
+#include <gmock/gmock.h>
+
+#include "noria/base/error.h"
+#include "noria/rollout/advantages.h"
+#include "noria/rollout/watchdog.h"
+#include "rollout/simulation.h"
+
+namespace noria::rollout {
+namespace {
+
+using ::testing::DoubleNear;
+using ::testing::Each;
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+using ::testing::Pointwise;
+using ::testing::ThrowsMessage;
+
+std::vector<double> advantages(const std::vector<double>& rewards) {
+  std::vector<Sample> group(rewards.size());
+  std::ranges::transform(rewards, group.begin(), [](double reward) { return Sample{.reward = reward}; });
+  assign_advantages(group);
+  std::vector<double> result(group.size());
+  std::ranges::transform(group, result.begin(), &Sample::advantage);
+  return result;
+}
+
+TEST(Advantages, UseThePopulationStdOfTheScoredSamples) {
+  EXPECT_THAT(advantages({1, NAN, 0, NAN}), Pointwise(DoubleNear(1e-7), {1.0, 0.0, -1.0, 0.0}));
+  EXPECT_THAT(advantages({3, 0, 0}), Pointwise(DoubleNear(1e-7), {M_SQRT2, -M_SQRT1_2, -M_SQRT1_2}));
+}
+
+TEST(Advantages, AreExactlyZeroWithoutADifference) {
+  EXPECT_THAT(advantages({0.1, 0.1, 0.1}), Each(0));
+  EXPECT_THAT(advantages({NAN, NAN}), Each(0));
+  EXPECT_THAT(advantages({NAN, 5}), Each(0));
+}
+
+class PipelineTest : public ::testing::Test {
+ protected:
+  std::vector<Task> tasks() {
+    std::vector<Task> all;
+    for (;;) {
+      while (pipeline_.prompts_wanted() > 0) pipeline_.add_prompt({next_prompt_++, {1, 2}});
+      auto task = pipeline_.next_task(pipeline_.version(), now_);
+      if (!task) return all;
+      all.push_back(std::move(*task));
+    }
+  }
+  void complete(const std::vector<Task>& open) {
+    for (const Task& task : open) pipeline_.finish(task.key, completed(10, pipeline_.version()), now_);
+  }
+  void score(const Scores& scores = {.rewards = {1, 0, 0, 0}}) {
+    while (const auto group = pipeline_.take_unscored(now_)) pipeline_.score(group->id, scores, now_);
+  }
+  // The trainer asks before anything is ready, so that generation runs further ahead.
+  bool step() {
+    if (!pipeline_.take_batch(now_)) {
+      complete(tasks());
+      score();
+      if (!pipeline_.take_batch(now_)) return false;
+    }
+    pipeline_.set_version(pipeline_.version() + 1);
+    return true;
+  }
+  // Returns a request that is left open while the trainer takes as many steps as it can, up to 20.
+  Task outlive(int steps_before) {
+    for (int i = 0; i < steps_before; ++i) EXPECT_TRUE(step());
+    std::vector<Task> open = tasks();
+    while (open.empty() && step()) open = tasks();
+    Task straggler = open.back();
+    open.pop_back();
+    complete(open);
+    score();
+    for (int i = 0; i < 20 && step(); ++i) continue;
+    return straggler;
+  }
+
+  Options options_{.num_generations = 4, .max_completion_length = 10, .max_steps = 1000, .max_staleness = 2};
+  Pipeline pipeline_{options_};
+  std::int64_t next_prompt_ = 0;
+  Seconds now_{};
+};
+
+TEST_F(PipelineTest, UnscoredSamplesAreLeftOutAndZeroAdvantagesStay) {
+  complete(tasks());
+  score({.rewards = {2, NAN, 0, 1}, .by_function = {{"f", {4, NAN, NAN, 2}}}});
+  const Batch batch = pipeline_.take_batch(now_).value();
+  ASSERT_EQ(batch.groups.at(0).samples.size(), 3);
+  EXPECT_EQ(batch.groups[0].samples[2].advantage, 0);
+  EXPECT_THAT(batch.groups[0].prompt, ElementsAre(1, 2));
+  EXPECT_EQ(batch.metrics.at("reward"), 1);
+  EXPECT_DOUBLE_EQ(batch.metrics.at("reward_std"), std::sqrt(2.0 / 3));
+  EXPECT_EQ(batch.metrics.at("rewards/f"), 3);
+  EXPECT_EQ(batch.metrics.at("tokens/trained_total"), 20);
+  EXPECT_EQ(batch.metrics.at("tokens/no_signal_total"), 20);
+}
+
+TEST_F(PipelineTest, AGroupWithNoScoreStillTakesItsPlace) {
+  complete(tasks());
+  score({.rewards = {NAN, NAN, NAN, NAN}});
+  EXPECT_TRUE(pipeline_.take_batch(now_).value().groups.at(0).samples.empty());
+  EXPECT_EQ(pipeline_.ledger().no_signal, 40);
+}
+
+TEST_F(PipelineTest, RefusesBadScoresAndPrompts) {
+  complete(tasks());
+  const GroupId id = pipeline_.take_unscored(now_)->id;
+  EXPECT_THAT([&] { pipeline_.score(id, {.rewards = {1}}, now_); },
+              ThrowsMessage<BadInput>(HasSubstr("1 rewards for the 4")));
+  EXPECT_THROW(pipeline_.score(id, {.rewards = {1, 0, 0, INFINITY}}, now_), BadInput);
+  EXPECT_THROW(pipeline_.score(id, {.rewards = {1, 0, 0, 0}, .by_function = {{"f", {1}}}}, now_), BadInput);
+  EXPECT_THROW(pipeline_.score(id + 1, {.rewards = {1, 0, 0, 0}}, now_), BadInput);
+  EXPECT_THROW(pipeline_.add_prompt({1, {}}), BadInput);
+  EXPECT_THAT([&] { pipeline_.add_prompt({1, {1}}); }, ThrowsMessage<Error>(HasSubstr("full")));
+}
+
+TEST_F(PipelineTest, StalenessCountsFromTheOldestToken) {
+  const std::vector<Task> open = tasks();
+  pipeline_.set_version(2);
+  for (const Task& task : open) {
+    Outcome outcome = completed(3, 2);
+    outcome.sample.versions[0] = task.key.index == 0 ? 0 : 1;
+    pipeline_.finish(task.key, outcome, now_);
+  }
+  score();
+  const Batch batch = pipeline_.take_batch(now_).value();
+  EXPECT_EQ(batch.metrics.at("sample/staleness_max"), 2);
+  EXPECT_EQ(batch.metrics.at("sample/staleness_mean"), 1.25);
+}
+
+TEST_F(PipelineTest, TheTrainerWaitsForAStragglerThatIsTooCostlyToDrop) {
+  const Task straggler = outlive(3);
+  EXPECT_FALSE(step());
+  complete({straggler});
+  score();
+  EXPECT_EQ(pipeline_.take_batch(now_).value().groups[0].prompt_id, straggler.prompt.id);
+  EXPECT_EQ(pipeline_.ledger().stale, 0);
+}
+
+TEST_F(PipelineTest, ACheapStragglerIsCancelledWithAReason) {
+  const Task straggler = outlive(200);
+  const auto cancellations = pipeline_.take_cancellations();
+  ASSERT_EQ(cancellations.size(), 1);
+  EXPECT_THAT(cancellations[0].open_requests, ElementsAre(straggler.key));
+  EXPECT_THAT(cancellations[0].reason, HasSubstr("max_staleness = 2"));
+  complete({straggler});
+  EXPECT_EQ(pipeline_.ledger().stale, 30);
+  expect_closed(pipeline_.ledger());
+}
+
+TEST_F(PipelineTest, ADroppedPromptGoesAgainAndItsLateScoreIsIgnored) {
+  complete(tasks());
+  const UnscoredGroup group = pipeline_.take_unscored(now_).value();
+  pipeline_.set_version(3);
+  pipeline_.score(group.id, {.rewards = {1, 0, 0, 0}}, now_);
+  EXPECT_FALSE(pipeline_.take_batch(now_));
+  EXPECT_EQ(pipeline_.ledger().stale, 40);
+  EXPECT_EQ(tasks().at(0).prompt.id, group.prompt_id);
+}
+
+TEST_F(PipelineTest, AGroupThatFailsWholeGivesItsPlaceToTheNextPrompt) {
+  for (int attempt = 0; attempt <= options_.max_retries; ++attempt) {
+    const std::vector<Task> open = tasks();
+    ASSERT_EQ(open.size(), 4);
+    EXPECT_EQ(open[0].prompt.id, 0);
+    for (const Task& task : open) pipeline_.finish(task.key, {.kind = Outcome::Kind::kFailed}, now_);
+    if (attempt < options_.max_retries) {
+      EXPECT_TRUE(tasks().empty()) << "retried without a delay";
+    }
+    now_ += Seconds(60);
+  }
+  EXPECT_EQ(tasks().at(0).prompt.id, 1);
+}
+
+TEST_F(PipelineTest, AStallNamesWhatIsMissing) {
+  const auto check = [&] { pipeline_.check_stall(now_ + options_.stall_timeout); };
+  EXPECT_NO_THROW(check());
+  pipeline_.take_batch(now_);
+  EXPECT_THAT(check, ThrowsMessage<Error>(HasSubstr("prompts")));
+  const std::vector<Task> open = tasks();
+  EXPECT_NO_THROW(check());
+  complete(open);
+  EXPECT_THAT(check, ThrowsMessage<Error>(HasSubstr("rewards")));
+}
+
+TEST(Watchdog, AnOutageTakesTimeAndMoreThanAGroup) {
+  const Options options{.num_generations = 2, .server_timeout = Seconds(10)};
+  const Outcome failed{.kind = Outcome::Kind::kFailed, .cause = "boom"};
+  Watchdog watchdog(options);
+  for (int second = 0; second < 100; ++second) watchdog.record({0, second % 2}, failed, Seconds(second));
+  watchdog.record({1, 0}, {}, Seconds(100));
+  for (int second = 100; second < 110; ++second) watchdog.record({second, 0}, failed, Seconds(second));
+  EXPECT_THAT([&] { watchdog.record({0, 0}, failed, Seconds(110)); }, ThrowsMessage<Error>(HasSubstr("boom")));
+}
+
+TEST(Options, ErrorsNameTheSetting) {
+  const auto refused = [](const Options& options, const char* name) {
+    EXPECT_THAT([&] { options.validate(); }, ThrowsMessage<BadInput>(HasSubstr(name)));
+  };
+  refused({.num_generations = 1}, "num_generations");
+  refused({.temperature = 0}, "temperature");
+  refused({.max_staleness = -1}, "max_staleness");
+  refused({.groups_per_step = 4, .queue_maxsize = 31}, "queue_maxsize");
+  refused({.request_timeout = Seconds(NAN)}, "request_timeout");
+}
+
+}  // namespace
+}  // namespace noria::rollout

@@ -1,0 +1,111 @@
+"""`noria route` as a process, and the rollout's bindings through it."""
+
+import json
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from noria._core import Error, Rollout, RolloutOptions
+
+ROUTE = [sys.executable, "-m", "noria", "route"]
+
+
+class EchoReplica(BaseHTTPRequestHandler):
+    """Serves version 0 alone, and completes each prompt with itself."""
+
+    def do_GET(self) -> None:
+        self.reply({"data": [{"id": "base"}]})
+
+    def do_POST(self) -> None:
+        prompt = json.loads(self.rfile.read(int(self.headers["content-length"])))["prompt"]
+        logprobs = {"token_logprobs": [-1.0] * len(prompt)}
+        self.reply({"choices": [{"token_ids": prompt, "logprobs": logprobs, "finish_reason": "stop"}]})
+
+    def reply(self, body: object) -> None:
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(json.dumps(body).encode())
+
+
+@pytest.fixture
+def upstream() -> Iterator[str]:
+    with ThreadingHTTPServer(("127.0.0.1", 0), EchoReplica) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+@contextmanager
+def running_router(upstream: str) -> Iterator[tuple[subprocess.Popen[str], str]]:
+    with subprocess.Popen([*ROUTE, "--upstream", upstream, "--port", "0"], stdout=subprocess.PIPE, text=True) as child:
+        try:
+            line = child.stdout.readline()
+            assert line.startswith("listening on http://127.0.0.1:")
+            yield child, line.split()[-1]
+        finally:
+            child.kill()
+
+
+def rollout_on(url: str) -> Rollout:
+    options = RolloutOptions()
+    options.url, options.num_generations, options.request_timeout = url, 3, 60.0
+    return Rollout(options)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_prints_one_line_and_exits_cleanly_on_a_signal(upstream: str, number: signal.Signals) -> None:
+    with running_router(upstream) as (child, _):
+        child.send_signal(number)
+        assert child.stdout.read() == ""
+        assert child.wait() == 0
+
+
+def test_a_busy_port_is_bad_usage(upstream: str) -> None:
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = str(taken.getsockname()[1])
+        result = subprocess.run([*ROUTE, "--upstream", upstream, "--port", port], capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert f"127.0.0.1:{port}" in result.stderr
+
+
+def test_refuses_https_without_loading_torch() -> None:
+    command = [sys.executable, "-X", "importtime", *ROUTE[1:], "--upstream", "https://127.0.0.1:1"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 2
+    assert "https:// is not supported" in result.stderr
+    imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    assert "typer" in imported
+    assert "torch" not in imported
+
+
+def test_a_group_goes_through_the_router_into_a_batch(upstream: str) -> None:
+    with running_router(upstream) as (_, url):
+        rollout = rollout_on(url)
+        rollout.add_prompt(5, [1, 2])
+        group = rollout.take_unscored(60.0)
+        assert (group.prompt_id, group.completions) == (5, [[1, 2]] * 3)
+        assert rollout.next_batch(0.0) is None
+        rollout.score(group.id, [1.0, float("nan"), 0.0], {"exact": [1.0, 1.0, 1.0]})
+        batch = rollout.next_batch(60.0)
+        assert [sample.advantage for sample in batch.groups[0].samples] == pytest.approx([1, -1])
+        assert batch.metrics["rewards/exact"] == 1
+        assert rollout.generate([[3], [4]], 0, 0.0, 8) == [[3], [4]]
+        assert (rollout.ledger().trained, rollout.ledger().no_signal) == (4, 2)
+        rollout.fail("the reward raised")
+        with pytest.raises(Error, match="the reward raised"):
+            rollout.take_unscored(60.0)
+
+
+def test_ctrl_c_interrupts_an_evaluation(upstream: str) -> None:
+    rollout = rollout_on(upstream)
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
+        rollout.generate([[1]], 1, 0.0, 8)
+    assert not rollout.stopped()
