@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <functional>
 #include <span>
@@ -19,6 +20,12 @@ inline Bytes bytes_of(std::string_view text) { return std::as_bytes(std::span(te
 inline std::string_view text_of(Bytes bytes) { return {reinterpret_cast<const char*>(bytes.data()), bytes.size()}; }
 inline ByteSource source_of(Bytes bytes) {
   return [bytes](const ByteSink& sink) { sink(bytes); };
+}
+
+// Up to `limit` items from `offset` on.
+template <class T>
+std::span<T> slice(std::span<T> items, std::size_t offset, std::size_t limit) {
+  return items.subspan(offset, std::min(limit, items.size() - offset));
 }
 
 }  // namespace noria

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+
+#include "noria/weights/chunk_model.h"
+#include "noria/weights/weights.h"
+
+namespace noria {
+
+// Turns a chunk's old content into its new one, block by block. It is safe on any input, but a wrong payload or wrong
+// old content gives wrong words, which only the result's hash reveals.
+class ChunkDecoder {
+ public:
+  ChunkDecoder(const Chunk& chunk, std::uint32_t changed_words, Bytes payload);
+
+  // Rewrites the next block, which has kBlockBytes unless it is the last. `hazards` is only scratch space, and
+  // `upcoming` is memory that the caller will read next.
+  void decode(MutableBytes block, BlockHazards& hazards, const std::byte* upcoming);
+
+ private:
+  template <class Word>
+  void decode_words(MutableBytes block, const BlockHazards& hazards);
+
+  const ScanKernels* kernels_ = &scan_kernels();
+  Bytes stored_;  // The rest of a chunk that is stored as it is.
+  std::uint32_t remaining_ = 0;
+  RangeDecoder coder_;
+  HazardTable table_;
+  StepModel steps_{0};
+  // Where the next gap is counted from, on the line of the next block.
+  std::int64_t origin_ = 0;
+};
+
+}  // namespace noria

@@ -1,0 +1,187 @@
+#include "noria/weights/chunk_encoder.h"
+
+#include <cmath>
+#include <vector>
+
+#include "noria/weights/chunk_model.h"
+
+namespace noria {
+namespace {
+
+template <class Word>
+struct Step {
+  bool down;
+  unsigned size;  // In ULPs, for a float that keeps its sign.
+
+  // The difference wraps around, so that every pair of words has a step.
+  Step(Word from, Word to) : Step(static_cast<std::make_signed_t<Word>>(to - from)) {}
+  unsigned octave() const { return std::bit_width(size) - 1; }
+
+ private:
+  explicit Step(int difference) : down(difference < 0), size(std::abs(difference)) {}
+};
+
+// The first pass finds the changes and counts them by exponent, and the second codes them.
+template <class Word>
+class ChunkEncoder {
+ public:
+  ChunkEncoder(const OldBlock& old_block, const Chunk& now) : old_block_(old_block), now_(now.data) {
+    table_.format = WordFormat::of(now.dtype);
+  }
+
+  EncodedChunk run() {
+    survey();
+    result_.changed_words = changes_.size();
+    if (changes_.empty()) return std::move(result_);
+    // Coding is slow for each change, and not worth it unless the steps alone leave half of the bits saved.
+    const bool promising = step_bits_ <= now_.size() * 8 / 2;
+    if (promising) code();
+    if (!promising || result_.payload.size() >= now_.size()) result_.payload = text_of(now_);
+    return std::move(result_);
+  }
+
+ private:
+  struct Change {
+    std::uint16_t offset;  // In its block.
+    Word value;
+  };
+  // The exponents of unchanged words are counted in one stretch of this many bytes in each block.
+  static constexpr std::size_t kSampleBytes = 256;
+
+  Bytes old_at(std::size_t offset) {
+    return old_block_(offset, slice(MutableBytes(scratch_), 0, now_.size() - offset));
+  }
+
+  void survey() {
+    Hasher old_hasher;
+    Hasher new_hasher;
+    BlockOffsets offsets;
+    for (std::size_t offset = 0; offset < now_.size(); offset += kBlockBytes) {
+      const Bytes before = old_at(offset);
+      const Bytes after = slice(now_, offset, kBlockBytes);
+      const auto changed = std::span(offsets).first(kernels_.find_changes(before, after, sizeof(Word), offsets));
+      old_hasher.update(before);
+      new_hasher.update(after);
+      note_changes(before, after, changed);
+      sample_unchanged(before, after);
+    }
+    result_.old_hash = old_hasher.finish();
+    result_.new_hash = new_hasher.finish();
+  }
+
+  void note_changes(Bytes before, Bytes after, std::span<const std::uint16_t> changed) {
+    const WordFormat format = table_.format;
+    result_.changed_elements += count_elements(changed, format);
+    block_counts_.push_back(changed.size());
+    changes_.resize(changes_.size() + changed.size());
+    Change* change = changes_.data() + changes_.size() - changed.size();
+    std::size_t bits = 0;
+    for (const std::uint16_t i : changed) {
+      const Word from = load_word<Word>(before, i);
+      *change = {i, load_word<Word>(after, i)};
+      ++changed_[format.exponent(from)];
+      bits += Step<Word>(from, change++->value).octave() + 3;
+    }
+    step_bits_ += bits;
+  }
+
+  void sample_unchanged(Bytes before, Bytes after) {
+    const WordFormat format = table_.format;
+    // Small chunks give more of themselves. The stretch moves, so as not to meet the same columns in every block.
+    const std::size_t size = std::min(before.size(), kSampleBytes * (now_.size() < kChunkBytes / 4 ? 4 : 1));
+    const std::size_t first = block_counts_.size() * 5 * kSampleBytes % (before.size() - size + sizeof(Word));
+    for (std::size_t i = first / sizeof(Word); i < (first + size) / sizeof(Word); ++i) {
+      const Word word = load_word<Word>(before, i);
+      unchanged_[format.exponent(word)] += word == load_word<Word>(after, i);
+    }
+    sampled_bytes_ += size;
+  }
+
+  // The window's last class but one is the exponent above which only a few changes lie.
+  unsigned choose_first_exponent() const {
+    unsigned top = changed_.size() - 1;
+    for (std::size_t above = 0; above + changed_[top] <= changes_.size() / 50; --top) above += changed_[top];
+    return top - std::min<unsigned>(top, kClasses - 2);
+  }
+
+  void put_table(RangeEncoder& coder) {
+    table_.first_exponent = choose_first_exponent();
+    coder.put_bits(table_.first_exponent, 8);
+    std::array<double, kClasses> changed{};
+    std::array<double, kClasses> unchanged{};
+    for (unsigned exponent = 0; exponent < changed_.size(); ++exponent) {
+      changed[table_.class_of_exponent(exponent)] += changed_[exponent];
+      unchanged[table_.class_of_exponent(exponent)] += unchanged_[exponent];
+    }
+    const double scale = static_cast<double>(now_.size()) / sampled_bytes_;
+    for (std::size_t i = 0; i < kClasses; ++i) {
+      const double hazard = kHalfLife * std::log2(1 + changed[i] / ((unchanged[i] + 0.5) * scale));
+      unsigned code = 0;
+      while (code + 1 < 1 << kHazardCodeBits &&
+             hazard * hazard > 1.0 * hazard_of_code(code) * hazard_of_code(code + 1)) {
+        ++code;
+      }
+      coder.put_bits(code, kHazardCodeBits);
+      table_.hazards[i] = hazard_of_code(code);
+    }
+  }
+
+  static void put_gap(RangeEncoder& coder, std::uint64_t distance, std::uint32_t hazard) {
+    for (; distance >= kReach; distance -= kReach) coder.put(0, survival(kReach), kGapBits);
+    coder.put(survival(std::min<std::uint32_t>(distance + hazard, kReach)), survival(distance), kGapBits);
+  }
+
+  static void put_step(RangeEncoder& coder, StepModel& model, unsigned exponent, Step<Word> step) {
+    unsigned octave = 0;
+    for (; step.size >> octave > 1; ++octave) coder.put_flag(true, model.is_larger(exponent, octave));
+    if (octave + 1 < 8 * sizeof(Word)) coder.put_flag(false, model.is_larger(exponent, octave));
+    if (octave > 0) coder.put_bits(step.size - (1U << octave), octave);
+    coder.put_bits(step.down, 1);
+  }
+
+  [[gnu::flatten]] void code() {
+    RangeEncoder coder(result_.payload);
+    put_table(coder);
+    StepModel steps(table_.first_exponent);
+    BlockHazards block;
+    std::int64_t origin = 0;  // The end of the last changed word, on the current block's line.
+    std::span<const Change> changes = changes_;
+    for (std::size_t index = 0; !changes.empty(); ++index) {
+      const Bytes before = old_at(index * kBlockBytes);
+      kernels_.sum_hazards(before, table_, block, before.data() + before.size());
+      for (const auto [i, value] : changes.first(block_counts_[index])) {
+        const std::int32_t start = group_bounds(block, table_, i / kGroupWords)[i % kGroupWords];
+        const std::uint32_t hazard = table_.hazards[block.classes[i]];
+        put_gap(coder, start - origin, hazard);
+        origin = start + hazard;
+        const Word from = load_word<Word>(before, i);
+        put_step(coder, steps, table_.format.exponent(from), {from, value});
+      }
+      changes = changes.subspan(block_counts_[index]);
+      origin -= block.total;
+    }
+    coder.finish();
+  }
+
+  const OldBlock& old_block_;
+  const Bytes now_;
+  const ScanKernels& kernels_ = scan_kernels();
+  alignas(64) std::array<std::byte, kBlockBytes> scratch_;
+  std::vector<Change> changes_;
+  std::vector<std::uint16_t> block_counts_;
+  std::array<std::uint32_t, 256> changed_{};
+  std::array<std::uint32_t, 256> unchanged_{};
+  std::size_t sampled_bytes_ = 0;
+  std::size_t step_bits_ = 0;
+  HazardTable table_;
+  EncodedChunk result_;
+};
+
+}  // namespace
+
+EncodedChunk encode_chunk(const OldBlock& old_block, const Chunk& now) {
+  return with_word_type(WordFormat::of(now.dtype),
+                        [&]<class Word>(Word) { return ChunkEncoder<Word>(old_block, now).run(); });
+}
+
+}  // namespace noria

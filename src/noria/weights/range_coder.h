@@ -1,0 +1,148 @@
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+#include <cstring>
+#include <string>
+
+#include "noria/base/bytes.h"
+
+// A range coder with 64 bits of state that moves 32 bits at a time. A symbol is an interval of [0, 2^bits), with bits
+// at most 24.
+namespace noria {
+
+inline constexpr std::uint64_t kMinRange = std::uint64_t{1} << 32;
+
+// The chance that a flag is clear, in 65536ths. It moves by a half at first and by 1/128 in the end.
+class FlagModel {
+ public:
+  std::uint32_t chance() const { return chance_; }
+  void learn(bool flag) {
+    const unsigned shift = std::bit_width(seen_);
+    seen_ += seen_ < 64;
+    chance_ = flag ? chance_ - (chance_ >> shift) : chance_ + ((65536 - chance_) >> shift);
+  }
+
+ private:
+  std::uint32_t chance_ = 32768;
+  std::uint32_t seen_ = 1;
+};
+
+class RangeEncoder {
+ public:
+  // The output must outlive the encoder.
+  explicit RangeEncoder(std::string& output) : output_(&output) {}
+
+  void put(std::uint32_t begin, std::uint32_t end, unsigned bits) {
+    const std::uint64_t unit = range_ >> bits;
+    raise_low(unit * begin);
+    range_ = unit * (end - begin);
+    if (range_ < kMinRange) {
+      append(*output_, low_, 4);
+      low_ <<= 32;
+      range_ <<= 32;
+    }
+  }
+
+  void put_bits(std::uint32_t value, unsigned bits) { put(value, value + 1, bits); }
+
+  void put_flag(bool flag, FlagModel& model) {
+    put(flag ? model.chance() : 0, flag ? 65536 : model.chance(), 16);
+    model.learn(flag);
+  }
+
+  // Ends on the roundest number in the range, and leaves its trailing zeros for the decoder to supply.
+  void finish() {
+    raise_low(-low_ & (std::bit_floor(range_) - 1));
+    append(*output_, low_, 8);
+    output_->resize(output_->find_last_not_of('\0') + 1);
+  }
+
+ private:
+  void raise_low(std::uint64_t amount) {
+    low_ += amount;
+    if (low_ < amount) carry(*output_);
+  }
+
+  [[gnu::noinline]] static void carry(std::string& output) {
+    for (auto byte = output.rbegin(); ++*byte == 0;) ++byte;
+  }
+
+  [[gnu::noinline]] static void append(std::string& output, std::uint64_t value, std::size_t top_bytes) {
+    const std::uint64_t big_endian = __builtin_bswap64(value);
+    output.append(reinterpret_cast<const char*>(&big_endian), top_bytes);
+  }
+
+  std::string* output_;
+  std::uint64_t low_ = 0;
+  std::uint64_t range_ = UINT64_MAX;
+};
+
+// Any input decodes to something, so the caller must check what it gets.
+class RangeDecoder {
+ public:
+  explicit RangeDecoder(Bytes input) : input_(input) {
+    code_ = read() << 32;
+    code_ |= read();
+  }
+
+  // A point inside the next symbol, which the caller then names to take().
+  std::uint32_t peek(unsigned bits) const {
+    return std::min<std::uint64_t>(code_ / (range_ >> bits), (std::uint64_t{1} << bits) - 1);
+  }
+
+  void take(std::uint32_t begin, std::uint32_t end, unsigned bits) {
+    const std::uint64_t unit = range_ >> bits;
+    narrow(unit * begin, unit * (end - begin));
+  }
+
+  std::uint32_t get_bits(unsigned bits) {
+    const std::uint32_t value = peek(bits);
+    take(value, value + 1, bits);
+    return value;
+  }
+
+  // get_bits(1) without the division.
+  bool get_bit() {
+    const std::uint64_t half = range_ >> 1;
+    const bool bit = code_ >= half;
+    narrow(half & -std::uint64_t{bit}, half);
+    return bit;
+  }
+
+  bool get_flag(FlagModel& model) {
+    const bool flag = code_ >= (range_ >> 16) * model.chance();
+    take(flag ? model.chance() : 0, flag ? 65536 : model.chance(), 16);
+    model.learn(flag);
+    return flag;
+  }
+
+ private:
+  void narrow(std::uint64_t skipped, std::uint64_t range) {
+    code_ -= skipped;
+    range_ = range;
+    if (range_ < kMinRange) {
+      code_ = code_ << 32 | read();
+      range_ <<= 32;
+    }
+  }
+
+  std::uint64_t read() {
+    std::uint32_t big_endian = 0;
+    const std::size_t available = std::min(input_.size(), sizeof big_endian);
+    if (available == sizeof big_endian) {
+      std::memcpy(&big_endian, input_.data(), sizeof big_endian);
+    } else {
+      for (std::size_t i = 0; i < available; ++i) big_endian |= std::to_integer<std::uint32_t>(input_[i]) << (8 * i);
+    }
+    input_ = input_.subspan(available);
+    return __builtin_bswap32(big_endian);
+  }
+
+  Bytes input_;
+  std::uint64_t code_ = 0;
+  std::uint64_t range_ = UINT64_MAX;
+};
+
+}  // namespace noria

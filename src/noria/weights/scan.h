@@ -1,0 +1,56 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "noria/weights/words.h"
+
+// The loops of the codec that touch every weight. They work on blocks that stay in the first-level cache.
+namespace noria {
+
+inline constexpr std::size_t kBlockBytes = 8192;
+inline constexpr std::size_t kClasses = 16;
+inline constexpr std::size_t kGroupWords = 8;
+// How far past the end of a result a kernel may write or read.
+inline constexpr std::size_t kScanSlack = 32;
+
+using BlockOffsets = std::array<std::uint16_t, kBlockBytes + kScanSlack>;
+
+// How likely a word is to change, by its class: its exponent's place in a window of kClasses exponents.
+struct HazardTable {
+  WordFormat format;
+  unsigned first_exponent = 0;
+  std::array<std::uint16_t, kClasses> hazards{};
+
+  unsigned class_of_exponent(unsigned exponent) const {
+    return std::min<unsigned>(exponent - std::min(exponent, first_exponent), kClasses - 1);
+  }
+};
+
+struct BlockHazards {
+  alignas(64) std::array<std::uint8_t, kBlockBytes> classes{};
+  // sums[g] is the total hazard of the words before group g. After the block's total come kScanSlack times INT32_MAX.
+  alignas(64) std::array<std::int32_t, kBlockBytes / kGroupWords + 1 + kScanSlack> sums{};
+  std::int32_t total = 0;
+};
+
+struct ScanKernels {
+  // Lists the words in which two blocks differ, in rising order, and returns their number.
+  std::size_t (*find_changes)(Bytes before, Bytes after, std::size_t word_bytes, BlockOffsets& offsets);
+  // Meanwhile it may prefetch as many bytes from `upcoming`.
+  void (*sum_hazards)(Bytes block, const HazardTable& table, BlockHazards& result, const std::byte* upcoming);
+  // The last group whose sum is at most `point`. It is `from` or a later one.
+  std::size_t (*find_group)(const BlockHazards& block, std::size_t from, std::int32_t point);
+};
+
+// The fastest kernels that this processor runs.
+const ScanKernels& scan_kernels();
+
+// What every vector kernel must match. They finish a vector kernel's work too, from the word at which it stopped.
+namespace reference {
+extern const ScanKernels kKernels;
+std::size_t find_changes_from(std::size_t first, Bytes before, Bytes after, std::size_t word_bytes, std::uint16_t* out);
+void sum_hazards_from(std::size_t first, Bytes block, const HazardTable& table, BlockHazards& result);
+}  // namespace reference
+
+}  // namespace noria
