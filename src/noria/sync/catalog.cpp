@@ -1,11 +1,15 @@
 #include "noria/sync/catalog.h"
 
-#include <algorithm>
-
 #include "noria/base/error.h"
 #include "noria/sync/objects.h"
 
 namespace noria {
+
+Catalog Catalog::of_run(std::shared_ptr<Bucket> bucket) {
+  Catalog catalog(std::move(bucket));
+  if (!catalog.refresh()) throw NotFound("there is no published version in {}", catalog.bucket().url());
+  return catalog;
+}
 
 bool Catalog::refresh() {
   std::vector<std::string> keys = bucket_->list(kManifestFolder);
@@ -14,7 +18,7 @@ bool Catalog::refresh() {
   // Pruning never takes the newest manifest. If it has gone, the same keys may come back with another run in them.
   if (!keys_.empty() && (keys.empty() || keys.back() < keys_.back())) manifests_.clear();
   keys_ = std::move(keys);
-  std::erase_if(manifests_, [&](const auto& entry) { return !std::ranges::binary_search(keys_, entry.first); });
+  std::erase_if(manifests_, [&](const auto& entry) { return !lists(entry.first); });
   return true;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <memory>
 #include <string>
@@ -14,11 +15,14 @@ namespace noria {
 class Catalog {
  public:
   explicit Catalog(std::shared_ptr<Bucket> bucket) : bucket_(std::move(bucket)) {}
+  // A catalog that has been refreshed. Throws NotFound if the bucket has no version.
+  static Catalog of_run(std::shared_ptr<Bucket> bucket);
 
   // Lists the bucket, and returns whether the listing has changed.
   bool refresh();
   // Oldest version first.
   const std::vector<std::string>& keys() const { return keys_; }
+  bool lists(const std::string& key) const { return std::ranges::binary_search(keys_, key); }
   std::optional<Version> newest() const { return keys_.empty() ? std::nullopt : version_of_key(keys_.back()); }
   // Valid until the next refresh. Throws NotFound or Corrupt, and BadInput for a newer format or for a run other than
   // that of the first manifest read.

@@ -10,6 +10,7 @@
 
 #include "noria/base/error.h"
 #include "noria/sync/catalog.h"
+#include "noria/sync/chain.h"
 #include "noria/sync/objects.h"
 
 namespace noria {
@@ -62,14 +63,19 @@ struct Follower::State {
       status.newest = catalog.newest().value_or(0);
     }
     std::string problem;
+    ChainReader chain(catalog, [this](const std::string& model) {
+      if (target.base_folder.empty()) throw NotFound("these weights are not those of the base model, {}", model);
+      return target.base_folder;
+    });
     for (auto key = catalog.keys().rbegin(); key != catalog.keys().rend(); ++key) {
       try {
         const Manifest& manifest = catalog.read(*key);
-        if (manifest.id.version > current) take_adapter(manifest);
+        if (manifest.id.version <= current) break;
+        manifest.id.weights_hash ? take_weights(manifest.id, chain) : take_adapter(manifest);
         break;
-      } catch (const BadInput&) {
-        throw;
-      } catch (const Error& error) {
+      } catch (const NotFound& error) {
+        if (problem.empty()) problem = error.what();
+      } catch (const Corrupt& error) {
         if (problem.empty()) problem = error.what();
       }
     }
@@ -77,14 +83,44 @@ struct Follower::State {
   }
 
   void take_adapter(const Manifest& manifest) {
+    if (!target.on_adapter) throw BadInput("the run in {} has adapters, not full weights", catalog.bucket().url());
     if (manifest.kind == ManifestKind::kAdapter) {
-      if (!target.on_adapter) throw BadInput("the run in {} has adapters, not full weights", catalog.bucket().url());
       target.on_adapter({manifest.id.name, manifest.id.version, fetch_files(catalog.bucket(), manifest)});
     }
-    current = manifest.id.version;
+    arrive_at(manifest.id);
+  }
+
+  void take_weights(const VersionId& id, ChainReader& chain) {
+    if (!target.on_weights) throw BadInput("the run in {} has full weights, not adapters", catalog.bucket().url());
+    if (!live_hash) live_hash = live.hash();
+    const Route route = chain.fetch(id, {{*live_hash, live.bytes()}});
+    WeightUpdate update{id.name, id.version, *id.weights_hash, route.bytes, {}};
+    if (route.start || !route.deltas.empty()) {
+      // If staging fails, the live weights themselves may be at fault, so the next attempt hashes them again.
+      const Hash before = *std::exchange(live_hash, std::nullopt);
+      update.patch = Patch::stage(live, route.start ? route.start->weights : live, route.deltas, update.weights_hash);
+      live_hash = before;
+    }
+    std::exception_ptr failure;
+    try {
+      target.on_weights(update);
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    if (update.patch.committed()) {
+      live_hash = id.weights_hash;
+      arrive_at(id);
+    }
+    if (failure) std::rethrow_exception(failure);
+    if (!update.patch.committed()) throw Error("version {} was staged but not committed", id.version);
+  }
+
+  void arrive_at(const VersionId& id) {
+    current = id.version;
     const std::lock_guard lock(mutex);
-    status.version = current;
-    status.name = manifest.id.name;
+    status.version = id.version;
+    status.name = id.name;
+    status.weights_hash = id.weights_hash;
   }
 
   void report(const std::string& problem) {
@@ -98,6 +134,8 @@ struct Follower::State {
 
   const FollowerTarget target;
   const FollowerOptions options;
+  const LiveWeights live{target.weights};
+  std::optional<Hash> live_hash;
   Catalog catalog;
   Version current = -1;
 

@@ -44,8 +44,8 @@ struct FollowerTarget {
   std::vector<MutableTensorView> weights;
   // The base model's local folder, if there is one: a way back for weights that match no version in the bucket.
   std::filesystem::path base_folder;
-  // Must have patch.commit() called, on any thread, before it returns. A version that equals the live weights, as
-  // version 0 usually does, comes with an empty patch.
+  // Must have patch.commit() called, on any thread, before it returns, and must not move the patch away. A version
+  // that equals the live weights, as version 0 usually does, comes with an empty patch.
   std::function<void(WeightUpdate&)> on_weights;
 };
 

@@ -8,6 +8,7 @@
 
 #include "noria/base/error.h"
 #include "noria/store/bucket.h"
+#include "noria/weights/checkpoint.h"
 
 namespace noria {
 namespace {
@@ -69,7 +70,7 @@ void check_consistent(const Manifest& manifest) {
       case ManifestKind::kDelta:
         return files.size() == 1 && hashed && manifest.parent && manifest.parent->weights_hash;
       case ManifestKind::kAnchor:
-        return !files.empty() && hashed;
+        return files.contains(std::string(kWeightsFile)) && hashed;
     }
     return false;
   }();
@@ -120,9 +121,11 @@ std::string serialize_record(json record) {
 
 std::string_view kind_name(ManifestKind kind) { return kKindNames.at(static_cast<std::size_t>(kind)); }
 
-std::string Manifest::key() const {
-  return fmt::format("{}/{:010}{}.json", kManifestFolder, id.version, is_extra_anchor() ? ".anchor" : "");
+std::string manifest_key(Version version, bool extra_anchor) {
+  return fmt::format("{}/{:010}{}.json", kManifestFolder, version, extra_anchor ? ".anchor" : "");
 }
+
+std::string Manifest::key() const { return manifest_key(id.version, is_extra_anchor()); }
 
 std::string Manifest::key_of(const ObjectRef& object) const {
   return fmt::format("{}/{}/{}/{}", kObjectFolder, id.name, kind_name(kind), object.file);

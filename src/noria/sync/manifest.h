@@ -63,6 +63,7 @@ struct Manifest {
   bool operator==(const Manifest&) const = default;
 };
 
+std::string manifest_key(Version version, bool extra_anchor = false);
 // The version that a manifest's or an object's key belongs to. Empty for a foreign key.
 std::optional<Version> version_of_key(std::string_view key);
 

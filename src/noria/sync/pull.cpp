@@ -1,0 +1,52 @@
+#include "noria/sync/pull.h"
+
+#include "noria/base/error.h"
+#include "noria/base/files.h"
+#include "noria/sync/objects.h"
+#include "noria/weights/rewrite.h"
+
+namespace noria {
+namespace {
+
+const Manifest& find_version(Catalog& catalog, Version version) {
+  for (const bool extra_anchor : {false, true}) {
+    const std::string key = manifest_key(version, extra_anchor);
+    if (catalog.lists(key)) return catalog.read(key);
+  }
+  throw NotFound("{} has no version {}; its oldest is {} and its newest {}", catalog.bucket().url(), version,
+                 *version_of_key(catalog.keys().front()), *catalog.newest());
+}
+
+// Returns the files that belong beside the weights.
+Files write_weights(Route route, const VersionId& id, const std::filesystem::path& path) {
+  const Weights& start = route.start->weights;
+  for (const Delta& delta : route.deltas) delta.check_fits(start);
+  const Hash result = rewrite_weights(
+      start, {{path, plan_safetensors(start.tensors(), {{"format", "pt"}})}},
+      [&](std::size_t chunk, const ByteSink& sink) { return replay_chunk(start, chunk, route.deltas, sink); });
+  if (result != id.weights_hash) throw Corrupt("version {} does not replay to the hash that it names", id.version);
+  return std::move(route.start->model_files);
+}
+
+}  // namespace
+
+VersionId pull(std::shared_ptr<Bucket> bucket, std::optional<Version> version, const std::filesystem::path& folder,
+               const BaseResolver& resolve_base) {
+  const PendingOutput output(folder, PendingOutput::Kind::kFolder);
+  Catalog catalog = Catalog::of_run(std::move(bucket));
+  const Manifest& manifest = find_version(catalog, version.value_or(*catalog.newest()));
+  Files files;
+  if (manifest.id.weights_hash) {
+    files = write_weights(ChainReader(catalog, resolve_base).fetch(manifest.id, {}), manifest.id,
+                          output.path() / kWeightsFile);
+  } else if (manifest.kind == ManifestKind::kAdapter) {
+    files = fetch_files(catalog.bucket(), manifest);
+  } else {
+    throw BadInput("version 0 has no adapter: it is the base model, {}", manifest.base_model);
+  }
+  for (const auto& [name, content] : files) write_file(output.path() / name, content);
+  output.commit();
+  return manifest.id;
+}
+
+}  // namespace noria
