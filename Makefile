@@ -5,11 +5,32 @@ ENGINE ?= ON
 
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --system-certs --python $(BIN)/python --constraints constraints.txt
-BUILD := CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(INSTALL) --no-deps --no-build-isolation --reinstall --editable . \
-	-Cbuild-dir=build/dev -Ccmake.define.NORIA_ENGINE=$(ENGINE)
 CXX_FILES = $(shell git ls-files --cached --others --exclude-standard '*.cpp' '*.h')
 
-.PHONY: build format
+# $(1) is ON to build the C++ tests too.
+define build
+	@echo "Building. The first build takes about ten minutes on two cores."
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(INSTALL) --no-deps --no-build-isolation --reinstall --editable . \
+		-Cbuild-dir=build/dev -Ccmake.define.NORIA_ENGINE=$(ENGINE) -Ccmake.define.NORIA_TESTS=$(1)
+	cp build/dev/bindings/*.pyi python/noria/
+endef
+
+.PHONY: demo test install build lint format sanitize bench
+
+demo: install
+	@# An earlier quick start is kept under a numbered name.
+	@test ! -e runs/quickstart || mv --backup=numbered --no-target-directory runs/quickstart runs/quickstart-earlier
+	$(BIN)/noria train examples/quickstart/run.toml
+
+test: build
+	ctest --test-dir build/dev --output-on-failure --parallel $(JOBS)
+	$(BIN)/pytest
+
+install: .venv/ready
+	$(call build,OFF)
+
+build: .venv/ready
+	$(call build,ON)
 
 .venv/ready: pyproject.toml constraints.txt scripts/system-packages.sh
 	scripts/system-packages.sh build
@@ -17,12 +38,27 @@ CXX_FILES = $(shell git ls-files --cached --others --exclude-standard '*.cpp' '*
 	$(INSTALL) --requirements pyproject.toml --group build --group dev
 	touch $@
 
-build: .venv/ready
-	$(BUILD) -Ccmake.define.NORIA_TESTS=ON
-	cp build/dev/bindings/*.pyi python/noria/
+lint: build
+	scripts/system-packages.sh lint
+	clang-format-22 --dry-run --Werror $(CXX_FILES)
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | xargs -P $(JOBS) -n 1 clang-tidy-22 --quiet -p build/dev
 
 format: .venv/ready
 	scripts/system-packages.sh lint
 	clang-format-22 -i $(CXX_FILES)
+	$(BIN)/ruff check --quiet --fix-only
 	$(BIN)/ruff format --quiet
-	$(BIN)/ruff check --quiet --fix
+
+sanitize: sanitize-address,undefined sanitize-thread
+
+sanitize-%:
+	scripts/system-packages.sh build
+	cmake -B build/$@ -G Ninja -DNORIA_ENGINE=OFF -DNORIA_PYTHON=OFF -DNORIA_TESTS=ON -DNORIA_SANITIZE=$*
+	cmake --build build/$@ --parallel $(JOBS)
+	ctest --test-dir build/$@ --output-on-failure --parallel $(JOBS)
+
+bench: install
+	$(BIN)/python benchmarks/train_vs_trl.py

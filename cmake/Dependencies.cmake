@@ -39,6 +39,7 @@ if(NORIA_ENGINE)
   # dispatcher, which finds the CUDA kernels at run time once Python has imported torch.
   noria_find_python_package(torch torch_folder)
   add_library(libtorch INTERFACE)
-  target_include_directories(libtorch SYSTEM INTERFACE ${torch_folder}/include)
+  # Searched last, because the wheel bundles its own release of fmt, which must not replace the system's.
+  target_compile_options(libtorch INTERFACE -idirafter${torch_folder}/include)
   target_link_libraries(libtorch INTERFACE ${torch_folder}/lib/libtorch_cpu.so ${torch_folder}/lib/libc10.so)
 endif()

@@ -6,6 +6,7 @@ namespace noria::bindings {
 
 namespace nb = nanobind;
 
+void bind_engine_options(nb::module_& module);
 void bind_base(nb::module_& module);
 void bind_metrics(nb::module_& module);
 void bind_router(nb::module_& module);

@@ -2,6 +2,7 @@
 
 NB_MODULE(_core, module) {
   module.doc() = "The half of Noria that needs no torch.";
+  noria::bindings::bind_engine_options(module);
   noria::bindings::bind_base(module);
   noria::bindings::bind_metrics(module);
   noria::bindings::bind_router(module);

@@ -6,8 +6,12 @@ import typer
 
 from noria._core import BadInput, Error
 from noria.commands.route import route
+from noria.commands.serve import serve
+from noria.commands.train import train
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(train)
+app.command()(serve)
 app.command()(route)
 
 

@@ -1,0 +1,86 @@
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "areas.h"
+#include "arrays.h"
+#include "noria/train/loop.h"
+#include "noria/train/trainer.h"
+
+namespace noria::bindings {
+namespace {
+
+using namespace nb::literals;
+using namespace train;
+using Path = std::filesystem::path;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+// Batches and gradients cross into Python only to be checked against a reference.
+using PlainSample = std::tuple<Tokens, std::vector<float>, double>;
+using PlainGroup = std::pair<Tokens, std::vector<PlainSample>>;
+
+metrics::Record compute_gradients(Trainer& trainer, const std::vector<PlainGroup>& plain) {
+  std::vector<rollout::Group> groups;
+  for (const auto& [prompt, samples] : plain) {
+    groups.push_back({.prompt = prompt});
+    for (const auto& [tokens, logprobs, advantage] : samples) {
+      groups.back().samples.push_back({.tokens = tokens, .logprobs = logprobs, .advantage = advantage});
+    }
+  }
+  return trainer.compute_gradients(groups);
+}
+
+std::map<std::string, Array> gradients(const Trainer& trainer) {
+  std::map<std::string, Array> arrays;
+  for (const Trained& tensor : trainer.optimizer().trained())
+    arrays[tensor.name] = to_array(tensor.as_stored(tensor.grad));
+  return arrays;
+}
+
+void connect(Trainer& trainer, const std::string& bucket, const std::string& base_model, std::size_t keep_versions) {
+  PublisherOptions options;
+  options.run_id = random_id();
+  options.base_model = base_model;
+  options.keep_versions = keep_versions;
+  trainer.policy().connect(open_bucket(bucket), options);
+}
+
+}  // namespace
+
+void bind_train(nb::module_& module) {
+  nb::class_<Trainer>(module, "Trainer")
+      .def(nb::init<const Path&, TrainerOptions, const std::optional<Path>&>(), "folder"_a, "options"_a,
+           "adapter"_a = nb::none(), WithoutGil())
+      .def_prop_ro("steps", &Trainer::steps)
+      .def("compute_gradients", &compute_gradients, "groups"_a, WithoutGil(),
+           "Each group is (prompt, samples), and each sample is (tokens, logprobs, advantage).")
+      .def("gradients", &gradients)
+      .def("update", &Trainer::update, WithoutGil())
+      .def("connect", &connect, "bucket"_a, "base_model"_a, "keep_versions"_a, WithoutGil())
+      .def(
+          "publish", [](Trainer& trainer, Version version) { return trainer.policy().publish(version); }, "version"_a,
+          WithoutGil())
+      .def(
+          "flush", [](Trainer& trainer) { trainer.policy().flush(); }, WithoutGil())
+      .def(
+          "save", [](Trainer& trainer, const Path& folder) { trainer.policy().save(folder); }, "folder"_a, WithoutGil())
+      .def("save_checkpoint", &Trainer::save_checkpoint, "folder"_a, WithoutGil());
+
+  nb::class_<Loop::Step>(module, "Step")
+      .def_ro("number", &Loop::Step::number)
+      .def_ro("metrics", &Loop::Step::metrics)
+      .def_ro("prompt_ids", &Loop::Step::prompt_ids);
+
+  nb::class_<Loop>(module, "Loop")
+      .def(nb::init<Trainer&, rollout::Rollout&, metrics::Log&, rollout::Options>(), "trainer"_a, "rollout"_a, "log"_a,
+           "options"_a, nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>())
+      .def_prop_ro("version", &Loop::version)
+      .def("run_until", &Loop::run_until, "steps"_a, WithoutGil())
+      .def("take_steps", &Loop::take_steps);
+}
+
+}  // namespace noria::bindings

@@ -1,0 +1,28 @@
+"""Writes the type stub of a module that has just been built into ./noria, whatever noria is already installed."""
+
+import importlib.util
+import sys
+from importlib.machinery import PathFinder
+from pathlib import Path
+from types import ModuleType
+
+from nanobind.stubgen import StubGen
+
+
+def load(name: str) -> ModuleType:
+    spec = PathFinder.find_spec(name, ["noria"])
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+name, output = sys.argv[1:]
+sys.modules["noria"] = ModuleType("noria")
+module = load("noria._core")
+if name == "noria._engine":
+    importlib.import_module("torch")
+    module = load(name)
+generator = StubGen(module)
+generator.put(module)
+Path(output).write_text(generator.get(), encoding="utf-8")

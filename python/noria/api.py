@@ -1,0 +1,36 @@
+"""Training from Python."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+
+def train(
+    config: str | os.PathLike[str] | Mapping[str, Any],
+    *,
+    dataset: Sequence[Mapping[str, Any]] | None = None,
+    eval_dataset: Sequence[Mapping[str, Any]] | None = None,
+    reward_funcs: Callable[..., Any] | Sequence[Callable[..., Any]] | None = None,
+) -> Path:
+    """Does what `noria train` does, and returns the folder of the trained adapter or model.
+
+    Args:
+        config: A TOML file, or its keys and values.
+        dataset: Rows with a `prompt`, as a list or a `datasets.Dataset`. Replaces the config's.
+        eval_dataset: Held-out rows, likewise.
+        reward_funcs: Functions with TRL's signature, sync or async. They run on the calling thread.
+
+    Raises:
+        BadInput: A setting, file or row is wrong. Nothing has been written.
+        Error: The run failed. Its last step is saved as a checkpoint.
+    """
+    from noria.config_file import load_config, make_config
+    from noria.inputs import open_inputs
+
+    settings = make_config(config) if isinstance(config, Mapping) else load_config(Path(config))
+    inputs = open_inputs(settings, dataset, eval_dataset, reward_funcs)
+
+    from noria.run import run
+
+    return run(inputs)

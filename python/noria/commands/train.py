@@ -1,0 +1,32 @@
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def train(
+    run_file: Annotated[Path, typer.Argument(metavar="RUN.toml", help="The run's settings.")],
+    overrides: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Replace a setting.")
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Check the inputs and print the resolved settings.")
+    ] = False,
+) -> None:
+    """Train a model, with local replicas and a router.
+
+    Example: noria train examples/quickstart/run.toml --set seed=1 --set output_dir=runs/seed-1
+    """
+    from noria.config_file import load_config
+    from noria.inputs import open_inputs
+    from noria.run_folder import resolved
+
+    inputs = open_inputs(load_config(run_file, overrides or ()))
+    if dry_run:
+        print(json.dumps(resolved(inputs.config), indent=2))
+        return
+
+    from noria.run import run
+
+    run(inputs)

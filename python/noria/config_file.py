@@ -1,0 +1,88 @@
+"""Reading a run's settings from TOML and from `--set`, with errors that say what to change."""
+
+import difflib
+import tomllib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from noria._core import BadInput
+from noria.config import Config
+
+_MAX_BYTES = 1 << 20
+
+
+def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
+    """Paths in the file are relative to the file, and those in `KEY=VALUE` overrides to the working directory."""
+    try:
+        if path.stat().st_size > _MAX_BYTES:
+            raise BadInput(f"{path} is larger than {_MAX_BYTES} bytes, so it is not a run's config")
+        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise BadInput(f"{path} is not UTF-8 text: {error}") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise BadInput(f"{path} is not valid TOML: {error}") from None
+    changes = dict(map(_parse_override, overrides))
+    return _validate(_anchor(values, path.parent) | _anchor(changes, Path()), origin=str(path))
+
+
+def make_config(values: Mapping[str, Any]) -> Config:
+    """Paths are relative to the working directory."""
+    return _validate(_anchor(values, Path()), origin="config")
+
+
+def _parse_override(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise BadInput(f"--set takes KEY=VALUE, not {text!r}")
+    key = key.strip()
+    try:
+        parsed = tomllib.loads(f"value = {value}")["value"]
+    except tomllib.TOMLDecodeError:
+        return key, value
+    # A folder may be called 1 or 2026-01-01.
+    is_name = key in ("output_dir", "bucket", "model", "dataset", "eval_dataset")
+    return key, value if is_name and not isinstance(parsed, str) else parsed
+
+
+def _anchor(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
+    def absolute(path: str | Path) -> str:
+        return str((base / Path(path).expanduser()).resolve())
+
+    anchored = dict(values)
+    for key, value in values.items():
+        if key == "reward_funcs" and isinstance(value, str | list):
+            names = [value] if isinstance(value, str) else value
+            anchored[key] = [absolute(name) if isinstance(name, str) else name for name in names]
+        elif not isinstance(value, str | Path) or not value:
+            continue
+        elif key == "output_dir" or (key == "bucket" and "://" not in str(value)):
+            anchored[key] = absolute(value)
+        elif key in ("model", "dataset", "eval_dataset"):
+            # What is not there, and is not spelled as a path, is a Hub id.
+            is_path = str(value).startswith(("/", ".", "~")) or str(value).endswith((".jsonl", ".json"))
+            anchored[key] = absolute(value) if is_path or Path(absolute(value)).exists() else str(value)
+    return anchored
+
+
+def _validate(values: dict[str, Any], origin: str) -> Config:
+    try:
+        return Config.model_validate(values)
+    except ValidationError as error:
+        raise BadInput(f"{origin}: " + "; ".join(map(_explain, error.errors()))) from None
+
+
+def _explain(problem: Mapping[str, Any]) -> str:
+    if not problem["loc"]:
+        return str(problem["ctx"]["error"])
+    key = str(problem["loc"][0])
+    if problem["type"] == "missing":
+        return f"{key} is required"
+    if problem["type"] == "extra_forbidden":
+        close = difflib.get_close_matches(key.lower(), Config.model_fields, n=1, cutoff=0.5)
+        return f"unknown key {key!r}" + (f" (did you mean {close[0]!r}?)" if close else "")
+    return f"{key} = {problem['input']!r}: {problem['msg'].lower()}"

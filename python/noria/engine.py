@@ -1,0 +1,19 @@
+"""The extension module that needs torch. Importing this is slow, so commands do it last."""
+
+import os
+
+# Trainer and replicas may share cores. OpenMP reads this when torch loads; by default its idle threads spin.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+import torch
+
+from noria._engine import Loop, Model, Replica, TextCodec, Trainer, read_model_config, set_up_process
+
+__all__ = ["Loop", "Model", "Replica", "TextCodec", "Trainer", "read_model_config", "use_threads"]
+
+
+def use_threads(threads: int | None) -> None:
+    """Sets the threads of this process's arithmetic. None is every core that it may run on."""
+    threads = threads or len(os.sched_getaffinity(0))
+    torch.set_num_threads(threads)
+    set_up_process(threads)

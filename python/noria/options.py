@@ -1,0 +1,35 @@
+"""From a run's config to the core's option structs."""
+
+from noria import _core
+from noria.config import Config
+
+
+def _copy(config: Config, target: object, keys: str) -> None:
+    for key in keys.split():
+        setattr(target, key, getattr(config, key))
+
+
+def trainer_options(config: Config) -> _core.TrainerOptions:
+    options = _core.TrainerOptions()
+    options.model_name = config.model
+    _copy(config, options, "token_budget gradient_checkpointing seed")
+    _copy(config, options.model, "device")
+    _copy(config, options.loss, "temperature epsilon epsilon_high")
+    _copy(config, options.optimizer, "learning_rate lr_scheduler_type warmup_steps max_steps")
+    _copy(config, options.optimizer, "adam_beta1 adam_beta2 adam_epsilon weight_decay max_grad_norm")
+    if config.use_peft:
+        lora = _core.LoraOptions()
+        lora.r, lora.lora_alpha, lora.use_rslora = config.lora_r, config.lora_alpha, config.use_rslora
+        targets = config.lora_target_modules
+        lora.target_modules = [targets] if isinstance(targets, str) else targets
+        options.lora = lora
+    return options
+
+
+def rollout_options(config: Config, url: str) -> _core.RolloutOptions:
+    options = _core.RolloutOptions()
+    options.url = url
+    _copy(config, options, "num_generations max_completion_length temperature seed groups_per_step max_steps")
+    _copy(config, options, "weight_sync_steps max_staleness max_inflight_tasks queue_maxsize")
+    _copy(config, options, "request_timeout server_timeout")
+    return options

@@ -1,0 +1,9 @@
+noria_library(model
+  SOURCES adapter.cpp config.cpp model.cpp modules.cpp pass.cpp peft.cpp portable_kernels.cpp process.cpp
+          tensors.cpp vector_kernels.cpp cpu/attention.cpp cpu/gemm.cpp cpu/rows.cpp
+  LINKS noria_weights libtorch PkgConfig::hwy
+  PRIVATE_LINKS nlohmann_json::nlohmann_json)
+# The kernels keep vectors in arrays, which SVE's sizeless types do not allow.
+target_compile_definitions(noria_model PUBLIC
+  "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV)")
+set_source_files_properties(cpu/attention.cpp PROPERTIES COMPILE_OPTIONS -O3)

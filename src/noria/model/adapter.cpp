@@ -1,0 +1,44 @@
+#include "noria/model/adapter.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
+
+#include <cmath>
+
+#include "noria/base/error.h"
+
+namespace noria::model {
+
+double Adapter::scale() const {
+  const auto rank = static_cast<double>(options.r);
+  return options.lora_alpha / (options.use_rslora ? std::sqrt(rank) : rank);
+}
+
+Adapter new_adapter(const Model& model, const LoraOptions& options, std::uint64_t seed) {
+  if (options.r < 1) throw BadInput("the LoRA rank must be at least 1, not {}", options.r);
+  if (options.target_modules.empty()) throw BadInput("target_modules is empty, so nothing would be trained");
+  Adapter adapter{options, std::vector<std::optional<LoraFactors>>(model.linears().size())};
+  std::vector<std::string>& targets = adapter.options.target_modules;
+  if (std::erase(targets, "all-linear") > 0) {
+    targets.insert(targets.end(), {"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"});
+  }
+  const at::Generator generator = at::detail::createCPUGenerator(seed);
+  for (const std::string& target : targets) {
+    bool matched = false;
+    for (const Linear& linear : model.linears()) {
+      if (linear.name != target && !linear.name.ends_with("." + target)) continue;
+      matched = true;
+      const at::Tensor& weight = linear.weight->value;
+      const double bound = 1 / std::sqrt(static_cast<double>(weight.size(1)));
+      LoraFactors& factors = adapter.factors[linear.index].emplace();
+      factors.a.value =
+          at::empty({options.r, weight.size(1)}, at::kFloat).uniform_(-bound, bound, generator).to(model.device());
+      factors.b_transposed.value = at::zeros({options.r, weight.size(0)}, factors.a.value.options());
+    }
+    if (!matched) throw BadInput("target_modules has \"{}\", which names no linear layer of this model", target);
+  }
+  return adapter;
+}
+
+}  // namespace noria::model

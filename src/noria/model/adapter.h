@@ -1,0 +1,30 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "noria/model/lora_options.h"
+#include "noria/model/model.h"
+
+namespace noria::model {
+
+// Adds scale * x A^T B^T to a linear layer. Both factors lie with the rank first, which gives every product of the
+// forward and backward passes a long contiguous dimension.
+struct LoraFactors {
+  Parameter a;             // [r, in]
+  Parameter b_transposed;  // [r, out]
+};
+
+struct Adapter {
+  LoraOptions options;
+  // By Linear::index.
+  std::vector<std::optional<LoraFactors>> factors;
+
+  double scale() const;
+};
+
+// PEFT's start, which leaves the model's output as it is. Throws BadInput for a target that matches no linear layer.
+Adapter new_adapter(const Model& model, const LoraOptions& options, std::uint64_t seed);
+
+}  // namespace noria::model

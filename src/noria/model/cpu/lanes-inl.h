@@ -1,0 +1,54 @@
+// Helpers for the vector kernels. Highway includes this file once for each instruction set, hence the toggling guard.
+#if defined(NORIA_MODEL_CPU_LANES_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef NORIA_MODEL_CPU_LANES_INL_H
+#undef NORIA_MODEL_CPU_LANES_INL_H
+#else
+#define NORIA_MODEL_CPU_LANES_INL_H
+#endif
+
+#include <hwy/highway.h>
+
+#include <cstdint>
+#include <type_traits>
+
+HWY_BEFORE_NAMESPACE();
+namespace noria::model::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+using Wide = hn::ScalableTag<float>;
+using Single = hn::CappedTag<float, 1>;
+constexpr std::int64_t kLanes = hn::MaxLanes(Wide());
+
+template <class D, class T>
+HWY_INLINE auto load_widened(D d, const T* from) {
+  if constexpr (std::is_same_v<T, float>) {
+    return hn::LoadU(d, from);
+  } else {
+    return hn::PromoteTo(d, hn::LoadU(hn::Rebind<T, D>(), from));
+  }
+}
+
+// Calls body(tag, i) over [0, count): whole vectors, then the rest one lane at a time.
+template <class Body>
+HWY_INLINE void for_lanes(std::int64_t count, const Body& body) {
+  std::int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) body(Wide(), i);
+  for (; i < count; ++i) body(Single(), i);
+}
+
+// The sum of term(tag, i) over [0, count).
+template <class Term>
+HWY_INLINE float sum_lanes(std::int64_t count, const Term& term) {
+  auto sums = hn::Zero(Wide());
+  std::int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) sums = hn::Add(sums, term(Wide(), i));
+  float sum = hn::GetLane(hn::SumOfLanes(Wide(), sums));
+  for (; i < count; ++i) sum += hn::GetLane(term(Single(), i));
+  return sum;
+}
+
+}  // namespace noria::model::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstdint>
+
+// Vector kernels over one row of `n` floats, on the calling thread.
+namespace noria::model::cpu {
+
+float sum(std::int64_t n, const float* x);
+
+// out = x / rms(x) * weight
+void rms_norm(std::int64_t n, const float* x, const float* weight, float epsilon, float* out);
+void rms_norm_backward(std::int64_t n, const float* x, const float* weight, float epsilon, const float* d_out,
+                       float* d_x);
+
+// Rotates each pair (x[i], x[i + pairs]).
+void rotate(std::int64_t pairs, const float* cos, const float* sin, float* x);
+
+// out = silu(gate) * up. The backward pass overwrites `gate` and `up` with their gradients.
+void swiglu(std::int64_t n, const float* gate, const float* up, float* out);
+void swiglu_backward(std::int64_t n, const float* d_out, float* gate, float* up);
+
+struct SoftmaxStats {
+  float log_normalizer;  // log sum exp(scale * x)
+  float entropy;
+};
+
+// x = softmax(scale * x), for a positive scale.
+SoftmaxStats softmax(std::int64_t n, float scale, float* x);
+// Turns the gradient of softmax's result into the gradient of its argument.
+void softmax_backward(std::int64_t n, float scale, const float* probabilities, float* gradient);
+
+}  // namespace noria::model::cpu

@@ -1,0 +1,148 @@
+// The register-sized pieces of gemm.cpp. Highway includes this file once for each instruction set.
+#if defined(NORIA_MODEL_CPU_TILES_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef NORIA_MODEL_CPU_TILES_INL_H
+#undef NORIA_MODEL_CPU_TILES_INL_H
+#else
+#define NORIA_MODEL_CPU_TILES_INL_H
+#endif
+
+#include <algorithm>
+
+#include "noria/model/cpu/lanes-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace noria::model::cpu::HWY_NAMESPACE {
+
+using std::int64_t;
+
+// Six rows by two vectors: twelve sums, two operands and one broadcast fit AVX2's sixteen registers.
+constexpr int64_t kTileRows = 6;
+constexpr int64_t kPanel = 2 * kLanes;
+constexpr int64_t kMaxDepth = 768;
+constexpr int64_t kTileStride = kMaxDepth + 16;
+
+// Rows that the next tile will need. They are requested during this tile's arithmetic, which hides the memory latency
+// that otherwise dominates decoding.
+struct Ahead {
+  const char* data;
+  int64_t row_bytes;
+  int64_t element_bytes;
+};
+
+// out[kTileRows, kPanel] (+)= tile[kTileRows, depth] panel[depth, kPanel]
+HWY_NOINLINE inline void multiply_tile(int64_t depth, const float* tile, const float* panel, int64_t panel_stride,
+                                       Ahead ahead, float* out, int64_t out_stride, bool accumulate) {
+  const Wide d;
+  hn::Vec<Wide> sums[kTileRows][2];
+#pragma GCC unroll 6
+  for (int64_t i = 0; i < kTileRows; ++i) sums[i][0] = sums[i][1] = hn::Zero(d);
+  const auto step = [&](int64_t k) HWY_ATTR __attribute__((always_inline)) {
+    const auto low = hn::LoadU(d, panel);
+    const auto high = hn::LoadU(d, panel + kLanes);
+    panel += panel_stride;
+#pragma GCC unroll 6
+    for (int64_t i = 0; i < kTileRows; ++i) {
+      const auto factor = hn::Set(d, tile[i * kTileStride + k]);
+      sums[i][0] = hn::MulAdd(factor, low, sums[i][0]);
+      sums[i][1] = hn::MulAdd(factor, high, sums[i][1]);
+    }
+  };
+  int64_t k = 0;
+  for (; k + 16 <= depth; k += 16) {
+#pragma GCC unroll 6
+    for (int64_t i = 0; i < kTileRows; ++i) {
+      __builtin_prefetch(ahead.data + i * ahead.row_bytes + k * ahead.element_bytes, 0, 2);
+    }
+#pragma GCC unroll 4
+    for (int64_t u = 0; u < 16; ++u) step(k + u);
+  }
+  for (; k < depth; ++k) step(k);
+#pragma GCC unroll 6
+  for (int64_t i = 0; i < kTileRows; ++i, out += out_stride) {
+    hn::StoreU(accumulate ? hn::Add(sums[i][0], hn::LoadU(d, out)) : sums[i][0], d, out);
+    hn::StoreU(accumulate ? hn::Add(sums[i][1], hn::LoadU(d, out + kLanes)) : sums[i][1], d, out + kLanes);
+  }
+}
+
+// out[r, c] (+)= x[r, :] . w[c, :]. Needs no packing, so it suits products with few rows or few columns.
+template <int Rows, int Columns, class T>
+HWY_NOINLINE void dot_tile(int64_t depth, const float* x, int64_t x_stride, const T* w, int64_t w_stride, float* out,
+                           int64_t out_stride, bool accumulate) {
+  const Wide d;
+  hn::Vec<Wide> sums[Rows][Columns];
+#pragma GCC unroll 12
+  for (int i = 0; i < Rows * Columns; ++i) sums[i / Columns][i % Columns] = hn::Zero(d);
+  int64_t k = 0;
+  for (; k + kLanes <= depth; k += kLanes) {
+    hn::Vec<Wide> inputs[Rows];
+#pragma GCC unroll 3
+    for (int r = 0; r < Rows; ++r) inputs[r] = hn::LoadU(d, x + r * x_stride + k);
+    __builtin_prefetch(w + Columns * (2 * w_stride + k), 0, 2);
+#pragma GCC unroll 4
+    for (int c = 0; c < Columns; ++c) {
+      const auto weights = load_widened(d, w + c * w_stride + k);
+#pragma GCC unroll 3
+      for (int r = 0; r < Rows; ++r) sums[r][c] = hn::MulAdd(inputs[r], weights, sums[r][c]);
+    }
+  }
+#pragma GCC unroll 12
+  for (int i = 0; i < Rows * Columns; ++i) {
+    float& target = out[i / Columns * out_stride + i % Columns];
+    target = (accumulate ? target : 0.0F) + hn::GetLane(hn::SumOfLanes(d, sums[i / Columns][i % Columns]));
+  }
+  for (; k < depth; ++k) {
+    for (int c = 0; c < Columns; ++c) {
+      const float weight = hn::GetLane(load_widened(Single(), w + c * w_stride + k));
+      for (int r = 0; r < Rows; ++r) out[r * out_stride + c] += x[r * x_stride + k] * weight;
+    }
+  }
+}
+
+// to[c, r] (+)= from[r, c]
+HWY_INLINE void transpose(int64_t rows, int64_t columns, const float* from, int64_t from_stride, float* to,
+                          int64_t to_stride, bool accumulate) {
+  int64_t r = 0;
+  int64_t whole_columns = 0;
+#if HWY_TARGET != HWY_SCALAR
+  const hn::FixedTag<float, 4> d;
+  const hn::FixedTag<float, 2> half;
+  whole_columns = columns / 4 * 4;
+  const auto put = [&](auto tag, auto value, float* at) HWY_ATTR
+      __attribute__((always_inline)) { hn::StoreU(accumulate ? hn::Add(value, hn::LoadU(tag, at)) : value, tag, at); };
+  for (; r + 2 <= rows; r += rows - r >= 4 ? 4 : 2) {
+    for (int64_t c = 0; c < whole_columns; c += 4) {
+      const float* in = from + r * from_stride + c;
+      float* out = to + c * to_stride + r;
+      const auto row0 = hn::LoadU(d, in);
+      const auto row1 = hn::LoadU(d, in + from_stride);
+      const auto low01 = hn::InterleaveLower(d, row0, row1);
+      const auto high01 = hn::InterleaveUpper(d, row0, row1);
+      if (rows - r < 4) {
+        put(half, hn::LowerHalf(half, low01), out);
+        put(half, hn::UpperHalf(half, low01), out + to_stride);
+        put(half, hn::LowerHalf(half, high01), out + 2 * to_stride);
+        put(half, hn::UpperHalf(half, high01), out + 3 * to_stride);
+        continue;
+      }
+      const auto row2 = hn::LoadU(d, in + 2 * from_stride);
+      const auto row3 = hn::LoadU(d, in + 3 * from_stride);
+      const auto low23 = hn::InterleaveLower(d, row2, row3);
+      const auto high23 = hn::InterleaveUpper(d, row2, row3);
+      put(d, hn::ConcatLowerLower(d, low23, low01), out);
+      put(d, hn::ConcatUpperUpper(d, low23, low01), out + to_stride);
+      put(d, hn::ConcatLowerLower(d, high23, high01), out + 2 * to_stride);
+      put(d, hn::ConcatUpperUpper(d, high23, high01), out + 3 * to_stride);
+    }
+  }
+#endif
+  for (int64_t i = 0; i < rows; ++i) {
+    for (int64_t c = i < r ? whole_columns : 0; c < columns; ++c) {
+      to[c * to_stride + i] = (accumulate ? to[c * to_stride + i] : 0.0F) + from[i * from_stride + c];
+    }
+  }
+}
+
+}  // namespace noria::model::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <span>
+#include <string>
+
+#include "noria/weights/tensor.h"
+
+// Conversions between torch's tensors and the torch-free half of Noria.
+namespace noria::model {
+
+// Copies.
+at::Tensor to_tensor(std::span<const std::int64_t> values, at::Device device);
+at::Tensor to_tensor(std::span<const float> values, at::Device device);
+// Throws BadInput unless the type is F32, BF16 or F16.
+at::Tensor to_tensor(const TensorView& view, at::Device device);
+
+// Views a contiguous host tensor of one of those types, which must outlive the view.
+TensorView to_view(std::string name, const at::Tensor& tensor);
+MutableTensorView to_mutable_view(std::string name, const at::Tensor& tensor);
+
+}  // namespace noria::model

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <nlohmann/json_fwd.hpp>
+#include <string>
+#include <vector>
+
+#include "noria/net/server.h"
+#include "noria/serve/completion_request.h"
+
+namespace noria::serve {
+
+// Collects the choices of one request and answers it in vLLM's form, whole or as server-sent events.
+// For one thread. The limits and the codec must outlive it.
+class Completion {
+ public:
+  Completion(CompletionRequest request, std::string model, net::Responder responder, const ModelLimits& limits,
+             const TextCodec& text);
+
+  // One job for each choice, prompt-major, without a callback. As in vLLM, a choice's seed is the seed plus its place.
+  std::vector<Job> jobs() const;
+  void add(std::size_t index, Progress progress);
+
+ private:
+  struct Choice {
+    std::vector<Sampled> sampled;
+    std::vector<Version> versions;
+    Finish finish = Finish::kNotYet;
+    // What has been reported so far.
+    std::size_t sent_tokens = 0;
+    std::size_t sent_bytes = 0;
+    std::size_t text_offset = 0;
+  };
+
+  void report(std::size_t index);
+  void fail(const std::string& cause);
+  nlohmann::json take_news(std::size_t index);
+  nlohmann::json logprobs_of(Choice& choice) const;
+  nlohmann::json envelope(nlohmann::json choices, bool with_usage) const;
+  std::string piece(Token token) const;
+
+  CompletionRequest request_;
+  std::string model_;
+  net::Responder responder_;
+  const ModelLimits& limits_;
+  const TextCodec& text_;
+  std::string id_;
+  std::int64_t created_;
+  std::vector<Choice> choices_;
+  std::size_t unfinished_;
+  std::int64_t cached_tokens_ = 0;
+  bool streaming_ = false;
+};
+
+}  // namespace noria::serve

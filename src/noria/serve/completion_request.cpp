@@ -1,0 +1,129 @@
+#include "noria/serve/completion_request.h"
+
+#include <algorithm>
+#include <limits>
+#include <nlohmann/json.hpp>
+#include <random>
+
+#include "noria/base/error.h"
+#include "noria/net/api.h"
+#include "noria/serve/fields.h"
+
+namespace noria::serve {
+namespace {
+
+using nlohmann::json;
+
+constexpr std::int64_t kMaxPrompts = 1024;
+constexpr std::int64_t kMaxChoices = 16384;
+constexpr std::int64_t kMaxPromptTokens = 1 << 25;  // Over all choices.
+constexpr std::int64_t kMaxLogprobs = 20;
+constexpr std::size_t kMaxSaltBytes = 256;
+constexpr std::int64_t kAny = std::numeric_limits<std::int64_t>::max();
+
+template <class T>
+T bounded(const json& body, const char* name, T fallback, T low, T high) {
+  const T value = field<T>(body, name).value_or(fallback);
+  if (value < low) throw BadInput("{} must be at least {}, got {}", name, low, value);
+  if (value > high) throw BadInput("{} must be at most {}, got {}", name, high, value);
+  return value;
+}
+
+Tokens parse_tokens(const json& ids, const char* name, const ModelLimits& limits) {
+  if (!ids.is_array()) throw BadInput("{} must be an array of token ids", name);
+  Tokens tokens;
+  tokens.reserve(ids.size());
+  for (const json& id : ids) {
+    if (!id.is_number_integer()) throw BadInput("{} must hold only token ids", name);
+    if (const auto value = id.get<std::int64_t>(); value < 0 || value >= limits.vocab_size) {
+      throw BadInput("Token id {} is out of vocabulary", id.dump());
+    }
+    tokens.push_back(id.get<Token>());
+  }
+  return tokens;
+}
+
+std::vector<Tokens> parse_prompts(const json& body, const ModelLimits& limits, const TextCodec& text) {
+  const auto one = [&](const json& prompt) {
+    if (!prompt.is_string()) return parse_tokens(prompt, "prompt", limits);
+    if (!text.encode) throw BadInput("this model has no tokenizer.json, so the prompt must be token ids");
+    return parse_tokens(text.encode(prompt.get<std::string>()), "prompt", limits);
+  };
+  if (!body.contains("prompt")) throw BadInput("prompt is required");
+  const json& prompt = body["prompt"];
+  if (!prompt.is_array() || prompt.empty() || prompt[0].is_number()) return {one(prompt)};
+  if (std::ssize(prompt) > kMaxPrompts) throw BadInput("prompt holds more than {} prompts", kMaxPrompts);
+  std::vector<Tokens> prompts;
+  for (const json& each : prompt) prompts.push_back(one(each));
+  return prompts;
+}
+
+Sampling parse_sampling(const json& body) {
+  Sampling s;
+  s.temperature = bounded(body, "temperature", s.temperature, 0.0, 2.0);
+  s.top_p = bounded(body, "top_p", s.top_p, 0.0, 1.0);
+  s.top_k = bounded<std::int64_t>(body, "top_k", s.top_k, -1, kAny);
+  s.min_p = bounded(body, "min_p", s.min_p, 0.0, 1.0);
+  s.repetition_penalty = field<double>(body, "repetition_penalty").value_or(s.repetition_penalty);
+  if (s.top_p == 0) throw BadInput("top_p must be above 0");
+  if (s.repetition_penalty <= 0) throw BadInput("repetition_penalty must be above 0");
+  s.logprobs = bounded<std::int64_t>(body, "logprobs", 0, 0, kMaxLogprobs);
+  thread_local std::mt19937_64 unseeded{std::random_device()()};
+  s.seed = field<std::int64_t>(body, "seed").value_or(unseeded());
+  return s;
+}
+
+void refuse_unimplemented(const json& body) {
+  for (const char* name : {"stop", "echo", "suffix", "logit_bias", "presence_penalty", "frequency_penalty",
+                           "use_beam_search", "allowed_token_ids", "bad_words", "structured_outputs", "response_format",
+                           "prompt_embeds", "prompt_logprobs", "truncate_prompt_tokens"}) {
+    const json& value = body.contains(name) ? body[name] : json();
+    if (!value.empty() && value != false && value != 0 && value != "")
+      throw BadInput("{} is not supported by this server", name);
+  }
+}
+
+}  // namespace
+
+CompletionRequest parse_completion_request(std::string_view text_body, const ModelLimits& limits,
+                                           const TextCodec& text) {
+  const json body = net::parse_json_object(text_body);
+  refuse_unimplemented(body);
+  CompletionRequest request;
+  request.model = field<std::string>(body, "model");
+  request.min_version = field<std::int64_t>(body, "min_version");
+  request.prompts = parse_prompts(body, limits, text);
+  request.n = bounded<std::int64_t>(body, "n", 1, 1, kMaxChoices / std::ssize(request.prompts));
+  request.logprobs = field<std::int64_t>(body, "logprobs").has_value();
+  request.return_token_ids = field<bool>(body, "return_token_ids").value_or(false);
+  request.stream = field<bool>(body, "stream").value_or(false);
+  request.stream_usage =
+      body.contains("stream_options") && field<bool>(body["stream_options"], "include_usage").value_or(false);
+
+  Job& job = request.job;
+  job.sampling = parse_sampling(body);
+  job.max_tokens = bounded<std::int64_t>(body, "max_tokens", job.max_tokens, 1, kAny);
+  job.min_tokens = bounded<std::int64_t>(body, "min_tokens", 0, 0, job.max_tokens);
+  job.cache_salt = field<std::string>(body, "cache_salt").value_or("");
+  if (job.cache_salt.size() > kMaxSaltBytes) throw BadInput("cache_salt is longer than {} bytes", kMaxSaltBytes);
+  if (const json ids = body.value("stop_token_ids", json()); !ids.is_null())
+    job.stop_tokens = parse_tokens(ids, "stop_token_ids", limits);
+  if (!field<bool>(body, "ignore_eos").value_or(false)) {
+    job.stop_tokens.insert(job.stop_tokens.end(), limits.eos_tokens.begin(), limits.eos_tokens.end());
+  }
+
+  std::int64_t prompt_tokens = 0;
+  for (const Tokens& prompt : request.prompts) {
+    if (prompt.empty()) throw BadInput("the prompt is empty");
+    if (job.max_tokens > limits.max_model_len - std::ssize(prompt)) {
+      throw BadInput("This model's maximum context length is {} tokens, but the prompt has {} and max_tokens is {}",
+                     limits.max_model_len, prompt.size(), job.max_tokens);
+    }
+    prompt_tokens += std::ssize(prompt) + std::ssize(job.stop_tokens);
+  }
+  if (prompt_tokens * request.n > kMaxPromptTokens)
+    throw BadInput("n times the prompts is over {} tokens", kMaxPromptTokens);
+  return request;
+}
+
+}  // namespace noria::serve

@@ -1,0 +1,231 @@
+#include "noria/serve/engine.h"
+
+#include <c10/core/InferenceMode.h>
+#include <spdlog/spdlog.h>
+
+#include <future>
+
+#include "noria/base/error.h"
+#include "noria/base/parallel.h"
+#include "noria/model/pass.h"
+#include "noria/model/tensors.h"
+
+namespace noria::serve {
+namespace {
+
+SchedulerOptions scheduler_options(const model::Config& config, const Options& options) {
+  const double block_bytes = static_cast<double>(model::KvStore::slot_bytes(config) * kBlockTokens);
+  // More than every sequence at full length could use would only cost bookkeeping.
+  const auto useful = static_cast<double>(4 * options.max_num_seqs * (config.max_positions / kBlockTokens + 1));
+  const double blocks = std::min(options.kv_cache_gib * (1 << 30) / block_bytes, useful);
+  if (options.max_num_seqs < 1 || options.max_num_batched_tokens < 1) {
+    throw BadInput("max_num_seqs and max_num_batched_tokens must be at least 1");
+  }
+  if (!(blocks >= 1))
+    throw BadInput("a KV cache of {} GiB does not hold one block of this model", options.kv_cache_gib);
+  return {static_cast<std::int64_t>(blocks), options.max_num_seqs, options.max_num_batched_tokens};
+}
+
+std::int64_t longest_sequence(const model::Config& config, const Options& options, std::int64_t slots) {
+  if (options.max_model_len > config.max_positions) {
+    throw BadInput("max_model_len {} is past the model's context of {} tokens", options.max_model_len,
+                   config.max_positions);
+  }
+  if (options.max_model_len > slots) {
+    throw BadInput("a KV cache of {} GiB holds {} tokens, fewer than max_model_len {}", options.kv_cache_gib, slots,
+                   options.max_model_len);
+  }
+  return options.max_model_len > 0 ? options.max_model_len : std::min(config.max_positions, slots);
+}
+
+void add_rows(std::vector<model::AdapterRange>& ranges, const Job& job, std::int64_t first, std::int64_t rows) {
+  if (!job.adapter) return;
+  const model::Adapter* adapter = job.adapter->weights.get();
+  if (!ranges.empty() && ranges.back().adapter == adapter) {
+    ranges.back().rows += rows;
+  } else {
+    ranges.push_back({adapter, first, rows});
+  }
+}
+
+}  // namespace
+
+Engine::Engine(const model::Model& model, const Options& options)
+    : model_(model),
+      limits_(scheduler_options(model.config(), options)),
+      max_model_len_(longest_sequence(model.config(), options, limits_.blocks * kBlockTokens)),
+      max_open_(options.max_open_completions),
+      store_(std::make_unique<model::KvStore>(model, limits_.blocks * kBlockTokens)),
+      scheduler_(limits_),
+      thread_([this](const std::stop_token& stop) { run(stop); }) {}
+
+Engine::~Engine() = default;
+
+void Engine::post(std::function<void()> command) {
+  const std::lock_guard lock(mutex_);
+  commands_.push_back(std::move(command));
+  wake_.notify_one();
+}
+
+Engine::Ticket Engine::submit(std::vector<Job> jobs) {
+  Ticket ticket;
+  {
+    const std::lock_guard lock(mutex_);
+    if (open_ + std::ssize(jobs) > max_open_)
+      throw Retryable("the replica has its limit of {} open completions", max_open_);
+    open_ += std::ssize(jobs);
+    ticket = {next_id_, next_id_ + jobs.size()};
+    next_id_ = ticket.end;
+  }
+  post([this, id = ticket.first, jobs = std::move(jobs)]() mutable {
+    for (Job& job : jobs) {
+      scheduler_.add(id, std::move(job.prompt), {job.adapter ? job.adapter->serial : 0, job.cache_salt});
+      jobs_.emplace(id++, Open{std::move(job)});
+    }
+  });
+  return ticket;
+}
+
+void Engine::abort(Ticket ticket) {
+  post([this, ticket] {
+    for (SequenceId id = ticket.first; id < ticket.end; ++id) {
+      if (jobs_.contains(id)) finish(id, {.finish = Finish::kAbort});
+    }
+  });
+}
+
+void Engine::pause(PauseMode mode, bool clear_cache, std::function<void()> on_paused) {
+  post([this, mode, clear_cache, on_paused = std::move(on_paused)] {
+    while (mode == PauseMode::kAbort && !jobs_.empty()) finish(jobs_.begin()->first, {.finish = Finish::kAbort});
+    state_ = mode == PauseMode::kWait && state_ != State::kPaused ? State::kDraining : State::kPaused;
+    on_drained_.emplace_back([this, clear_cache, on_paused] {
+      if (clear_cache) scheduler_.reset_cache(true);
+      publish_stats();
+      on_paused();
+    });
+  });
+}
+
+void Engine::resume(std::function<void()> on_resumed) {
+  post([this, on_resumed = std::move(on_resumed)] {
+    state_ = State::kRunning;
+    publish_stats();
+    on_resumed();
+  });
+}
+
+void Engine::reset_cache(bool recompute_running, std::function<void()> on_reset) {
+  post([this, recompute_running, on_reset = std::move(on_reset)] {
+    scheduler_.reset_cache(recompute_running);
+    on_reset();
+  });
+}
+
+void Engine::forget(std::uint64_t adapter_serial) {
+  post([this, adapter_serial] { scheduler_.forget(adapter_serial); });
+}
+
+void Engine::change_weights(Version version, const std::function<void()>& change) {
+  const auto task = std::make_shared<std::packaged_task<void()>>([&] {
+    change();
+    scheduler_.reset_cache(false);
+    base_version_ = version;
+  });
+  std::future<void> done = task->get_future();
+  post([task] { (*task)(); });
+  done.get();
+}
+
+Engine::Stats Engine::stats() const {
+  const std::lock_guard lock(mutex_);
+  return stats_;
+}
+
+void Engine::publish_stats() {
+  const Stats stats{scheduler_.stats(), generated_tokens_, state_ != State::kRunning};
+  const std::lock_guard lock(mutex_);
+  stats_ = stats;
+}
+
+void Engine::run(const std::stop_token& stop) {
+  const c10::InferenceMode no_autograd;
+  for (bool busy = false; !stop.stop_requested();) {
+    std::vector<std::function<void()>> commands;
+    {
+      std::unique_lock lock(mutex_);
+      wake_.wait(lock, stop, [&] { return busy || !commands_.empty(); });
+      commands.swap(commands_);
+    }
+    for (const auto& command : commands) command();
+
+    const Plan plan = state_ == State::kPaused ? Plan{} : scheduler_.plan(state_ == State::kRunning);
+    busy = !plan.entries.empty();
+    if (state_ == State::kDraining && !busy) state_ = State::kPaused;
+    publish_stats();
+    try {
+      if (busy) step(plan);
+    } catch (const std::exception& error) {
+      spdlog::error("a decode step failed: {}", error.what());
+      for (const Plan::Entry& entry : plan.entries) {
+        if (jobs_.contains(entry.id)) finish(entry.id, {.finish = Finish::kError, .error = error.what()});
+      }
+    }
+    if (state_ != State::kDraining) {
+      for (const auto& callback : std::exchange(on_drained_, {})) callback();
+    }
+  }
+}
+
+void Engine::step(const Plan& plan) {
+  std::vector<model::AdapterRange> token_adapters, head_adapters;
+  std::vector<std::int64_t> last_tokens;
+  std::vector<SequenceId> sampling;
+  for (std::size_t i = 0; i < plan.entries.size(); ++i) {
+    const Job& job = jobs_.at(plan.entries[i].id).job;
+    const model::AttentionSpan& span = plan.layout.spans[i];
+    add_rows(token_adapters, job, span.first_query, span.queries);
+    if (!plan.entries[i].samples) continue;
+    add_rows(head_adapters, job, std::ssize(sampling), 1);
+    last_tokens.push_back(span.first_query + span.queries - 1);
+    sampling.push_back(plan.entries[i].id);
+  }
+  for (const SlotCopy& copy : plan.copies) store_->copy(copy.from, copy.to, copy.count);
+  const at::Tensor hidden = model::Pass(model_, plan.layout, std::move(token_adapters)).serve(*store_);
+  scheduler_.complete(plan);
+  if (sampling.empty()) return;
+
+  const at::Tensor rows = hidden.index_select(0, model::to_tensor(last_tokens, model_.device()));
+  const at::Tensor logits = model::Head(model_, rows, std::move(head_adapters)).logits().cpu();
+  const std::span<float> table(logits.data_ptr<float>(), logits.numel());
+  const std::size_t vocabulary = logits.size(1);
+  std::vector<std::optional<Sampled>> sampled(sampling.size());
+  parallel_for(sampling.size(), [&](std::size_t i) {
+    const auto& [job, generated] = jobs_.at(sampling[i]);
+    const auto banned = std::span(job.stop_tokens).first(generated < job.min_tokens ? job.stop_tokens.size() : 0);
+    sampled[i] =
+        sample(table.subspan(i * vocabulary, vocabulary), job.sampling, scheduler_.tokens(sampling[i]), banned);
+  });
+  for (std::size_t i = 0; i < sampling.size(); ++i) advance(sampling[i], std::move(sampled[i]));
+}
+
+void Engine::advance(SequenceId id, std::optional<Sampled> sampled) {
+  if (!sampled) return finish(id, {.finish = Finish::kError, .error = "the model's logits are not finite"});
+  auto& [job, generated] = jobs_.at(id);
+  const Token token = sampled->token;
+  Progress progress{std::move(sampled), job.adapter ? job.adapter->version : base_version_.load()};
+  ++generated_tokens_;
+  if (++generated == job.max_tokens) progress.finish = Finish::kLength;
+  if (std::ranges::find(job.stop_tokens, token) != job.stop_tokens.end()) progress.finish = Finish::kStop;
+  if (progress.finish != Finish::kNotYet) return finish(id, std::move(progress));
+  scheduler_.append(id, token);
+  job.on_progress(std::move(progress));
+}
+
+void Engine::finish(SequenceId id, Progress progress) {
+  progress.cached_tokens = scheduler_.cached_tokens(id);
+  scheduler_.remove(id);
+  --open_;
+  jobs_.extract(id).mapped().job.on_progress(std::move(progress));
+}
+
+}  // namespace noria::serve

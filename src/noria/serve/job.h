@@ -1,0 +1,50 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "noria/serve/sampler.h"
+
+namespace noria::model {
+struct Adapter;
+}
+
+namespace noria::serve {
+
+// A loaded adapter. A job that holds it keeps it alive, whatever has since happened to its name.
+struct ServedAdapter {
+  std::shared_ptr<const model::Adapter> weights;
+  // Keys the KV cache: new for every load, and never 0, which is the base model.
+  std::uint64_t serial = 0;
+  // Absent unless it came from the bucket.
+  std::optional<Version> version;
+};
+
+enum class Finish { kNotYet, kStop, kLength, kAbort, kError };
+
+// A job's next token, its end, or both.
+struct Progress {
+  std::optional<Sampled> sampled{};
+  std::optional<Version> version{};
+  Finish finish = Finish::kNotYet;
+  std::string error{};
+  std::int64_t cached_tokens = 0;
+};
+
+// One completion to generate.
+struct Job {
+  Tokens prompt;
+  Sampling sampling;
+  std::int64_t max_tokens = 16;
+  std::int64_t min_tokens = 0;
+  Tokens stop_tokens;
+  std::string cache_salt;
+  // Absent for the base model.
+  std::optional<ServedAdapter> adapter;
+  // Runs on the engine's thread, so it must be quick.
+  std::function<void(Progress)> on_progress;
+};
+
+}  // namespace noria::serve

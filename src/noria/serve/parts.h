@@ -1,0 +1,28 @@
+#pragma once
+
+#include <memory>
+
+#include "noria/net/event_loop.h"
+#include "noria/serve/adapter_table.h"
+#include "noria/serve/completion_request.h"
+#include "noria/serve/engine.h"
+#include "noria/sync/follower.h"
+
+namespace noria::serve {
+
+// What the routes of a replica work on.
+struct Parts {
+  const Options& options;
+  const TextCodec& text;
+  ModelLimits limits;
+  std::string dtype;
+  Engine& engine;
+  AdapterTable& adapters;
+  // Null without a bucket.
+  const Follower* follower;
+  // The server's own thread, and one for work that blocks on files.
+  net::EventLoop& loop;
+  net::EventLoop& loader;
+};
+
+}  // namespace noria::serve

@@ -1,0 +1,112 @@
+#include "noria/serve/replica.h"
+
+#include <algorithm>
+#include <array>
+
+#include "noria/model/model.h"
+#include "noria/net/api.h"
+#include "noria/serve/routes.h"
+
+namespace noria::serve {
+namespace {
+
+struct Endpoint {
+  std::string_view method;
+  std::string_view path;
+  Route* route;
+};
+
+constexpr auto kEndpoints = std::to_array<Endpoint>({
+    {"POST", "/v1/completions", completions},
+    {"POST", "/v1/load_lora_adapter", load_lora_adapter},
+    {"POST", "/v1/unload_lora_adapter", unload_lora_adapter},
+    {"POST", "/pause", pause},
+    {"POST", "/resume", resume},
+    {"POST", "/reset_prefix_cache", reset_prefix_cache},
+    {"GET", "/health", health},
+    {"GET", "/is_paused", is_paused},
+    {"GET", "/v1/models", models},
+    {"GET", "/server_info", server_info},
+    {"GET", "/metrics", metrics},
+});
+
+void dispatch(const Parts& parts, const net::Request& request, const net::Responder& responder) {
+  const auto* endpoint = std::ranges::find(kEndpoints, request.path, &Endpoint::path);
+  if (endpoint == kEndpoints.end()) return responder.send(net::error_response(404, "Not Found"));
+  if (endpoint->method != request.method) return responder.send(net::error_response(405, "Method Not Allowed"));
+  // Also what keeps a web page from posting to a server on the same machine.
+  if (request.path.starts_with("/v1/") && request.method == "POST" &&
+      !net::header(request.headers, "content-type").starts_with("application/json")) {
+    return responder.send(net::error_response(400, "Unsupported Media Type: only application/json is allowed"));
+  }
+  endpoint->route(parts, request, responder);
+}
+
+ModelLimits limits_of(const model::Config& config, const Engine& engine, const TextCodec& text) {
+  ModelLimits limits{config.vocab_size, engine.max_model_len(), config.eos_tokens};
+  limits.eos_tokens.insert(limits.eos_tokens.end(), text.eos_tokens.begin(), text.eos_tokens.end());
+  std::erase_if(limits.eos_tokens, [&](Token token) { return token < 0 || token >= config.vocab_size; });
+  return limits;
+}
+
+std::string dtype_of(const model::Model& model) {
+  const at::ScalarType type = model.embedding().value.scalar_type();
+  return type == at::kBFloat16 ? "torch.bfloat16" : type == at::kHalf ? "torch.float16" : "torch.float32";
+}
+
+}  // namespace
+
+class Replica::Impl {
+ public:
+  Impl(const std::filesystem::path& folder, Options options, TextCodec text)
+      : options_(std::move(options)),
+        text_(std::move(text)),
+        model_(folder, options_.model),
+        engine_(model_, options_),
+        adapters_(model_, options_, [this](std::uint64_t serial) { engine_.forget(serial); }),
+        follower_(follow()),
+        parts_{options_,         text_,   limits_of(model_.config(), engine_, text_),
+               dtype_of(model_), engine_, adapters_,
+               follower_.get(),  loop_,   loader_},
+        server_(loop_, {.host = options_.host, .port = options_.port},
+                [this](const net::Request& request, const net::Responder& responder) {
+                  dispatch(parts_, request, responder);
+                }) {}
+
+  ~Impl() {
+    loop_.stop();
+    loader_.stop();
+  }
+
+  std::string url() const { return server_.url(); }
+
+ private:
+  std::unique_ptr<Follower> follow() {
+    if (options_.bucket.empty()) return nullptr;
+    FollowerTarget target;
+    target.on_adapter = [this](const AdapterUpdate& update) {
+      adapters_.add_version(update.name, update.version, update.files);
+    };
+    return std::make_unique<Follower>(open_bucket(options_.bucket), std::move(target));
+  }
+
+  Options options_;
+  TextCodec text_;
+  model::Model model_;
+  net::EventLoop loop_;
+  net::EventLoop loader_;
+  Engine engine_;
+  AdapterTable adapters_;
+  std::unique_ptr<Follower> follower_;
+  Parts parts_;
+  net::Server server_;
+};
+
+Replica::Replica(const std::filesystem::path& folder, Options options, TextCodec text)
+    : impl_(std::make_unique<Impl>(folder, std::move(options), std::move(text))) {}
+
+Replica::~Replica() = default;
+
+std::string Replica::url() const { return impl_->url(); }
+
+}  // namespace noria::serve

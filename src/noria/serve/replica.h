@@ -1,0 +1,25 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <string>
+
+#include "noria/serve/options.h"
+
+namespace noria::serve {
+
+// A model behind vLLM's HTTP routes, following a bucket if it has one. It serves from construction to destruction.
+class Replica {
+ public:
+  // Throws BadInput or Corrupt for the model, the options or a busy port.
+  Replica(const std::filesystem::path& folder, Options options, TextCodec text);
+  ~Replica();
+
+  std::string url() const;
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace noria::serve

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "noria/base/types.h"
+
+namespace noria::serve {
+
+// The names, meanings and defaults are vLLM's.
+struct Sampling {
+  double temperature = 1;
+  double top_p = 1;
+  std::int64_t top_k = 0;
+  double min_p = 0;
+  double repetition_penalty = 1;
+  std::uint64_t seed = 0;
+  // How many of the likeliest tokens to report.
+  std::int64_t logprobs = 0;
+};
+
+struct Sampled {
+  Token token = 0;
+  float logprob = 0;
+  std::vector<std::pair<Token, float>> top;
+};
+
+// Draws the token that follows `history`, never one of `banned`, and overwrites the logits. Logprobs are those of the
+// distribution drawn from, after temperature and truncation; greedy decoding reports them at temperature 1.
+// The draw depends on the seed and the history's length alone, not on what else is in the batch.
+// Returns nothing if the logits are not finite.
+std::optional<Sampled> sample(std::span<float> logits, const Sampling& sampling, std::span<const Token> history,
+                              std::span<const Token> banned);
+
+}  // namespace noria::serve

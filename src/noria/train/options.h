@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "noria/model/lora_options.h"
+#include "noria/model/model_options.h"
+
+// The names and meanings are TRL's.
+namespace noria::train {
+
+struct LossOptions {
+  double temperature = 1;
+  double epsilon = 0.2;
+  // Absent: the same as epsilon.
+  std::optional<double> epsilon_high;
+};
+
+struct OptimizerOptions {
+  double learning_rate = 1e-6;
+  double adam_beta1 = 0.9;
+  double adam_beta2 = 0.999;
+  double adam_epsilon = 1e-8;
+  double weight_decay = 0;
+  // 0 turns clipping off.
+  double max_grad_norm = 1;
+  // "constant", "linear" or "cosine", each after the warm-up.
+  std::string lr_scheduler_type = "constant";
+  std::int64_t warmup_steps = 0;
+  std::int64_t max_steps = 1;
+};
+
+struct TrainerOptions {
+  model::ModelOptions model;
+  // The Hub id or folder, as saved adapters and manifests name it.
+  std::string model_name;
+  std::optional<model::LoraOptions> lora;
+  LossOptions loss;
+  OptimizerOptions optimizer;
+  // Tokens in one forward pass. A longer sample gets a pass of its own.
+  std::int64_t token_budget = 1024;
+  bool gradient_checkpointing = false;
+  std::uint64_t seed = 0;
+};
+
+}  // namespace noria::train

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <vector>
+
+#include "noria/metrics/record.h"
+#include "noria/model/adapter.h"
+#include "noria/store/bucket.h"
+#include "noria/sync/publisher_options.h"
+#include "noria/train/optimizer.h"
+
+namespace noria::train {
+
+// The part of the model that is trained, and the way its versions reach a bucket. The model must outlive it.
+class Policy {
+ public:
+  virtual ~Policy() = default;
+
+  // Null if the model's own weights are trained.
+  virtual const model::Adapter* adapter() const = 0;
+  virtual std::vector<Trained> trained() const = 0;
+  // Makes the optimizer's last update visible to the forward pass.
+  virtual void apply_update() = 0;
+  // Writes a folder that PEFT or transformers loads.
+  virtual void save(const std::filesystem::path& folder) const = 0;
+
+  // Claims the bucket. It comes before the first update, and before publish() and flush().
+  virtual void connect(std::shared_ptr<Bucket> bucket, const PublisherOptions& options) = 0;
+  // Hands the current weights to a background upload, and returns what is known of its size.
+  virtual metrics::Record publish(Version version) = 0;
+  // Waits until the last version is in the bucket.
+  virtual void flush() = 0;
+};
+
+std::unique_ptr<Policy> lora_policy(const model::Model& model, model::Adapter adapter, std::string model_name);
+
+}  // namespace noria::train

@@ -1,0 +1,152 @@
+#include "noria/serve/scheduler.h"
+
+#include <gtest/gtest.h>
+
+#include <numeric>
+#include <random>
+
+namespace noria::serve {
+namespace {
+
+// Stands in for the model: a slot holds a digest of the weights and of every token up to it, as real keys do.
+class Simulation {
+ public:
+  explicit Simulation(const SchedulerOptions& options)
+      : scheduler(options), options_(options), store_(options.blocks * kBlockTokens) {}
+
+  void add(Tokens prompt, std::int64_t max_tokens, const Scope& scope = {}) {
+    open[next_id_] = {max_tokens, scope.weights * 977 + scope.salt.size()};
+    scheduler.add(next_id_++, std::move(prompt), scope);
+  }
+
+  void step(bool admit_new = true) {
+    const Plan plan = scheduler.plan(admit_new);
+    ASSERT_LE(std::ssize(plan.layout.tokens), options_.max_step_tokens);
+    ASSERT_LE(std::ssize(plan.entries), options_.max_sequences);
+    computed += std::ssize(plan.layout.tokens);
+    for (const auto& [from, to, count] : plan.copies) std::copy_n(&store_.at(from), count, &store_.at(to));
+    for (const bool writing : {true, false}) {
+      for (std::size_t i = 0; i < plan.entries.size(); ++i) {
+        const model::AttentionSpan& span = plan.layout.spans[i];
+        const Tokens& tokens = scheduler.tokens(plan.entries[i].id);
+        std::uint64_t digest = open.at(plan.entries[i].id).scope_digest + 1'000'003 * base_version;
+        for (std::int64_t p = 0; p < std::ssize(span.slots); ++p) {
+          const bool fresh = p >= span.context();
+          digest = digest * 6364136223846793005 + 1 +
+                   (fresh ? plan.layout.tokens[span.first_query + p - span.context()] : tokens[p]);
+          if (writing && fresh) store_.at(span.slots[p]) = digest;
+          ASSERT_TRUE(writing || store_.at(span.slots[p]) == digest) << "position " << p;
+        }
+        ASSERT_EQ(plan.entries[i].samples, span.slots.size() == tokens.size());
+      }
+    }
+    scheduler.complete(plan);
+    for (const auto& [id, samples] : plan.entries) {
+      if (!samples) continue;
+      scheduler.append(id, static_cast<Token>(id % 2));
+      if (--open.at(id).tokens_left == 0) remove(id);
+    }
+  }
+
+  void remove(SequenceId id) {
+    scheduler.remove(id);
+    open.erase(id);
+  }
+
+  void drain() {
+    for (int steps = 0; !open.empty() && !::testing::Test::HasFailure(); ++steps) {
+      ASSERT_LT(steps, 100'000);
+      step();
+    }
+  }
+
+  struct Request {
+    std::int64_t tokens_left;
+    std::uint64_t scope_digest;
+  };
+  Scheduler scheduler;
+  std::map<SequenceId, Request> open;
+  std::int64_t computed = 0;
+  std::uint64_t base_version = 0;
+
+ private:
+  SchedulerOptions options_;
+  std::vector<std::uint64_t> store_;
+  SequenceId next_id_ = 0;
+};
+
+Tokens counting(std::size_t count) {
+  Tokens tokens(count);
+  std::iota(tokens.begin(), tokens.end(), 10);
+  return tokens;
+}
+
+TEST(Scheduler, AGroupThatArrivesAtOnceComputesItsPromptOnce) {
+  for (const std::int64_t length : {10, 16, 17, 64, 300}) {
+    Simulation simulation({100, 64, 128});
+    for (int i = 0; i < 8; ++i) simulation.add(counting(length), 1);
+    simulation.drain();
+    EXPECT_EQ(simulation.computed, length + 7);
+  }
+}
+
+TEST(Scheduler, NothingIsReusedAcrossWeightsSaltsOrAReset) {
+  Simulation simulation({100, 64, 512});
+  for (const Scope& scope : {Scope{}, Scope{1}, Scope{0, "salt"}}) {
+    simulation.add(counting(40), 1, scope);
+    simulation.drain();
+  }
+  simulation.add(counting(40), 3, {2});
+  simulation.step();
+  simulation.scheduler.reset_cache(false);
+  simulation.drain();
+  simulation.add(counting(40), 1, {2});
+  simulation.drain();
+  EXPECT_EQ(simulation.scheduler.stats().cached_tokens, 0);
+  EXPECT_EQ(simulation.computed, 5 * 40 + 2);
+}
+
+TEST(Scheduler, DrainingFinishesWhatHasStartedAndNothingElse) {
+  Simulation simulation({100, 2, 512});
+  for (int i = 0; i < 3; ++i) simulation.add({1, 2}, 5);
+  simulation.step();
+  for (int i = 0; i < 20; ++i) simulation.step(false);
+  EXPECT_EQ(simulation.open.size(), 1);
+  EXPECT_EQ(simulation.scheduler.stats().waiting, 1);
+}
+
+TEST(Scheduler, EverySequenceReadsItsOwnKeysUnderPressure) {
+  std::int64_t preemptions = 0, reused = 0;
+  for (unsigned seed = 0; seed < 150 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    std::mt19937 random(seed);
+    const auto below = [&](std::int64_t limit) { return static_cast<std::int64_t>(random() % limit); };
+    Simulation simulation({6 + below(12), 1 + below(8), 1 + below(90)});
+    for (int event = 0; event < 150; ++event) {
+      if (const std::int64_t kind = below(40); kind < 10) {
+        Tokens prompt = counting(1 + below(55));
+        prompt[below(std::ssize(prompt))] += static_cast<Token>(below(2));
+        simulation.add(prompt, 1 + below(40), {static_cast<std::uint64_t>(below(2))});
+      } else if (kind == 10 && !simulation.open.empty()) {
+        simulation.remove(std::next(simulation.open.begin(), below(std::ssize(simulation.open)))->first);
+      } else if (kind == 11) {
+        ++simulation.base_version;
+        simulation.scheduler.reset_cache(true);
+      } else if (kind == 12) {
+        simulation.scheduler.forget(1);
+      } else {
+        simulation.step();
+      }
+    }
+    simulation.drain();
+    const Scheduler::Stats stats = simulation.scheduler.stats();
+    EXPECT_EQ(stats.cache_usage, 0);
+    preemptions += stats.preemptions;
+    reused += stats.cached_tokens;
+  }
+  EXPECT_GT(preemptions, 100);
+  EXPECT_GT(reused, 1000);
+}
+
+}  // namespace
+}  // namespace noria::serve

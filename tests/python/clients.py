@@ -1,0 +1,91 @@
+"""Starting Noria's servers and talking to them."""
+
+import contextlib
+import http.client
+import json
+import subprocess
+import sys
+import time
+import urllib.parse
+
+from noria import _core, engine
+
+NORIA = [sys.executable, "-m", "noria"]
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.005)
+    return result
+
+
+class Client:
+    def __init__(self, url):
+        self.url = url
+
+    def send(self, method, path, body=None):
+        """Returns the open connection, with the reply unread."""
+        connection = http.client.HTTPConnection(urllib.parse.urlsplit(self.url).netloc, timeout=120)
+        text = body if isinstance(body, str | None) else json.dumps(body)
+        connection.request(method, path, text, {"Content-Type": "application/json"})
+        return connection
+
+    @staticmethod
+    def receive(connection):
+        with contextlib.closing(connection):
+            reply = connection.getresponse()
+            text = reply.read().decode()
+            return reply.status, json.loads(text) if "json" in reply.getheader("content-type", "") else text
+
+    def post(self, path, body=None):
+        return self.receive(self.send("POST", path, body))
+
+    def get(self, path):
+        status, body = self.receive(self.send("GET", path))
+        assert status == 200, body
+        return body
+
+    def begin(self, prompt, **fields):
+        body = {"prompt": prompt, "return_token_ids": True, "logprobs": 0, "ignore_eos": True} | fields
+        return self.send("POST", "/v1/completions", body)
+
+    def finish(self, connection):
+        status, body = self.receive(connection)
+        assert status == 200, body
+        return body
+
+    def choice(self, prompt, **fields):
+        return self.finish(self.begin(prompt, **fields))["choices"][0]
+
+    def load(self, name, path, **fields):
+        return self.post("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(path), **fields})
+
+    def versions(self):
+        return {card["version"]: card["id"] for card in self.get("/v1/models")["data"] if "version" in card}
+
+    def metric(self, name):
+        return float(next(line for line in self.get("/metrics").splitlines() if line.startswith(name)).split()[-1])
+
+
+@contextlib.contextmanager
+def replica(folder, portable=False, **settings):
+    """In this process, which spares each test the time that torch takes to load."""
+    options = _core.ServeOptions()
+    options.served_model_name, options.port, options.model.portable_kernels = "base", 0, portable
+    for key, value in settings.items():
+        setattr(options, key, value)
+    with contextlib.closing(engine.Replica(folder, options, engine.TextCodec())) as server:
+        yield Client(server.url)
+
+
+@contextlib.contextmanager
+def server_process(*arguments):
+    with subprocess.Popen([*NORIA, *map(str, arguments), "--port=0"], stdout=subprocess.PIPE, text=True) as process:
+        try:
+            client = Client(process.stdout.readline().split()[-1])
+            client.process = process
+            yield client
+        finally:
+            process.kill()

@@ -1,0 +1,19 @@
+import os
+
+os.environ.update(
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_DISABLE_IMPLICIT_TOKEN="1",
+    HF_HUB_DISABLE_PROGRESS_BARS="1",
+    DO_NOT_TRACK="1",
+    AWS_EC2_METADATA_DISABLED="true",
+    OMP_WAIT_POLICY="PASSIVE",
+)
+
+import pytest
+from tiny import make_model
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A random Llama folder with a byte-level tokenizer and a chat template."""
+    return make_model(tmp_path_factory.mktemp("tiny"), "llama")

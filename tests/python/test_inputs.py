@@ -1,0 +1,154 @@
+"""Bad input gets one clear message before anything starts, and files as people save them read like clean ones."""
+
+import json
+import shutil
+import socket
+import subprocess
+from pathlib import Path
+
+import datasets
+import pytest
+from clients import NORIA
+
+import noria
+from noria.config import Config
+from noria.config_file import load_config, make_config
+from noria.data import open_dataset
+from noria.inputs import open_inputs
+
+ROOT = Path(__file__).parents[2]
+ROWS = [{"prompt": "café", "answer": "007"}, {"prompt": [{"role": "user", "content": "hi"}], "extra": 1}]
+
+
+@pytest.fixture
+def run_file(tiny, tmp_path):
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS))
+    (tmp_path / "rewards.py").write_text(
+        "def one(completions, **_): return [1] * len(completions)\ndef picky(solution): ...\n"
+    )
+    settings = f'model = "{tiny}"\ndataset = "rows.jsonl"\nreward_funcs = ["rewards.py:one"]\noutput_dir = "out"\n'
+    (tmp_path / "run.toml").write_text(settings + "max_steps = 2\nmax_completion_length = 4\n")
+    return tmp_path / "run.toml"
+
+
+def noria_fails(*arguments):
+    result = subprocess.run([*NORIA, *map(str, arguments)], capture_output=True, text=True)
+    assert result.stderr.startswith("noria: error: ") and result.stderr.count("\n") == 1, result.stderr
+    return result.returncode, result.stderr
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("learning_rat=1e-4", "unknown key 'learning_rat' .did you mean 'learning_rate'"),
+        ("max_steps=many", "max_steps = 'many'"),
+        ("max_steps=true", "max_steps = True"),
+        ("max_steps", "KEY=VALUE"),
+        ("learning_rate=nan", "learning_rate"),
+        ("top_p=0.8", "top_p = 0.8 .* biases every importance ratio"),
+        ("top_k=20", "top_k = 20 .* biases every importance ratio"),
+        ("per_device_train_batch_size=12", "multiple of num_generations"),
+        ("queue_maxsize=4", "queue_maxsize"),
+        ("model=./absent", "model folder .*absent does not exist"),
+        ("model=not a name", "'not a name' is not a folder"),
+        ("dataset=absent.jsonl", "absent.jsonl does not exist"),
+        ("max_completion_length=510", r"rows.jsonl, line \d: the prompt's \d tokens .* context of 512"),
+        ("reward_funcs=rewards.py", "FILE.py:FUNCTION"),
+        ("reward_funcs=rewards.py:two", "does not define 'two'"),
+        ("reward_funcs=rewards.py:picky", "picky cannot be called: .*solution.* answer, extra"),
+        ("reward_funcs=[]", "reward_funcs is required"),
+    ],
+)
+def test_bad_settings(run_file, monkeypatch, override, message):
+    monkeypatch.chdir(run_file.parent)
+    with pytest.raises(noria.BadInput, match=message):
+        open_inputs(load_config(run_file, [override]))
+    assert not (run_file.parent / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "has no rows"),
+        (b'{"prompt": "a"}\n\n{"prompt": "b"', "line 3: not JSON Lines"),
+        (b'{"question": "a"}', "line 1: there is no 'prompt' among the columns .'question'."),
+        (b'{"prompt": "a"}\n{"prompt": 5}', "line 2: 'prompt' must be text"),
+        (b'{"prompt": [{"text": "a"}]}', "'role' and a 'content'"),
+        (b'["a"]', "must be an object"),
+        ('{"prompt": "é"}'.encode("latin-1"), "line 1: not UTF-8"),
+        (b"[" * 10**6, "line 1: not JSON Lines"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_bad_data(tmp_path, content, message):
+    (tmp_path / "rows.jsonl").write_bytes(content)
+    with pytest.raises(noria.BadInput, match=message):
+        open_dataset(str(tmp_path / "rows.jsonl"), "train")
+
+
+def test_files_saved_on_windows_read_the_same(run_file):
+    def read():
+        config = load_config(run_file)
+        rows = open_dataset(config.dataset, "train")
+        return config, [(rows[i].prompt, rows[i].columns) for i in range(len(rows))]
+
+    clean = read()
+    assert clean[1][0] == ("café", {"answer": "007", "extra": None})
+    for path in (run_file, run_file.parent / "rows.jsonl"):
+        path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n\r\n"))
+    assert read() == clean
+
+
+def test_a_datasets_folder_and_epochs(tmp_path):
+    datasets.Dataset.from_dict({"prompt": list("abcdefgh")}).to_parquet(tmp_path / "train.parquet")
+    examples = open_dataset(str(tmp_path), "train").shuffled_forever(seed=1)
+    first, second = ([next(examples).prompt for _ in range(8)] for _ in range(2))
+    assert sorted(first) == sorted(second) == list("abcdefgh") != first != second
+
+
+def test_the_command_reports_in_one_line(run_file, tiny, tmp_path):
+    assert noria_fails("train", run_file, "--set", "sede=1") == (
+        2,
+        f"noria: error: {run_file}: unknown key 'sede' (did you mean 'seed'?)\n",
+    )
+    assert noria_fails("train", tmp_path / "absent.toml")[0] == 2
+
+    weights = shutil.copytree(tiny, tmp_path / "cut") / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-1])
+    status, message = noria_fails("train", run_file, "--set", f"model={weights.parent}")
+    assert (status, str(weights) in message) == (1, True)
+    assert not (tmp_path / "out").exists()
+
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        port = busy.getsockname()[1]
+        for command in (["serve", tiny], ["route", "--upstream", f"http://127.0.0.1:{port}"]):
+            status, message = noria_fails(*command, "--port", port)
+            assert (status, f"127.0.0.1:{port}" in message) == (2, True)
+
+
+def test_an_earlier_run_is_never_overwritten(run_file):
+    (run_file.parent / "out").mkdir()
+    (run_file.parent / "out/metrics.jsonl").write_text("{}\n")
+    with pytest.raises(noria.BadInput, match="already holds a run"):
+        noria.train(run_file)
+
+
+@pytest.mark.parametrize(
+    "path", sorted(ROOT.glob("examples/*/*.toml")), ids=lambda path: f"{path.parent.name}/{path.name}"
+)
+def test_shipped_configs_open_and_hold_their_test_prompts_out(path, tmp_path):
+    config = load_config(path, [f"output_dir={tmp_path}"])
+    held_out = {str(example.prompt) for example, _ in open_inputs(config).held_out}
+    training = open_dataset(config.dataset, "train")
+    assert held_out and held_out.isdisjoint(str(training[i].prompt) for i in range(len(training)))
+
+
+def test_every_key_is_documented():
+    page = (ROOT / "docs/config.md").read_text()
+    assert [key for key in Config.model_fields if f"`{key}`" not in page] == []
+
+
+def test_a_stored_run_of_format_1_still_resolves():
+    stored = json.loads((ROOT / "tests/fixtures/run-v1/run.json").read_text())
+    resolved = make_config(stored["config"]).model_dump(mode="json")
+    assert {key: resolved[key] for key in stored["config"]} == stored["config"]

@@ -1,0 +1,179 @@
+"""Whole runs, with the router and the replicas as real processes."""
+
+import json
+import os
+import signal
+import subprocess
+import threading
+from pathlib import Path
+
+import datasets
+import math_verify
+import psutil
+import pytest
+import torch
+from clients import NORIA, wait_until
+from runs import ROWS, lower_half, read_metrics, settings
+from tiny import EOS, load, make_tokenizer
+
+import noria
+
+LEDGER = ["trained_total", "stale_total", "no_signal_total", "failed_total", "pending"]
+
+
+def test_a_tiny_model_learns_and_peft_scores_the_adapter_the_same(tiny, tmp_path):
+    config = settings(tiny, tmp_path, max_steps=80, replicas=2, max_staleness=2, eval_steps=40)
+    held_out = ROWS[60:]
+    adapter = noria.train(
+        config, dataset=datasets.Dataset.from_list(ROWS[:60]), eval_dataset=held_out, reward_funcs=lower_half
+    )
+    assert psutil.Process().children() == []
+
+    evaluations = {record["step"]: record["eval/reward"] for record in read_metrics(tmp_path, "eval/reward")}
+    assert list(evaluations) == [0, 40, 80]
+    assert evaluations[80] > evaluations[0] + 0.25
+
+    model, tokenizer, rewards = load(tiny, adapter), make_tokenizer(), []
+    for row in held_out:
+        prompt = tokenizer(row["prompt"]).input_ids
+        output = model.generate(input_ids=torch.tensor([prompt]), do_sample=False, max_new_tokens=4, pad_token_id=EOS)
+        rewards += lower_half([output[0, len(prompt) :].tolist()], [row["letter"]])
+    assert sum(rewards) / len(rewards) == pytest.approx(evaluations[80])
+
+    steps = read_metrics(tmp_path)
+    assert [record["step"] for record in steps] == list(range(1, 81))
+    assert 0 < max(record["sample/staleness_max"] for record in steps) <= 2
+    assert all(r["tokens/generated_total"] == sum(r[f"tokens/{name}"] for name in LEDGER) for r in steps)
+    assert steps[-1]["tokens/trained_total"] == sum(record["batch/trained_tokens_per_step"] for record in steps)
+    assert steps[-1]["tokens/stale_total"] < 0.02 * steps[-1]["tokens/generated_total"]
+
+
+def test_on_policy_ratios_are_one_even_where_text_would_tokenize_differently(tiny, tmp_path):
+    tokenizer, respelled, cut = make_tokenizer(), [], []
+
+    def inspect(completions, completion_ids, **_):
+        for completion, ids in zip(completions, completion_ids, strict=True):
+            text = completion[0]["content"]
+            respelled.append(tokenizer(text).input_ids != ids)
+            cut.append("\ufffd" in text)
+        return [None] * len(completions)
+
+    async def verified(completions, **_):
+        assert threading.current_thread() is threading.main_thread()
+        return [math_verify.verify(math_verify.parse("$1/2$"), math_verify.parse("0.5")) for _ in completions]
+
+    rows = [row | {"prompt": [{"role": "user", "content": row["prompt"]}]} for row in ROWS]
+    config = settings(
+        tiny,
+        tmp_path,
+        max_steps=8,
+        max_staleness=0,
+        temperature=1.5,
+        max_completion_length=12,
+        epsilon=1e-4,
+        replicas=2,
+    )
+    noria.train(config, dataset=rows, reward_funcs=[lambda **keywords: lower_half(**keywords), inspect, verified])
+    assert any(respelled) and any(cut)
+    steps = read_metrics(tmp_path)
+    assert len(steps) == 8
+    for record in steps:
+        assert record["ratio"] == pytest.approx(1, abs=1e-5)
+        assert record["clip_ratio/region_mean"] == record["sample/staleness_max"] == 0
+        assert record["rewards/verified"] == 1
+        assert record["reward"] == pytest.approx(1 + record["rewards/lambda"])
+
+
+def test_unscored_and_equal_rewards_and_sparse_syncs(tiny, tmp_path):
+    patterns = iter([[1, float("nan"), 0, None], [float("nan")] * 4, [1] * 4] * 2)
+    config = settings(
+        tiny,
+        tmp_path,
+        max_steps=5,
+        num_generations=4,
+        per_device_train_batch_size=4,
+        weight_sync_steps=2,
+        max_staleness=0,
+    )
+    noria.train(config, dataset=ROWS, reward_funcs=lambda **_: next(patterns))
+    steps = read_metrics(tmp_path, "grad_norm")
+    assert [record["version"] for record in steps] == [0, 1, 1, 2, 3]
+    assert [record.get("reward") for record in steps] == [0.5, None, 1, 0.5, None]
+    assert [record["grad_norm"] > 0 for record in steps] == [True, False, False, True, False]
+
+
+def test_a_slow_reward_does_not_hold_the_trainer_and_a_failing_one_leaves_a_checkpoint(tiny, tmp_path):
+    calls = []
+
+    def reward(**keywords):
+        calls.append(1)
+        if len(calls) <= 12:
+            return lower_half(**keywords)
+        wait_until(lambda: len(read_metrics(tmp_path)) >= 1)
+        raise ValueError("no answer")
+
+    with pytest.raises(noria.Error, match="reward raised ValueError: no answer"):
+        noria.train(settings(tiny, tmp_path, max_steps=50), dataset=ROWS, reward_funcs=reward)
+    assert psutil.Process().children() == []
+    load(tiny, tmp_path / f"checkpoint-{read_metrics(tmp_path)[-1]['step']}")
+
+
+@pytest.fixture
+def endless_run(tiny, tmp_path):
+    """`noria train` after its first steps, and its children."""
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
+    config = settings(tiny, "out", max_steps=10**6, replicas=2, dataset="rows.jsonl", learning_rate=1e-5)
+    config["reward_funcs"] = [f"{Path(__file__).with_name('runs.py')}:lower_half"]
+    (tmp_path / "run.toml").write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in config.items()))
+    command = [*NORIA, "train", tmp_path / "run.toml"]
+    with subprocess.Popen(
+        command,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        try:
+            wait_until(lambda: process.poll() is not None or steps_done(tmp_path) >= 2, 120)
+            children = psutil.Process(process.pid).children()
+            assert len(children) == 3
+            yield process, children
+        finally:
+            process.kill()
+
+
+def steps_done(folder):
+    metrics = folder / "out/metrics.jsonl"
+    return metrics.read_text().count("\n") if metrics.exists() else 0
+
+
+def gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_no_child_outlives_the_run(endless_run, tmp_path, number):
+    process, children = endless_run
+    os.killpg(process.pid, number)
+    assert "Traceback" not in process.communicate(timeout=60)[1]
+    assert process.returncode != 0
+    wait_until(lambda: all(map(gone, children)))
+    assert len(list(tmp_path.glob("out/checkpoint-*"))) == (number == signal.SIGINT)
+
+
+def test_the_run_survives_one_replica_and_ends_after_a_checkpoint_with_the_last(endless_run, tiny, tmp_path):
+    process, children = endless_run
+    first, second = (child for child in children if "serve" in child.cmdline())
+    first.kill()
+    before = steps_done(tmp_path)
+    wait_until(lambda: steps_done(tmp_path) > before + 20)
+    second.kill()
+    errors = process.communicate(timeout=60)[1]
+    assert process.returncode == 1
+    assert "every replica has died: replica-0 was killed by SIGKILL" in errors
+    assert all(map(gone, children))
+    load(tiny, tmp_path / f"out/checkpoint-{steps_done(tmp_path)}")

@@ -1,0 +1,50 @@
+"""The native trainer on its own, and the formula that it must agree with."""
+
+import random
+
+import torch
+from tiny import VOCABULARY, logprobs
+
+from noria import engine
+from noria.config_file import make_config
+from noria.options import trainer_options
+
+
+def make_trainer(folder, adapter=None, portable=False, **settings):
+    options = trainer_options(make_config({"model": str(folder), "output_dir": "unused", "max_steps": 10} | settings))
+    options.model.portable_kernels = portable
+    return engine.Trainer(folder, options, adapter)
+
+
+def make_groups(model, seed=0, temperature=1.0, noise=0.3):
+    """Groups with a common template, repeated samples, a zero advantage, and ratios on both sides of the clip."""
+    rng = random.Random(seed)
+
+    def tokens(count):
+        return [rng.randrange(VOCABULARY) for _ in range(count)]
+
+    template, groups = tokens(9), []
+    for length in (1, 40, 13):
+        prompt, start = template + tokens(length), tokens(3)
+        completions = [tokens(1), start, start, start + tokens(5), tokens(45), tokens(20), tokens(7)]
+        advantages = [rng.uniform(-2, 2) for _ in completions[1:]] + [0.0]
+        samples = []
+        for completion, advantage in zip(completions, advantages, strict=True):
+            exact = logprobs(model, prompt, completion, temperature).tolist()
+            samples.append((completion, [value + rng.gauss(0, noise) for value in exact], advantage))
+        groups.append((prompt, samples))
+    return groups
+
+
+def reference_loss(model, groups, temperature=1.0, epsilon=0.2, epsilon_high=0.2):
+    """Each sample alone through transformers, then one mean over all tokens."""
+    losses = []
+    for prompt, samples in groups:
+        for completion, old, advantage in samples:
+            ratio = (logprobs(model, prompt, completion, temperature) - torch.tensor(old)).exp()
+            losses.append(-torch.minimum(ratio * advantage, ratio.clamp(1 - epsilon, 1 + epsilon_high) * advantage))
+    return torch.cat(losses).mean()
+
+
+def trained_parameters(model):
+    return {name.replace(".default", ""): weight for name, weight in model.named_parameters() if weight.requires_grad}
