@@ -11,7 +11,6 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-
 from noria._core import Error, Rollout, RolloutOptions
 
 ROUTE = [sys.executable, "-m", "noria", "route"]
