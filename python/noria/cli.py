@@ -5,14 +5,20 @@ import sys
 import typer
 
 from noria._core import BadInput, Error
+from noria.commands.delta import delta
+from noria.commands.pull import pull
 from noria.commands.route import route
 from noria.commands.serve import serve
 from noria.commands.train import train
+from noria.commands.verify import verify
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(train)
 app.command()(serve)
 app.command()(route)
+app.add_typer(delta, name="delta")
+app.command()(pull)
+app.command()(verify)
 
 
 @app.callback()

@@ -36,7 +36,7 @@ StartingPoint fetch_starting_point(Bucket& bucket, const Manifest& manifest, con
   StartingPoint start = is_base ? open_base(manifest, folder) : fetch_anchor(bucket, manifest);
   if (start.weights.hash() == manifest.id.weights_hash) return start;
   if (is_base)
-    throw NotFound("the weights in {} are not those of the run's base model, {}", folder.string(), manifest.base_model);
+    throw BadInput("the weights in {} are not those of the run's base model, {}", folder.string(), manifest.base_model);
   throw Corrupt("the weights of {} do not have the hash that it names", url_of(bucket, manifest.key()));
 }
 
@@ -55,9 +55,9 @@ bool ChainReader::attempt(const std::string& key, const Action& action) {
     try {
       action();
       return true;
-    } catch (const NotFound&) {
-      failures_[key] = std::current_exception();
-    } catch (const Corrupt&) {
+    } catch (const Retryable&) {
+      throw;  // The link is at fault, and a dearer route would fare no better.
+    } catch (const Error&) {
       failures_[key] = std::current_exception();
     }
   }

@@ -29,7 +29,7 @@ struct StartingPoint {
   Files model_files;
 };
 
-// These throw NotFound or Corrupt. Large objects go to scratch files.
+// These throw NotFound or Corrupt, and BadInput for the wrong base model. Large objects go to scratch files.
 StartingPoint fetch_starting_point(Bucket& bucket, const Manifest& manifest, const BaseResolver& resolve_base);
 Delta fetch_delta(Bucket& bucket, const Manifest& manifest);
 

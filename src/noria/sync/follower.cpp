@@ -37,15 +37,17 @@ struct Follower::State {
       const Clock::time_point start = Clock::now();
       std::string problem;
       bool tried = true;
+      bool incompatible = false;
       try {
         tried = catalog.refresh() || (behind && start >= retry_at);
         if (tried) problem = advance();
       } catch (const std::exception& error) {
         problem = error.what();
+        incompatible = dynamic_cast<const BadInput*>(&error) != nullptr;
       }
       if (tried) {
         behind = !problem.empty();
-        if (!stop.stop_requested()) report(problem);
+        if (!stop.stop_requested()) report(problem, incompatible);
         // A large object that stays broken must not keep the link and the cores busy.
         backoff = behind ? std::min(2 * backoff, kLongestBackoff) : Clock::duration(options.poll_interval);
         retry_at = Clock::now() + std::max(backoff, 4 * (Clock::now() - start));
@@ -64,7 +66,7 @@ struct Follower::State {
     }
     std::string problem;
     ChainReader chain(catalog, [this](const std::string& model) {
-      if (target.base_folder.empty()) throw NotFound("these weights are not those of the base model, {}", model);
+      if (target.base_folder.empty()) throw BadInput("these weights are not those of the base model, {}", model);
       return target.base_folder;
     });
     for (auto key = catalog.keys().rbegin(); key != catalog.keys().rend(); ++key) {
@@ -123,13 +125,14 @@ struct Follower::State {
     status.weights_hash = id.weights_hash;
   }
 
-  void report(const std::string& problem) {
+  void report(const std::string& problem, bool incompatible) {
     const std::lock_guard lock(mutex);
     if (!problem.empty()) {
       ++status.failures;
       if (problem != status.error) spdlog::warn("staying on version {}: {}", status.version, problem);
     }
     status.error = problem;
+    status.incompatible = incompatible;
   }
 
   const FollowerTarget target;

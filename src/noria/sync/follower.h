@@ -64,6 +64,8 @@ struct FollowerStatus {
   std::int64_t failures = 0;
   // Why the follower is behind. Empty once it has caught up.
   std::string error;
+  // Whether that error is one that waiting will not cure: another model, run or format.
+  bool incompatible = false;
 };
 
 // Keeps a replica on the newest version of a bucket, which may still be empty, from a background thread.

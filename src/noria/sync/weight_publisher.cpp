@@ -242,4 +242,9 @@ void WeightPublisher::flush() {
 
 Version WeightPublisher::published() const { return state_->writer.published(); }
 
+std::optional<Version> WeightPublisher::inherited() const {
+  const std::optional<VersionId>& id = state_->writer.inherited();
+  return id ? std::optional(id->version) : std::nullopt;
+}
+
 }  // namespace noria

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -71,6 +72,8 @@ class WeightPublisher {
   void flush();
   // The newest version in the bucket, or -1 while an anchor for version 0 is on its way.
   Version published() const;
+  // The newest version that an earlier publisher of this run left in the bucket.
+  std::optional<Version> inherited() const;
 
  private:
   struct State;

@@ -337,7 +337,7 @@ TEST_F(WeightSync, TheBaseMayHaveOtherTensorsButNotOtherValues) {
   EXPECT_EQ(pulled(1), optimizer.live().hash());
 
   save_safetensors(model(2).live().tensors(), {}, dir / "base/model.safetensors");
-  EXPECT_THAT([&] { pulled(1); }, Fails<NotFound>("not those of the run's base model"));
+  EXPECT_THAT([&] { pulled(1); }, Fails<BadInput>("not those of the run's base model"));
   publisher.reset();
   std::filesystem::remove_all(dir / "bucket");
   train_through(1);

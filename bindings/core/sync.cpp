@@ -1,0 +1,150 @@
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/optional.h>
+
+#include "noria/sync/pull.h"
+#include "noria/sync/update_slot.h"
+#include "noria/sync/verify.h"
+#include "noria/sync/weight_publisher.h"
+#include "tensors.h"
+
+namespace noria::bindings {
+namespace {
+
+using namespace nb::literals;
+
+struct HeldPublisher {
+  HeldPublisher(const std::string& bucket, const std::vector<PythonTensor>& tensors,
+                const WeightPublisherOptions& options)
+      : tensors(tensors), publisher(open_bucket(bucket), views_of(tensors), options) {}
+  std::vector<PythonTensor> tensors;
+  WeightPublisher publisher;
+};
+
+struct Commit {
+  Version version = 0;
+  // For each of the tensors asked about: where it has changed, or None for anywhere.
+  std::vector<std::optional<Array<std::int64_t>>> positions;
+};
+
+Array<std::int64_t> to_array(std::vector<std::int64_t> values) {
+  auto owned = std::make_unique<std::vector<std::int64_t>>(std::move(values));
+  const nb::capsule owner(owned.get(),
+                          [](void* held) noexcept { delete static_cast<std::vector<std::int64_t>*>(held); });
+  std::vector<std::int64_t>& held = *owned.release();
+  return {held.data(), {held.size()}, owner};
+}
+
+class HeldFollower {
+ public:
+  HeldFollower(const std::string& bucket, const std::vector<PythonTensor>& tensors,
+               const std::optional<std::filesystem::path>& base_folder)
+      : tensors_(tensors),
+        follower_(open_bucket(bucket), {.on_adapter = {},
+                                        .weights = views_of(tensors),
+                                        .base_folder = base_folder.value_or(""),
+                                        .on_weights = [this](WeightUpdate& update) { slot_.offer(update); }}) {}
+  ~HeldFollower() { slot_.close(); }
+
+  std::optional<Commit> commit(double patience_s, const std::vector<std::size_t>& mirrored) {
+    std::optional<Commit> commit;
+    std::vector<std::optional<std::vector<std::int64_t>>> positions;
+    {
+      const nb::gil_scoped_release release;
+      slot_.take(Seconds(patience_s), [&](WeightUpdate& update) {
+        for (const std::size_t i : mirrored) positions.push_back(update.patch.positions(view_of(tensors_.at(i))));
+        update.patch.commit();
+        commit = {update.version, {}};
+      });
+    }
+    for (auto& places : positions) {
+      commit->positions.push_back(places ? std::optional(to_array(std::move(*places))) : std::nullopt);
+    }
+    return commit;
+  }
+
+  FollowerStatus status() const { return follower_.status(); }
+
+ private:
+  std::vector<PythonTensor> tensors_;
+  UpdateSlot slot_;
+  Follower follower_;
+};
+
+void bind_publisher(nb::module_& module) {
+  using Options = WeightPublisherOptions;
+  nb::class_<Options>(module, "WeightPublisherOptions")
+      .def(nb::init<>())
+      .def_rw("run_id", &Options::run_id)
+      .def_rw("base_model", &Options::base_model)
+      .def_rw("base_folder", &Options::base_folder)
+      .def_rw("keep_versions", &Options::keep_versions)
+      .def_rw("anchor_interval", &Options::anchor_interval);
+  nb::class_<HeldPublisher>(module, "WeightPublisher")
+      .def(nb::init<const std::string&, const std::vector<PythonTensor>&, const Options&>(), "bucket"_a,
+           "tensors"_a.noconvert(), "options"_a, WithoutGil())
+      .def(
+          "begin_writes", [](HeldPublisher& self) { self.publisher.begin_writes(); }, WithoutGil())
+      .def(
+          "write",
+          [](HeldPublisher& self, std::size_t tensor, const Array<std::uint8_t>& values) {
+            self.publisher.write(tensor, 0, bytes_of(values));
+          },
+          "tensor"_a, "values"_a.noconvert(), WithoutGil())
+      .def(
+          "write_at",
+          [](HeldPublisher& self, std::size_t tensor, const Array<std::int64_t>& positions,
+             const Array<std::uint8_t>& values) {
+            self.publisher.write_at(tensor, {positions.data(), positions.size()}, bytes_of(values));
+          },
+          "tensor"_a, "positions"_a.noconvert(), "values"_a.noconvert(), WithoutGil())
+      .def(
+          "publish", [](HeldPublisher& self, Version version) { self.publisher.publish(version); }, "version"_a,
+          WithoutGil())
+      .def(
+          "flush", [](HeldPublisher& self) { self.publisher.flush(); }, WithoutGil())
+      .def_prop_ro("inherited", [](const HeldPublisher& self) { return self.publisher.inherited(); });
+}
+
+void bind_follower(nb::module_& module) {
+  nb::class_<FollowerStatus>(module, "FollowerStatus")
+      .def_ro("error", &FollowerStatus::error)
+      .def_ro("incompatible", &FollowerStatus::incompatible);
+  nb::class_<Commit>(module, "Commit")
+      .def_ro("version", &Commit::version)
+      .def_ro("positions", &Commit::positions, nb::rv_policy::automatic);
+  nb::class_<HeldFollower>(module, "WeightFollower")
+      .def(
+          nb::init<const std::string&, const std::vector<PythonTensor>&, const std::optional<std::filesystem::path>&>(),
+          "bucket"_a, "tensors"_a.noconvert(), "base_folder"_a.none())
+      .def("commit", &HeldFollower::commit, "patience_s"_a, "mirrored"_a)
+      .def("status", &HeldFollower::status);
+}
+
+}  // namespace
+
+void bind_sync(nb::module_& module) {
+  bind_publisher(module);
+  bind_follower(module);
+  nb::class_<Verdict>(module, "Verdict")
+      .def_ro("version", &Verdict::version)
+      .def_ro("kind", &Verdict::kind)
+      .def_ro("bytes", &Verdict::bytes)
+      .def_ro("problem", &Verdict::problem)
+      .def_prop_ro("weights_hash",
+                   [](const Verdict& self) { return self.weights_hash ? self.weights_hash->hex() : ""; });
+  module.def("check_bucket_url", [](const std::string& bucket) { open_bucket(bucket); }, "bucket"_a);
+  module.def(
+      "pull",
+      [](const std::string& bucket, std::optional<Version> version, const std::filesystem::path& folder,
+         const BaseResolver& resolve_base) { return pull(open_bucket(bucket), version, folder, resolve_base).version; },
+      "bucket"_a, "version"_a.none(), "folder"_a, "resolve_base"_a, WithoutGil());
+  module.def(
+      "verify",
+      [](const std::string& bucket, const BaseResolver& resolve_base, const std::function<void(Verdict)>& report) {
+        verify(open_bucket(bucket), resolve_base, report);
+      },
+      "bucket"_a, "resolve_base"_a, "report"_a, WithoutGil());
+}
+
+}  // namespace noria::bindings

@@ -1,0 +1,38 @@
+"""`noria pull`."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from noria import _core
+from noria._core import BadInput
+from noria.hub import model_folder
+
+Bucket = Annotated[str, typer.Argument(metavar="BUCKET", help="The bucket of a run.")]
+Base = Annotated[
+    str | None,
+    typer.Option(metavar="MODEL", help="The base model's Hub id or folder, if it is not where the run had it."),
+]
+
+
+def base_resolver(override: str | None) -> Callable[[str], Path]:
+    def resolve(recorded: str) -> Path:
+        try:
+            return model_folder(override or recorded)
+        except BadInput as error:
+            raise BadInput(f"the run's base model is needed (--base says where it is): {error}") from None
+
+    return resolve
+
+
+def pull(
+    bucket: Bucket,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="An absent or empty folder.")],
+    version: Annotated[int | None, typer.Option(min=0, max=2**62, metavar="N", help="By default the newest.")] = None,
+    base: Base = None,
+) -> None:
+    """Write a version as a folder that transformers or PEFT loads."""
+    pulled = _core.pull(bucket, version, output, base_resolver(base))
+    print(f"wrote version {pulled} to {output}")

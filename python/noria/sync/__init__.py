@@ -1,0 +1,6 @@
+"""Weight sync for any PyTorch trainer and replica. Nothing here imports torch until it is given a tensor."""
+
+from noria.sync.follower import Follower
+from noria.sync.publisher import Publisher
+
+__all__ = ["Follower", "Publisher"]

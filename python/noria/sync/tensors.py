@@ -1,0 +1,83 @@
+"""Torch tensors as the core takes them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from noria._core import BadInput
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+    from torch import Tensor
+
+NamedTensors: TypeAlias = "Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]"
+RawTensor: TypeAlias = "tuple[str, str, list[int], NDArray[np.uint8]]"
+
+_DTYPES = {
+    "torch.bool": "BOOL",
+    "torch.uint8": "U8",
+    "torch.int8": "I8",
+    "torch.float8_e5m2": "F8_E5M2",
+    "torch.float8_e4m3fn": "F8_E4M3",
+    "torch.float8_e8m0fnu": "F8_E8M0",
+    "torch.float8_e4m3fnuz": "F8_E4M3FNUZ",
+    "torch.float8_e5m2fnuz": "F8_E5M2FNUZ",
+    "torch.int16": "I16",
+    "torch.uint16": "U16",
+    "torch.float16": "F16",
+    "torch.bfloat16": "BF16",
+    "torch.int32": "I32",
+    "torch.uint32": "U32",
+    "torch.float32": "F32",
+    "torch.complex64": "C64",
+    "torch.float64": "F64",
+    "torch.int64": "I64",
+    "torch.uint64": "U64",
+}
+
+
+def each_tensor(named_tensors: NamedTensors) -> Iterator[tuple[str, Tensor]]:
+    """Leaves out a state dict's second name for a tied tensor, as a checkpoint and `named_parameters()` do."""
+    # A generator may fill one buffer again and again, so only in a mapping does the same address mean the same tensor.
+    is_mapping = isinstance(named_tensors, Mapping)
+    seen = set()
+    for name, tensor in named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors:
+        if str(tensor.dtype) not in _DTYPES:
+            raise BadInput(f"tensor {name} has the unsupported dtype {tensor.dtype}")
+        if is_mapping and tensor.numel() > 0:
+            if identity(tensor) in seen:
+                continue
+            seen.add(identity(tensor))
+        yield name, tensor.detach()
+
+
+def identity(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def describe(tensor: Tensor) -> str:
+    return f"{_DTYPES[str(tensor.dtype)]} {list(tensor.shape)}"
+
+
+def is_on_host(tensor: Tensor) -> bool:
+    return bool(tensor.is_cpu)
+
+
+def bits(tensor: Tensor) -> Tensor:
+    """A flat view as integers, in which NaNs and signed zeros compare by their bits. It copies a strided tensor."""
+    import torch
+
+    integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+    return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(integers[tensor.element_size()])
+
+
+def host_bytes(tensor: Tensor) -> NDArray[np.uint8]:
+    """The tensor's own memory if it is contiguous and on the host, and a copy otherwise."""
+    array: NDArray[np.uint8] = bits(tensor).cpu().numpy().view("uint8")
+    return array
+
+
+def to_raw(name: str, tensor: Tensor) -> RawTensor:
+    return name, _DTYPES[str(tensor.dtype)], list(tensor.shape), host_bytes(tensor)
