@@ -35,7 +35,7 @@ build: .venv/ready
 .venv/ready: pyproject.toml constraints.txt scripts/system-packages.sh
 	scripts/system-packages.sh build
 	test -x $(BIN)/uv || { $(PYTHON) -m venv .venv && $(BIN)/pip install --quiet uv; }
-	$(INSTALL) --requirements pyproject.toml --group build --group dev
+	$(INSTALL) --compile-bytecode --requirements pyproject.toml --group build --group dev
 	touch $@
 
 lint: build

@@ -41,8 +41,10 @@ std::map<std::string, Array> gradients(const Trainer& trainer) {
   return arrays;
 }
 
-void connect(Trainer& trainer, const std::string& bucket, const std::string& base_model, std::size_t keep_versions) {
-  PublisherOptions options;
+void connect(Trainer& trainer, const std::string& bucket, const std::string& base_model, std::size_t keep_versions,
+             Version anchor_interval) {
+  WeightPublisherOptions options;
+  options.anchor_interval = anchor_interval;
   options.run_id = random_id();
   options.base_model = base_model;
   options.keep_versions = keep_versions;
@@ -60,7 +62,7 @@ void bind_train(nb::module_& module) {
            "Each group is (prompt, samples), and each sample is (tokens, logprobs, advantage).")
       .def("gradients", &gradients)
       .def("update", &Trainer::update, WithoutGil())
-      .def("connect", &connect, "bucket"_a, "base_model"_a, "keep_versions"_a, WithoutGil())
+      .def("connect", &connect, "bucket"_a, "base_model"_a, "keep_versions"_a, "anchor_interval"_a = 0, WithoutGil())
       .def(
           "publish", [](Trainer& trainer, Version version) { return trainer.policy().publish(version); }, "version"_a,
           WithoutGil())

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from noria import _core
 
@@ -13,6 +13,7 @@ _ROLLOUT = _core.RolloutOptions()
 _SERVE = _core.ServeOptions()
 
 Count = Annotated[int, Field(gt=0, lt=2**31)]
+Number = Annotated[int, Field(ge=0, lt=2**31)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -32,7 +33,7 @@ class Config(BaseModel):
     dataset_train_split: str = "train"
     eval_dataset: str | None = None
     dataset_test_split: str = "test"
-    eval_steps: NonNegativeInt = 0
+    eval_steps: Number = 0
     reward_funcs: list[str] = []
     chat_template_kwargs: dict[str, Any] = {}
 
@@ -58,7 +59,7 @@ class Config(BaseModel):
     epsilon_high: NonNegativeFloat | None = _TRAINER.loss.epsilon_high
     learning_rate: NonNegativeFloat = _TRAINER.optimizer.learning_rate
     lr_scheduler_type: Literal["constant", "linear", "cosine"] = "constant"
-    warmup_steps: Annotated[int, Field(ge=0, lt=2**31)] = _TRAINER.optimizer.warmup_steps
+    warmup_steps: Number = _TRAINER.optimizer.warmup_steps
     adam_beta1: Beta = _TRAINER.optimizer.adam_beta1
     adam_beta2: Beta = _TRAINER.optimizer.adam_beta2
     adam_epsilon: PositiveFloat = _TRAINER.optimizer.adam_epsilon
@@ -71,7 +72,8 @@ class Config(BaseModel):
     queue_maxsize: Count = _ROLLOUT.queue_maxsize
     request_timeout: PositiveFloat = _ROLLOUT.request_timeout.total_seconds()
     server_timeout: PositiveFloat = _ROLLOUT.server_timeout.total_seconds()
-    keep_versions: NonNegativeInt = 8
+    keep_versions: Number = 8
+    anchor_interval: Number = 0
 
     device: str = _TRAINER.model.device
     threads: Count | None = None

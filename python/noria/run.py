@@ -27,7 +27,7 @@ def run(inputs: Inputs) -> Path:
     config, folder = inputs.config, inputs.folder
     engine.use_threads(config.threads)
     trainer = engine.Trainer(inputs.model_folder, trainer_options(config))
-    trainer.connect(config.bucket_url, config.model, config.keep_versions)
+    trainer.connect(config.bucket_url, config.model, config.keep_versions, config.anchor_interval)
     folder.create()
     with Display(config.max_steps) as display:
         try:

@@ -6,22 +6,13 @@ import shutil
 import psutil
 from clients import replica, server_process, wait_until
 from tiny import assert_same, load, logprobs, make_adapter, make_model
-from trainers import make_trainer
+from trainers import make_trainer, publish_next
 
 PROMPT = list(range(10, 50))
-BATCH = [([1, 2, 3], [([4, 5], [-5.0, -5.0], 1.0), ([6], [-5.0], -1.0)])]
 
 
 def assert_sampled_by(choice, model):
     assert_same(choice["logprobs"]["token_logprobs"], logprobs(model, choice["prompt_token_ids"], choice["token_ids"]))
-
-
-def publish_next(trainer):
-    trainer.compute_gradients(BATCH)
-    trainer.update()
-    trainer.publish(trainer.steps)
-    trainer.flush()
-    return trainer.steps
 
 
 def test_an_adapter_flips_the_answer_on_every_route(tiny, tmp_path):

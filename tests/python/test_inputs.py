@@ -9,12 +9,12 @@ from pathlib import Path
 import datasets
 import pytest
 from clients import NORIA
-
-import noria
 from noria.config import Config
 from noria.config_file import load_config, make_config
 from noria.data import open_dataset
 from noria.inputs import open_inputs
+
+import noria
 
 ROOT = Path(__file__).parents[2]
 ROWS = [{"prompt": "café", "answer": "007"}, {"prompt": [{"role": "user", "content": "hi"}], "extra": 1}]

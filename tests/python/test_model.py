@@ -3,12 +3,12 @@ import shutil
 
 import pytest
 import torch
+from noria.hub import model_folder
 from safetensors.torch import load_file, save_file
 from tiny import ARCHITECTURES, LLAMA3_ROPE, QUICKSTART_MODEL, VOCABULARY, assert_same, load, make_model
 
 import noria
 from noria import _core, engine
-from noria.hub import model_folder
 
 TOKENS = [(i * i + 7) % VOCABULARY for i in range(150)]
 

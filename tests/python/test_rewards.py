@@ -6,11 +6,11 @@ import math
 import numpy
 import pytest
 import torch
-
-import noria
 from noria.data import Example
 from noria.rewards import Answers, name_rewards
 from noria.scoring import Scorer
+
+import noria
 
 CHAT = [{"role": "user", "content": "q"}]
 ANSWERS = Answers(Example("rows.jsonl, line 3", CHAT, {"answer": "007"}), [[1], [2, 3], [4]], ["a", "b", "c"])

@@ -4,7 +4,7 @@ import transformers
 from clients import replica
 from safetensors.torch import load_file
 from tiny import ARCHITECTURES, assert_same, load, make_adapter, make_model, next_logprobs
-from trainers import make_groups, make_trainer, reference_loss, trained_parameters
+from trainers import assert_gradients_agree, make_groups, make_trainer, reference_loss, trained_parameters
 
 import noria
 
@@ -17,13 +17,6 @@ def adapter(tiny, tmp_path_factory):
 @pytest.fixture(scope="module")
 def groups(tiny, adapter):
     return make_groups(load(tiny, adapter))
-
-
-def assert_gradients_agree(trainer, model):
-    gradients, expected = trainer.gradients(), trained_parameters(model)
-    assert gradients.keys() == expected.keys()
-    for name, weight in expected.items():
-        assert_same(gradients[name], weight.grad)
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)

@@ -3,11 +3,13 @@
 import random
 
 import torch
-from tiny import VOCABULARY, logprobs
-
-from noria import engine
 from noria.config_file import make_config
 from noria.options import trainer_options
+from tiny import VOCABULARY, assert_same, logprobs
+
+from noria import engine
+
+BATCH = [([1, 2, 3], [([4, 5], [-5.0, -5.0], 1.0), ([6], [-5.0], -1.0)])]
 
 
 def make_trainer(folder, adapter=None, portable=False, **settings):
@@ -48,3 +50,18 @@ def reference_loss(model, groups, temperature=1.0, epsilon=0.2, epsilon_high=0.2
 
 def trained_parameters(model):
     return {name.replace(".default", ""): weight for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+def assert_gradients_agree(trainer, model):
+    gradients, expected = trainer.gradients(), trained_parameters(model)
+    assert gradients.keys() == expected.keys()
+    for name, weight in expected.items():
+        assert_same(gradients[name], weight.grad)
+
+
+def publish_next(trainer):
+    trainer.compute_gradients(BATCH)
+    trainer.update()
+    trainer.publish(trainer.steps)
+    trainer.flush()
+    return trainer.steps

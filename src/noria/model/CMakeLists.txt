@@ -1,5 +1,5 @@
 noria_library(model
-  SOURCES adapter.cpp config.cpp model.cpp modules.cpp pass.cpp peft.cpp portable_kernels.cpp process.cpp
+  SOURCES adapter.cpp config.cpp host_weights.cpp model.cpp modules.cpp pass.cpp peft.cpp portable_kernels.cpp process.cpp
           tensors.cpp vector_kernels.cpp cpu/attention.cpp cpu/gemm.cpp cpu/rows.cpp
   LINKS noria_weights libtorch PkgConfig::hwy
   PRIVATE_LINKS nlohmann_json::nlohmann_json)

@@ -7,6 +7,7 @@
 
 #include "noria/base/error.h"
 #include "noria/base/parallel.h"
+#include "noria/base/time.h"
 #include "noria/model/pass.h"
 #include "noria/model/tensors.h"
 
@@ -127,9 +128,12 @@ void Engine::forget(std::uint64_t adapter_serial) {
 
 void Engine::change_weights(Version version, const std::function<void()>& change) {
   const auto task = std::make_shared<std::packaged_task<void()>>([&] {
+    const Stopwatch pause;
     change();
     scheduler_.reset_cache(false);
     base_version_ = version;
+    weight_pause_seconds_ += pause.seconds();
+    publish_stats();
   });
   std::future<void> done = task->get_future();
   post([task] { (*task)(); });
@@ -142,7 +146,7 @@ Engine::Stats Engine::stats() const {
 }
 
 void Engine::publish_stats() {
-  const Stats stats{scheduler_.stats(), generated_tokens_, state_ != State::kRunning};
+  const Stats stats{scheduler_.stats(), generated_tokens_, weight_pause_seconds_, state_ != State::kRunning};
   const std::lock_guard lock(mutex_);
   stats_ = stats;
 }

@@ -28,6 +28,8 @@ class Engine {
  public:
   struct Stats : Scheduler::Stats {
     std::int64_t generated_tokens = 0;
+    // How long decoding has stood still for changes of the weights.
+    double weight_pause_seconds = 0;
     bool paused = false;
   };
   // Consecutive ids of the jobs of one submit().
@@ -88,6 +90,7 @@ class Engine {
   State state_ = State::kRunning;
   std::vector<std::function<void()>> on_drained_;
   std::int64_t generated_tokens_ = 0;
+  double weight_pause_seconds_ = 0;
 
   mutable std::mutex mutex_;
   std::condition_variable_any wake_;

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "noria/model/model.h"
+#include "noria/model/host_weights.h"
 #include "noria/net/api.h"
 #include "noria/serve/routes.h"
 
@@ -64,7 +64,7 @@ class Replica::Impl {
         model_(folder, options_.model),
         engine_(model_, options_),
         adapters_(model_, options_, [this](std::uint64_t serial) { engine_.forget(serial); }),
-        follower_(follow()),
+        follower_(follow(folder)),
         parts_{options_,         text_,   limits_of(model_.config(), engine_, text_),
                dtype_of(model_), engine_, adapters_,
                follower_.get(),  loop_,   loader_},
@@ -81,11 +81,22 @@ class Replica::Impl {
   std::string url() const { return server_.url(); }
 
  private:
-  std::unique_ptr<Follower> follow() {
+  std::unique_ptr<Follower> follow(const std::filesystem::path& folder) {
     if (options_.bucket.empty()) return nullptr;
     FollowerTarget target;
     target.on_adapter = [this](const AdapterUpdate& update) {
       adapters_.add_version(update.name, update.version, update.files);
+    };
+    const auto weights = std::make_shared<model::HostWeights>(model_);
+    target.weights = weights->views();
+    target.base_folder = folder;
+    target.on_weights = [this, weights](WeightUpdate& update) {
+      engine_.change_weights(update.version, [&] {
+        update.patch.commit();
+        for (std::size_t i = 0; weights->is_copy() && i < weights->views().size(); ++i) {
+          weights->upload(i, update.patch.positions(weights->views()[i]));
+        }
+      });
     };
     return std::make_unique<Follower>(open_bucket(options_.bucket), std::move(target));
   }

@@ -80,6 +80,7 @@ void server_info(const Parts& parts, const net::Request& request, const net::Res
                         {"newest", status.newest},
                         {"failures", status.failures},
                         {"error", status.error}};
+    if (status.weights_hash) info["follower"]["weights_hash"] = status.weights_hash->hex();
   }
   send(responder, info);
 }
@@ -100,6 +101,7 @@ void metrics(const Parts& parts, const net::Request& /*request*/, const net::Res
   add("vllm:num_preemptions_total", stats.preemptions);
   add("vllm:prompt_tokens_total", stats.prompt_tokens);
   add("vllm:generation_tokens_total", stats.generated_tokens);
+  add("noria:weight_pause_seconds_total", stats.weight_pause_seconds);
   responder.send({200, {{"content-type", "text/plain; version=0.0.4; charset=utf-8"}}, std::move(text)});
 }
 

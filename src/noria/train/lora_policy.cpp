@@ -40,7 +40,7 @@ class LoraPolicy final : public Policy {
     for (const auto& [name, content] : files()) write_file(folder / name, content);
   }
 
-  void connect(std::shared_ptr<Bucket> bucket, const PublisherOptions& options) override {
+  void connect(std::shared_ptr<Bucket> bucket, WeightPublisherOptions options) override {
     publisher_.emplace(std::move(bucket), options);
   }
 

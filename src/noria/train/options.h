@@ -35,6 +35,7 @@ struct TrainerOptions {
   model::ModelOptions model;
   // The Hub id or folder, as saved adapters and manifests name it.
   std::string model_name;
+  // Absent: train every weight.
   std::optional<model::LoraOptions> lora;
   LossOptions loss;
   OptimizerOptions optimizer;

@@ -7,7 +7,7 @@
 #include "noria/metrics/record.h"
 #include "noria/model/adapter.h"
 #include "noria/store/bucket.h"
-#include "noria/sync/publisher_options.h"
+#include "noria/sync/weight_publisher.h"
 #include "noria/train/optimizer.h"
 
 namespace noria::train {
@@ -26,7 +26,7 @@ class Policy {
   virtual void save(const std::filesystem::path& folder) const = 0;
 
   // Claims the bucket. It comes before the first update, and before publish() and flush().
-  virtual void connect(std::shared_ptr<Bucket> bucket, const PublisherOptions& options) = 0;
+  virtual void connect(std::shared_ptr<Bucket> bucket, WeightPublisherOptions options) = 0;
   // Hands the current weights to a background upload, and returns what is known of its size.
   virtual metrics::Record publish(Version version) = 0;
   // Waits until the last version is in the bucket.
@@ -34,5 +34,6 @@ class Policy {
 };
 
 std::unique_ptr<Policy> lora_policy(const model::Model& model, model::Adapter adapter, std::string model_name);
+std::unique_ptr<Policy> full_policy(model::Model& model, std::filesystem::path base_folder);
 
 }  // namespace noria::train

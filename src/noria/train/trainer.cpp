@@ -12,11 +12,13 @@
 namespace noria::train {
 namespace {
 
-std::unique_ptr<Policy> make_policy(model::Model& model, const TrainerOptions& options,
+std::unique_ptr<Policy> make_policy(model::Model& model, const std::filesystem::path& folder,
+                                    const TrainerOptions& options,
                                     const std::optional<std::filesystem::path>& adapter) {
   if (adapter)
     return lora_policy(model, model::from_peft(model::read_peft_folder(*adapter), model), options.model_name);
-  return lora_policy(model, model::new_adapter(model, options.lora.value(), options.seed), options.model_name);
+  if (!options.lora) return full_policy(model, folder);
+  return lora_policy(model, model::new_adapter(model, *options.lora, options.seed), options.model_name);
 }
 
 void check_vocabulary(const Tokens& tokens, std::int64_t vocab_size) {
@@ -32,7 +34,7 @@ Trainer::Trainer(const std::filesystem::path& folder, TrainerOptions options,
                  const std::optional<std::filesystem::path>& adapter)
     : options_(std::move(options)),
       model_(folder, options_.model),
-      policy_(make_policy(model_, options_, adapter)),
+      policy_(make_policy(model_, folder, options_, adapter)),
       optimizer_(policy_->trained(), options_.optimizer) {}
 
 metrics::Record Trainer::compute_gradients(std::span<const rollout::Group> groups,

@@ -15,7 +15,7 @@ namespace noria::train {
 // Turns scored groups into updates. For one thread at a time.
 class Trainer {
  public:
-  // Starts from a new adapter, or from the PEFT folder `adapter`.
+  // Trains what the options say, or goes on with the PEFT folder `adapter`.
   Trainer(const std::filesystem::path& folder, TrainerOptions options,
           const std::optional<std::filesystem::path>& adapter = std::nullopt);
 
