@@ -1,6 +1,7 @@
 """Writes the type stub of a module that has just been built into ./noria, whatever noria is already installed."""
 
 import importlib.util
+import re
 import sys
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -25,4 +26,5 @@ if name == "noria._engine":
     module = load(name)
 generator = StubGen(module)
 generator.put(module)
-Path(output).write_text(generator.get(), encoding="utf-8")
+# Strict type checkers refuse the bare generic that nanobind writes.
+Path(output).write_text(re.sub(r"os\.PathLike(?!\[)", "os.PathLike[str]", generator.get()), encoding="utf-8")

@@ -23,7 +23,7 @@ def train(
 
     Raises:
         BadInput: A setting, file or row is wrong. Nothing has been written.
-        Error: The run failed. Its last step is saved as a checkpoint.
+        Error: The run failed. Its last step, if any, is saved as a checkpoint.
     """
     from noria.config_file import load_config, make_config
     from noria.inputs import open_inputs

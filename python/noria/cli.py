@@ -27,6 +27,8 @@ def _noria() -> None:
 
 
 def main() -> None:
+    # A terminal that cannot show a completion must not end a run.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app(prog_name="noria")
     except (Error, OSError) as error:

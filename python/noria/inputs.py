@@ -47,9 +47,9 @@ def open_inputs(
     for reward, rows in itertools.product(rewards, filter(None, [training, held_out])):
         reward.check_signature(rows.columns)
 
-    files = model_folder(config.model)
     from noria import engine
 
+    files = model_folder(config.model, engine.read_model_config)
     text = Text(files, config, engine.read_model_config(files).max_positions)
     ahead = min(len(training), config.max_steps * config.groups_per_step, _PROMPTS_CHECKED_AHEAD)
     for example in itertools.islice(training.shuffled_forever(config.seed), ahead):

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing
+from datetime import timedelta
 from pathlib import Path
 from typing import TypeVar
 
@@ -34,7 +35,9 @@ def run(inputs: Inputs) -> Path:
             with ExitStack() as resources:
                 _Run(inputs, trainer, display, resources).train()
         except BaseException:
-            if trainer.steps and not folder.weights.exists():
+            if not trainer.steps:
+                folder.discard()
+            elif not folder.weights.exists():
                 trainer.save_checkpoint(folder.checkpoint(trainer.steps))
                 display.say(f"saved {folder.checkpoint(trainer.steps)}")
             raise
@@ -90,7 +93,8 @@ class _Run:
     def _serve_trainer(self) -> None:
         self._take_steps()
         self._feed()
-        group = None if self._scorer.full else self._rollout.take_unscored(0.0 if self._scorer.busy else _TICK_S)
+        patience = timedelta(seconds=0 if self._scorer.busy else _TICK_S)
+        group = None if self._scorer.full else self._rollout.take_unscored(patience)
         if group:
             answers = self._answers(self._open_examples[group.prompt_id], group.completions)
             self._scorer.submit(answers, functools.partial(self._deliver, group.id))

@@ -1,6 +1,7 @@
 """What a run keeps in `output_dir`. docs/runs.md describes the files."""
 
 import json
+import shutil
 from collections.abc import Iterable, Mapping
 from importlib.metadata import version
 from pathlib import Path
@@ -22,12 +23,20 @@ class RunFolder:
         taken = [self.path / "run.json", self.metrics, self.weights, *self.path.glob("checkpoint-*")]
         if any(path.exists() for path in taken):
             raise BadInput(f"{self.path} already holds a run; choose another output_dir, or move that run away")
+        self._bucket_is_new = not Path(config.bucket_url).exists()
 
     def create(self) -> None:
         record = {"format_version": FORMAT_VERSION, "noria": version("noria"), "config": resolved(self._config)}
         self.path.mkdir(parents=True, exist_ok=True)
         with (self.path / "run.json").open("x", encoding="utf-8") as file:
             file.write(json.dumps(record, indent=2) + "\n")
+
+    def discard(self) -> None:
+        """For a run that ended before its first step, so that it can be started again. The logs stay."""
+        for name in ("run.json", "metrics.jsonl", "eval.jsonl"):
+            (self.path / name).unlink(missing_ok=True)
+        if self._bucket_is_new:
+            shutil.rmtree(self._config.bucket_url, ignore_errors=True)
 
     def checkpoint(self, step: int) -> Path:
         return self.path / f"checkpoint-{step}"

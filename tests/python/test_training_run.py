@@ -102,7 +102,7 @@ def test_unscored_and_equal_rewards_and_sparse_syncs(tiny, tmp_path):
     assert [record["grad_norm"] > 0 for record in steps] == [True, False, False, True, False]
 
 
-def test_a_slow_reward_does_not_hold_the_trainer_and_a_failing_one_leaves_a_checkpoint(tiny, tmp_path):
+def test_a_reward_that_fails_later_leaves_a_checkpoint(tiny, tmp_path):
     calls = []
 
     def reward(**keywords):
@@ -116,6 +116,14 @@ def test_a_slow_reward_does_not_hold_the_trainer_and_a_failing_one_leaves_a_chec
         noria.train(settings(tiny, tmp_path, max_steps=50), dataset=ROWS, reward_funcs=reward)
     assert psutil.Process().children() == []
     load(tiny, tmp_path / f"checkpoint-{read_metrics(tmp_path)[-1]['step']}")
+
+
+def test_a_run_that_fails_before_its_first_step_can_be_started_again(tiny, tmp_path):
+    config = settings(tiny, tmp_path, max_steps=1)
+    with pytest.raises(noria.Error, match="8 completions it returned 1 values"):
+        noria.train(config, dataset=ROWS, reward_funcs=lambda **_: [1])
+    noria.train(config, dataset=ROWS, reward_funcs=lower_half)
+    assert len(read_metrics(tmp_path)) == 1
 
 
 @pytest.fixture

@@ -41,10 +41,10 @@ def serve(
     options.max_num_seqs, options.max_num_batched_tokens = max_num_seqs, max_num_batched_tokens
     options.max_loras, options.max_lora_rank = max_loras, max_lora_rank
     _check_address(host, port)
-    folder = model_folder(model)
 
     from noria import engine
 
+    folder = model_folder(model, engine.read_model_config)
     engine.use_threads(threads)
     replica = engine.Replica(folder, options, _text_codec(folder))
     try:

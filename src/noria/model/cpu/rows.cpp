@@ -98,7 +98,7 @@ SoftmaxStats softmax(int64_t n, float scale, float* x) {
   for (; at < n; ++at) top = std::max(top, x[at]);
 
   // Summed in short runs: a float that has reached 1 would swallow a vocabulary's many tiny terms.
-  constexpr int64_t kRun = 512;
+  constexpr int64_t kRun = 64 * kLanes;
   double total = 0;
   double moment = 0;
   for (int64_t begin = 0; begin < n; begin += kRun) {
