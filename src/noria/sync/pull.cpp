@@ -3,6 +3,7 @@
 #include "noria/base/error.h"
 #include "noria/base/files.h"
 #include "noria/sync/objects.h"
+#include "noria/weights/replay.h"
 #include "noria/weights/rewrite.h"
 
 namespace noria {

@@ -1,6 +1,6 @@
 noria_library(weights
   SOURCES change_log.cpp checkpoint.cpp chunk_decoder.cpp chunk_encoder.cpp delta.cpp delta_files.cpp dtype.cpp hash.cpp
-          patch.cpp rewrite.cpp safetensors_reader.cpp safetensors_writer.cpp scan_reference.cpp scan_simd.cpp
+          patch.cpp replay.cpp rewrite.cpp safetensors_reader.cpp safetensors_writer.cpp scan_reference.cpp scan_simd.cpp
           tensor.cpp trl_delta.cpp weights.cpp
   LINKS noria_base PkgConfig::hwy
   PRIVATE_LINKS nlohmann_json::nlohmann_json simdjson::simdjson PkgConfig::xxhash)

@@ -3,11 +3,26 @@
 namespace noria {
 namespace {
 
+// Where on the block's line each word of a group starts, and where the last one ends.
+std::array<std::int32_t, kGroupWords + 1> group_bounds(const BlockHazards& block, const HazardTable& table,
+                                                       std::size_t group) {
+  std::array<std::int32_t, kGroupWords + 1> bounds;
+  std::int32_t sum = bounds[0] = block.sums[group];
+#pragma GCC unroll 8
+  for (std::size_t i = 0; i < kGroupWords; ++i) {
+    bounds[i + 1] = sum += table.hazards[block.classes[group * kGroupWords + i]];
+  }
+  return bounds;
+}
+
 template <class Word>
 Word get_stepped(RangeDecoder& coder, StepModel& model, unsigned exponent, Word from) {
-  unsigned octave = 0;
-  while (octave + 1 < 8 * sizeof(Word) && coder.get_flag(model.is_larger(exponent, octave))) ++octave;
-  const unsigned size = octave == 0 ? 1 : (1U << octave) + coder.get_bits(octave);
+  unsigned size = 1;
+  if (coder.get_flag(model.is_larger(exponent, 0))) [[unlikely]] {
+    unsigned octave = 1;
+    while (octave + 1 < 8 * sizeof(Word) && coder.get_flag(model.is_larger(exponent, octave))) ++octave;
+    size = (1U << octave) + coder.get_bits(octave);
+  }
   return from + size - (2 * size & -static_cast<unsigned>(coder.get_bit()));
 }
 
@@ -25,24 +40,29 @@ ChunkDecoder::ChunkDecoder(const Chunk& chunk, std::uint32_t changed_words, Byte
   }
 }
 
-void ChunkDecoder::decode(MutableBytes block, BlockHazards& hazards, const std::byte* upcoming) {
+std::optional<std::span<const std::uint16_t>> ChunkDecoder::decode(MutableBytes block, Scratch& scratch,
+                                                                   const std::byte* upcoming) {
   if (!stored_.empty()) {
     std::memcpy(block.data(), stored_.data(), block.size());
     stored_ = stored_.subspan(block.size());
-  } else if (remaining_ > 0) {
-    kernels_->sum_hazards(block, table_, hazards, upcoming);
-    with_word_type(table_.format, [&]<class Word>(Word) { decode_words<Word>(block, hazards); });
+    return std::nullopt;
   }
+  if (remaining_ == 0) return std::span(scratch.changed).first(0);
+  kernels_->sum_hazards(block, table_, scratch.hazards, upcoming);
+  return std::span(scratch.changed).first(with_word_type(table_.format, [&]<class Word>(Word) {
+    return decode_words<Word>(block, scratch);
+  }));
 }
 
 template <class Word>
-void ChunkDecoder::decode_words(MutableBytes block, const BlockHazards& hazards) {
+std::size_t ChunkDecoder::decode_words(MutableBytes block, Scratch& scratch) {
+  const BlockHazards& hazards = scratch.hazards;
   // Locals stay in registers, where members would be read again after each store to the block.
   RangeDecoder coder = coder_;
   std::int64_t origin = origin_;
-  std::uint32_t remaining = remaining_;
+  std::size_t count = 0;
   std::size_t group = 0;
-  while (remaining > 0 && origin < hazards.total) {
+  while (count < remaining_ && origin < hazards.total) {
     const std::uint32_t symbol = coder.peek(kGapBits);
     if (symbol < survival(kReach)) {
       coder.take(0, survival(kReach), kGapBits);
@@ -64,11 +84,12 @@ void ChunkDecoder::decode_words(MutableBytes block, const BlockHazards& hazards)
     const std::size_t index = group * kGroupWords + lane;
     const Word from = load_word<Word>(block, index);
     store_word(block, index, get_stepped(coder, steps_, table_.format.exponent(from), from));
-    --remaining;
+    scratch.changed[count++] = index;
   }
   coder_ = coder;
   origin_ = origin - hazards.total;
-  remaining_ = remaining;
+  remaining_ -= count;
+  return count;
 }
 
 }  // namespace noria

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "noria/weights/chunk_model.h"
 #include "noria/weights/weights.h"
@@ -13,13 +14,19 @@ class ChunkDecoder {
  public:
   ChunkDecoder(const Chunk& chunk, std::uint32_t changed_words, Bytes payload);
 
-  // Rewrites the next block, which has kBlockBytes unless it is the last. `hazards` is only scratch space, and
-  // `upcoming` is memory that the caller will read next.
-  void decode(MutableBytes block, BlockHazards& hazards, const std::byte* upcoming);
+  // Decoders that take turns can share it.
+  struct Scratch {
+    BlockHazards hazards;
+    BlockOffsets changed;
+  };
+
+  // Rewrites the next block, which has kBlockBytes unless it is the last, and lists the words that it has changed,
+  // unless the chunk is stored whole. `upcoming` is memory that the caller will read next.
+  std::optional<std::span<const std::uint16_t>> decode(MutableBytes block, Scratch& scratch, const std::byte* upcoming);
 
  private:
   template <class Word>
-  void decode_words(MutableBytes block, const BlockHazards& hazards);
+  std::size_t decode_words(MutableBytes block, Scratch& scratch);
 
   const ScanKernels* kernels_ = &scan_kernels();
   Bytes stored_;  // The rest of a chunk that is stored as it is.

@@ -31,8 +31,8 @@ class ChunkEncoder {
 
   EncodedChunk run() {
     survey();
-    result_.changed_words = changes_.size();
-    if (changes_.empty()) return std::move(result_);
+    result_.changed_words = offsets_.size();
+    if (offsets_.empty()) return std::move(result_);
     // Coding is slow for each change, and not worth it unless the steps alone leave half of the bits saved.
     const bool promising = step_bits_ <= now_.size() * 8 / 2;
     if (promising) code();
@@ -41,10 +41,6 @@ class ChunkEncoder {
   }
 
  private:
-  struct Change {
-    std::uint16_t offset;  // In its block.
-    Word value;
-  };
   // The exponents of unchanged words are counted in one stretch of this many bytes in each block.
   static constexpr std::size_t kSampleBytes = 256;
 
@@ -73,16 +69,17 @@ class ChunkEncoder {
     const WordFormat format = table_.format;
     result_.changed_elements += count_elements(changed, format);
     block_counts_.push_back(changed.size());
-    changes_.resize(changes_.size() + changed.size());
-    Change* change = changes_.data() + changes_.size() - changed.size();
-    std::size_t bits = 0;
-    for (const std::uint16_t i : changed) {
-      const Word from = load_word<Word>(before, i);
-      *change = {i, load_word<Word>(after, i)};
-      ++changed_[format.exponent(from)];
-      bits += Step<Word>(from, change++->value).octave() + 3;
+    offsets_.insert(offsets_.end(), changed.begin(), changed.end());
+    values_.resize(offsets_.size());
+    Word* value = values_.data() + values_.size() - changed.size();
+    for (const std::size_t i : changed) {
+      *value++ = load_word<Word>(after, i);
+      ++changed_[format.exponent(load_word<Word>(before, i))];
     }
-    step_bits_ += bits;
+    // Only dense blocks can make a chunk not worth coding.
+    if (changed.size() < before.size() / 8) return;
+    for (const std::size_t i : changed)
+      step_bits_ += Step<Word>(load_word<Word>(before, i), load_word<Word>(after, i)).octave() + 3;
   }
 
   void sample_unchanged(Bytes before, Bytes after) {
@@ -100,7 +97,7 @@ class ChunkEncoder {
   // The window's last class but one is the exponent above which only a few changes lie.
   unsigned choose_first_exponent() const {
     unsigned top = changed_.size() - 1;
-    for (std::size_t above = 0; above + changed_[top] <= changes_.size() / 50; --top) above += changed_[top];
+    for (std::size_t above = 0; above + changed_[top] <= offsets_.size() / 50; --top) above += changed_[top];
     return top - std::min<unsigned>(top, kClasses - 2);
   }
 
@@ -132,32 +129,38 @@ class ChunkEncoder {
   }
 
   static void put_step(RangeEncoder& coder, StepModel& model, unsigned exponent, Step<Word> step) {
-    unsigned octave = 0;
-    for (; step.size >> octave > 1; ++octave) coder.put_flag(true, model.is_larger(exponent, octave));
-    if (octave + 1 < 8 * sizeof(Word)) coder.put_flag(false, model.is_larger(exponent, octave));
-    if (octave > 0) coder.put_bits(step.size - (1U << octave), octave);
+    if (step.size == 1) [[likely]] {
+      coder.put_flag(false, model.is_larger(exponent, 0));
+    } else {
+      const unsigned octave = step.octave();
+      for (unsigned smaller = 0; smaller < octave; ++smaller) coder.put_flag(true, model.is_larger(exponent, smaller));
+      if (octave + 1 < 8 * sizeof(Word)) coder.put_flag(false, model.is_larger(exponent, octave));
+      coder.put_bits(step.size - (1U << octave), octave);
+    }
     coder.put_bits(step.down, 1);
   }
 
-  [[gnu::flatten]] void code() {
+  [[gnu::flatten, gnu::noinline]] void code() {
     RangeEncoder coder(result_.payload);
     put_table(coder);
     StepModel steps(table_.first_exponent);
     BlockHazards block;
     std::int64_t origin = 0;  // The end of the last changed word, on the current block's line.
-    std::span<const Change> changes = changes_;
-    for (std::size_t index = 0; !changes.empty(); ++index) {
+    std::array<std::int32_t, kBlockBytes / sizeof(Word)> starts;
+    const WordFormat format = table_.format;
+    for (std::size_t index = 0, done = 0; done < offsets_.size(); done += block_counts_[index++]) {
       const Bytes before = old_at(index * kBlockBytes);
+      const auto offsets = std::span(offsets_).subspan(done, block_counts_[index]);
+      const Word* const values = &values_[done];
       kernels_.sum_hazards(before, table_, block, before.data() + before.size());
-      for (const auto [i, value] : changes.first(block_counts_[index])) {
-        const std::int32_t start = group_bounds(block, table_, i / kGroupWords)[i % kGroupWords];
-        const std::uint32_t hazard = table_.hazards[block.classes[i]];
-        put_gap(coder, start - origin, hazard);
-        origin = start + hazard;
-        const Word from = load_word<Word>(before, i);
-        put_step(coder, steps, table_.format.exponent(from), {from, value});
+      kernels_.find_starts(block, table_, offsets, starts.data());
+      for (std::size_t i = 0; i < offsets.size(); ++i) {
+        const std::uint32_t hazard = table_.hazards[block.classes[offsets[i]]];
+        put_gap(coder, starts[i] - origin, hazard);
+        origin = starts[i] + hazard;
+        const Word from = load_word<Word>(before, offsets[i]);
+        put_step(coder, steps, format.exponent(from), {from, values[i]});
       }
-      changes = changes.subspan(block_counts_[index]);
       origin -= block.total;
     }
     coder.finish();
@@ -167,7 +170,9 @@ class ChunkEncoder {
   const Bytes now_;
   const ScanKernels& kernels_ = scan_kernels();
   alignas(64) std::array<std::byte, kBlockBytes> scratch_;
-  std::vector<Change> changes_;
+  // Of each change: its place in its block, and its new value.
+  std::vector<std::uint16_t> offsets_;
+  std::vector<Word> values_;
   std::vector<std::uint16_t> block_counts_;
   std::array<std::uint32_t, 256> changed_{};
   std::array<std::uint32_t, 256> unchanged_{};

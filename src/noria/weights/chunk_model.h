@@ -38,33 +38,23 @@ constexpr std::uint32_t distance_at(std::uint32_t point) {
 inline constexpr unsigned kHazardCodeBits = 5;
 constexpr std::uint16_t hazard_of_code(unsigned code) { return ((2 + code % 2) << (code / 2)) / 2; }
 
-// Where on the block's line each word of a group starts, and where the last one ends.
-inline std::array<std::int32_t, kGroupWords + 1> group_bounds(const BlockHazards& block, const HazardTable& table,
-                                                              std::size_t group) {
-  std::array<std::int32_t, kGroupWords + 1> bounds;
-  std::int32_t sum = bounds[0] = block.sums[group];
-#pragma GCC unroll 8
-  for (std::size_t i = 0; i < kGroupWords; ++i) {
-    bounds[i + 1] = sum += table.hazards[block.classes[group * kGroupWords + i]];
-  }
-  return bounds;
-}
-
 // Whether a step is 2^(octave + 1) ULPs or more, given that it is 2^octave or more. That depends on the step's absolute
 // size, so on the sum of exponent and octave. Rounding makes octave 0 a case of its own.
 class StepModel {
  public:
-  explicit StepModel(unsigned first_exponent) : origin_(static_cast<int>(first_exponent) - kBelowWindow) {}
-
-  FlagModel& is_larger(unsigned exponent, unsigned octave) {
-    return flags_[octave > 0][std::clamp(static_cast<int>(exponent + octave) - origin_, 0, kContexts - 1)];
+  explicit StepModel(unsigned first_exponent) {
+    for (int size = 0; size < std::ssize(contexts_); ++size) {
+      contexts_[size] = std::clamp(size - static_cast<int>(first_exponent) + kBelowWindow, 0, kContexts - 1);
+    }
   }
+
+  FlagModel& is_larger(unsigned exponent, unsigned octave) { return flags_[octave > 0][contexts_[exponent + octave]]; }
 
  private:
   static constexpr int kBelowWindow = 2;
   static constexpr int kContexts = 18;
 
-  int origin_;
+  std::array<std::uint8_t, 256 + 16> contexts_;
   std::array<std::array<FlagModel, kContexts>, 2> flags_;
 };
 

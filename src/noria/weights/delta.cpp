@@ -4,7 +4,6 @@
 
 #include "noria/base/error.h"
 #include "noria/base/mapping.h"
-#include "noria/weights/chunk_decoder.h"
 #include "noria/weights/chunk_encoder.h"
 #include "noria/weights/in_order.h"
 
@@ -104,10 +103,10 @@ Delta::Delta(Safetensors file) : file_(std::move(file)) {
     }
     const Bytes index = read_part(file_, "index");
     const Bytes payload = read_part(file_, "payload");
-    if (read_hash(metadata, kChecksumKey) != checksum(metadata, index, payload)) throw Corrupt("its checksum is wrong");
     header_ = {read_hash(metadata, "layout_hash"), read_hash(metadata, "base_hash"), read_hash(metadata, "result_hash"),
                read_count(metadata, "tensors"),    read_count(metadata, "elements"), read_count(metadata, "changed")};
     chunks_ = read_index(index, payload);
+    if (read_hash(metadata, kChecksumKey) != checksum(metadata, index, payload)) throw Corrupt("its checksum is wrong");
   } catch (const Corrupt& error) {
     throw Corrupt("the delta {} is damaged: {}", origin(), error.what());
   }
@@ -156,30 +155,6 @@ void Delta::check_fits(const Weights& weights) const {
         "{} is for a model with other tensor names, dtypes or shapes: {} tensors of {} elements there, {} of {} here",
         origin(), header_.tensors, header_.elements, weights.tensors().size(), weights.elements());
   }
-}
-
-Hash replay_chunk(const Weights& start, std::size_t chunk, std::span<const Delta> deltas, const ByteSink& sink) {
-  const Chunk& old = start.chunks()[chunk];
-  std::vector<ChunkDecoder> decoders;
-  for (const Delta& delta : deltas) {
-    const ChunkCode& code = delta.chunks()[chunk];
-    if (code.changed_words > 0) decoders.emplace_back(old, code.changed_words, code.payload);
-  }
-  Hasher hasher;
-  BlockHazards hazards;
-  alignas(64) std::array<std::byte, kBlockBytes> scratch;
-  for (std::size_t offset = 0; offset < old.data.size(); offset += kBlockBytes) {
-    Bytes block = slice(old.data, offset, kBlockBytes);
-    if (!decoders.empty()) {
-      const MutableBytes copy(scratch.data(), block.size());
-      std::memcpy(copy.data(), block.data(), block.size());
-      for (ChunkDecoder& decoder : decoders) decoder.decode(copy, hazards, block.data() + block.size());
-      block = copy;
-    }
-    hasher.update(block);
-    sink(block);
-  }
-  return hasher.finish();
 }
 
 }  // namespace noria

@@ -58,8 +58,4 @@ class Delta {
   std::vector<ChunkCode> chunks_;
 };
 
-// Applies deltas that fit `start`, one after another, to one of its chunks. The sink gets the result in blocks of
-// kBlockBytes, which the caller must not trust before it has checked the returned hash of the chunk.
-Hash replay_chunk(const Weights& start, std::size_t chunk, std::span<const Delta> deltas, const ByteSink& sink);
-
 }  // namespace noria

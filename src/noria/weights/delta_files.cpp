@@ -6,7 +6,7 @@
 #include "noria/base/error.h"
 #include "noria/base/files.h"
 #include "noria/weights/checkpoint.h"
-#include "noria/weights/delta.h"
+#include "noria/weights/replay.h"
 #include "noria/weights/rewrite.h"
 #include "noria/weights/trl_delta.h"
 

@@ -7,8 +7,7 @@
 #include "noria/base/error.h"
 #include "noria/base/mapping.h"
 #include "noria/base/parallel.h"
-#include "noria/weights/delta.h"
-#include "noria/weights/scan.h"
+#include "noria/weights/replay.h"
 
 namespace noria {
 namespace {
@@ -22,9 +21,11 @@ class PieceWriter {
  public:
   explicit PieceWriter(const Chunk& live) : live_(live.data), format_(WordFormat::of(live.dtype)) {}
 
-  void add(Bytes block) {
+  // `known` lists the words that differ from the live ones, if the caller has them.
+  void add(Bytes block, std::optional<std::span<const std::uint16_t>> known) {
     const Bytes current = live_.subspan(done_, block.size());
-    const auto changed = std::span(offsets_).first(kernels_.find_changes(current, block, sizeof(Word), offsets_));
+    const auto changed =
+        known ? *known : std::span(offsets_).first(kernels_.find_changes(current, block, sizeof(Word), offsets_));
     changed_ += count_elements(changed, format_);
     if (whole_.empty() && !changed.empty()) add_entries(block, changed);
     if (!whole_.empty()) std::memcpy(&whole_[done_], block.data(), block.size());
@@ -48,23 +49,15 @@ class PieceWriter {
   std::size_t changed_ = 0;
 };
 
-// Nearly every store misses the cache, so lines are requested well ahead, and many are on their way at once.
+// Nearly every store misses the cache, and memory sets the pace. Prefetching and huge pages were measured to add
+// nothing.
 template <class Word>
 void scatter(Bytes entries, MutableBytes target) {
-  constexpr std::size_t kLead = 48;
-  const std::size_t count = entries.size() / sizeof(Entry);
-  std::size_t ahead = 0;
   std::size_t word = 0;
-  for (std::size_t i = 0; i < count + kLead; ++i) {
-    if (i < count) {
-      ahead += load_word<Entry>(entries, i) >> 16;
-      __builtin_prefetch(&target[ahead * sizeof(Word)], 1, 2);
-    }
-    if (i >= kLead) {
-      const auto entry = load_word<Entry>(entries, i - kLead);
-      word += entry >> 16;
-      store_word(target, word, static_cast<Word>(entry));
-    }
+  for (std::size_t i = 0; i < entries.size() / sizeof(Entry); ++i) {
+    const auto entry = load_word<Entry>(entries, i);
+    word += entry >> 16;
+    store_word(target, word, static_cast<Word>(entry));
   }
 }
 
@@ -151,7 +144,11 @@ Patch Patch::stage(const LiveWeights& live, const Weights& start, std::span<cons
   parallel_for(hashes.size(), [&](std::size_t i) {
     with_word_type(WordFormat::of(live.chunks()[i].dtype), [&]<class Word>(Word) {
       PieceWriter<Word> writer(live.chunks()[i]);
-      hashes[i] = replay_chunk(start, i, deltas, [&](Bytes block) { writer.add(block); });
+      ChunkReplay replay(start, i, deltas);
+      for (Bytes block = replay.next(); !block.empty(); block = replay.next()) {
+        writer.add(block, &start == &live ? replay.changed_words() : std::nullopt);
+      }
+      hashes[i] = replay.hash();
       builder.add(i, writer.content(), writer.changed());
     });
   });
@@ -176,9 +173,10 @@ void Patch::commit() noexcept {
 
 std::optional<std::vector<std::int64_t>> Patch::positions(const TensorSpec& tensor) const {
   const WordFormat format = WordFormat::of(tensor.dtype);
-  const auto name_of = [](const Piece& piece) -> const std::string& { return piece.tensor->name; };
   std::vector<std::int64_t> positions;
-  for (const Piece& piece : std::ranges::equal_range(pieces_, tensor.name, {}, name_of)) {
+  const auto is_earlier = [&](const Piece& piece) { return piece.tensor->name < tensor.name; };
+  for (const Piece& piece : std::span(std::ranges::partition_point(pieces_, is_earlier), pieces_.end())) {
+    if (piece.tensor->name != tensor.name) break;
     if (piece.is_whole()) return std::nullopt;
     std::size_t word = piece.offset / format.bytes;
     for (std::size_t i = 0; i < piece.content.size() / sizeof(Entry); ++i) {

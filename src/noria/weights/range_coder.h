@@ -19,14 +19,15 @@ class FlagModel {
  public:
   std::uint32_t chance() const { return chance_; }
   void learn(bool flag) {
-    const unsigned shift = std::bit_width(seen_);
-    seen_ += seen_ < 64;
-    chance_ = flag ? chance_ - (chance_ >> shift) : chance_ + ((65536 - chance_) >> shift);
+    chance_ = flag ? chance_ - (chance_ >> rate_) : chance_ + ((65536 - chance_) >> rate_);
+    if (seen_ < 64) [[unlikely]]
+      rate_ = std::bit_width(++seen_);
   }
 
  private:
   std::uint32_t chance_ = 32768;
-  std::uint32_t seen_ = 1;
+  std::uint16_t seen_ = 1;
+  std::uint16_t rate_ = 1;
 };
 
 class RangeEncoder {

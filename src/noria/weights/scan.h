@@ -28,7 +28,7 @@ struct HazardTable {
 };
 
 struct BlockHazards {
-  alignas(64) std::array<std::uint8_t, kBlockBytes> classes{};
+  alignas(64) std::array<std::uint8_t, kBlockBytes + kScanSlack> classes{};
   // sums[g] is the total hazard of the words before group g. After the block's total come kScanSlack times INT32_MAX.
   alignas(64) std::array<std::int32_t, kBlockBytes / kGroupWords + 1 + kScanSlack> sums{};
   std::int32_t total = 0;
@@ -39,6 +39,9 @@ struct ScanKernels {
   std::size_t (*find_changes)(Bytes before, Bytes after, std::size_t word_bytes, BlockOffsets& offsets);
   // Meanwhile it may prefetch as many bytes from `upcoming`.
   void (*sum_hazards)(Bytes block, const HazardTable& table, BlockHazards& result, const std::byte* upcoming);
+  // For each of these words, the total hazard of those before it.
+  void (*find_starts)(const BlockHazards& block, const HazardTable& table, std::span<const std::uint16_t> words,
+                      std::int32_t* starts);
   // The last group whose sum is at most `point`. It is `from` or a later one.
   std::size_t (*find_group)(const BlockHazards& block, std::size_t from, std::int32_t point);
 };

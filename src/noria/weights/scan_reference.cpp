@@ -17,6 +17,15 @@ void sum_hazards(Bytes block, const HazardTable& table, BlockHazards& result, co
   sum_hazards_from(0, block, table, result);
 }
 
+void find_starts(const BlockHazards& block, const HazardTable& table, std::span<const std::uint16_t> words,
+                 std::int32_t* starts) {
+  for (const std::size_t word : words) {
+    std::int32_t start = block.sums[word / kGroupWords];
+    for (std::size_t i = word - word % kGroupWords; i < word; ++i) start += table.hazards[block.classes[i]];
+    *starts++ = start;
+  }
+}
+
 std::size_t find_group(const BlockHazards& block, std::size_t from, std::int32_t point) {
   while (block.sums[from + 1] <= point) ++from;
   return from;
@@ -24,7 +33,7 @@ std::size_t find_group(const BlockHazards& block, std::size_t from, std::int32_t
 
 }  // namespace
 
-const ScanKernels kKernels = {find_changes, sum_hazards, find_group};
+const ScanKernels kKernels = {find_changes, sum_hazards, find_starts, find_group};
 
 std::size_t find_changes_from(std::size_t first, Bytes before, Bytes after, std::size_t word_bytes,
                               std::uint16_t* out) {

@@ -26,6 +26,7 @@ constexpr hn::Repartition<std::int32_t, decltype(kU8)> kI32;
 constexpr std::size_t kLanes = hn::MaxLanes(kU8);
 // A run of words has one bit for each in a 64-bit mask.
 constexpr std::size_t kRunWords = 64;
+constexpr std::uint64_t kTopBit = std::uint64_t{1} << 63;
 constexpr std::size_t kCacheLine = 64;
 
 HWY_INLINE auto load(const std::byte* bytes) { return hn::LoadU(kU8, reinterpret_cast<const std::uint8_t*>(bytes)); }
@@ -50,22 +51,26 @@ HWY_INLINE auto equal_words(const std::byte* a, const std::byte* b) {
 template <std::size_t WordBytes>
 std::size_t find_changes_in(Bytes before, Bytes after, BlockOffsets& offsets) {
   const std::size_t words = before.size() / WordBytes / kRunWords * kRunWords;
+  // This loop is kept short, so that many loads are on their way at once.
+  std::array<std::uint64_t, kBlockBytes / kRunWords> equal;
+  for (std::size_t word = 0; word < words; word += kLanes) {
+    hn::StoreMaskBits(kU8, equal_words<WordBytes>(&before[word * WordBytes], &after[word * WordBytes]),
+                      reinterpret_cast<std::uint8_t*>(equal.data()) + word / 8);
+  }
   std::uint16_t* out = offsets.data();
   for (std::size_t run = 0; run < words; run += kRunWords) {
-    std::uint64_t equal = 0;
-#pragma GCC unroll 4
-    for (std::size_t lane = 0; lane < kRunWords; lane += kLanes) {
-      const std::size_t at = (run + lane) * WordBytes;
-      std::uint64_t bits = 0;
-      hn::StoreMaskBits(kU8, equal_words<WordBytes>(&before[at], &after[at]), reinterpret_cast<std::uint8_t*>(&bits));
-      equal |= bits << lane;
+    // Memory would be idle during this loop, so it fetches what usually comes next.
+    for (std::size_t line = 0; line < kRunWords * WordBytes; line += kCacheLine) {
+      __builtin_prefetch(before.data() + kBlockBytes + run * WordBytes + line, 0, 2);
+      __builtin_prefetch(after.data() + kBlockBytes + run * WordBytes + line, 0, 2);
     }
-    // A branch on each change would be mispredicted, so a few are written whether or not they exist.
-    std::uint64_t changed = ~equal;
+    // A branch on each change would be mispredicted, so a few are written whether or not they exist. The top bit keeps
+    // the compiler from testing for zero.
+    std::uint64_t changed = ~equal[run / kRunWords];
     std::uint16_t* const end = out + std::popcount(changed);
     do {
 #pragma GCC unroll 4
-      for (int i = 0; i < 4; ++i, changed &= changed - 1) *out++ = run + std::countr_zero(changed);
+      for (int i = 0; i < 4; ++i, changed &= changed - 1) *out++ = run + std::countr_zero(changed | kTopBit);
     } while (changed != 0);
     out = end;
   }
@@ -87,41 +92,59 @@ HWY_INLINE auto shifted_words(const std::byte* words, int shift) {
   }
 }
 
-// Turns values into running totals, four at a time: [a, b, c, d] -> [a, a+b, b+c, c+d] -> [a, a+b, a+b+c, a+b+c+d].
+// Replaces each value by the total of those before it, and writes the total of all after the last.
+// Four at a time: [a, b, c, d] -> [a, a+b, b+c, c+d] -> [a, a+b, a+b+c, a+b+c+d].
 HWY_INLINE void accumulate(std::int32_t* values, std::size_t count) {
   constexpr hn::Full128<std::int32_t> kFour;
   auto carry = hn::Zero(kFour);
   for (std::size_t i = 0; i < count; i += 4) {
-    auto sums = hn::LoadU(kFour, values + i);
-    sums = hn::Add(sums, hn::ShiftLeftLanes<1>(kFour, sums));
+    const auto own = hn::Load(kFour, values + i);
+    auto sums = hn::Add(own, hn::ShiftLeftLanes<1>(kFour, own));
     sums = hn::Add(sums, hn::ShiftLeftLanes<2>(kFour, sums));
-    hn::StoreU(hn::Add(sums, carry), kFour, values + i);
+    hn::Store(hn::Add(hn::Sub(sums, own), carry), kFour, values + i);
     carry = hn::Add(carry, hn::Broadcast<3>(sums));
   }
+  values[count] = hn::GetLane(carry);
 }
+
+// A byte shuffle looks up 16 bytes, so the hazards' low and high bytes have a table each.
+template <class D>
+class HazardLookup {
+ public:
+  explicit HazardLookup(const HazardTable& table) {
+    alignas(16) std::array<std::uint8_t, kClasses> low;
+    alignas(16) std::array<std::uint8_t, kClasses> high;
+    for (std::size_t i = 0; i < kClasses; ++i) {
+      low[i] = table.hazards[i] & 0xff;
+      high[i] = table.hazards[i] >> 8;
+    }
+    low_ = hn::LoadDup128(D(), low.data());
+    high_ = hn::LoadDup128(D(), high.data());
+  }
+
+  // The total for each eight classes, in a 64-bit lane. A class with its top bit set counts for nothing.
+  HWY_INLINE auto sums(hn::Vec<D> classes) const {
+    return hn::Add(hn::SumsOf8(hn::TableLookupBytesOr0(low_, classes)),
+                   hn::ShiftLeft<8>(hn::SumsOf8(hn::TableLookupBytesOr0(high_, classes))));
+  }
+
+ private:
+  hn::Vec<D> low_;
+  hn::Vec<D> high_;
+};
 
 template <std::size_t WordBytes>
 void sum_hazards_in(Bytes block, const HazardTable& table, BlockHazards& result, const std::byte* upcoming) {
-  // A byte shuffle looks up 16 bytes, so the hazards' low and high bytes have a table each.
-  alignas(16) std::array<std::uint8_t, kClasses> low_bytes;
-  alignas(16) std::array<std::uint8_t, kClasses> high_bytes;
-  for (std::size_t i = 0; i < kClasses; ++i) {
-    low_bytes[i] = table.hazards[i] & 0xff;
-    high_bytes[i] = table.hazards[i] >> 8;
-  }
-  const auto low = hn::LoadDup128(kU8, low_bytes.data());
-  const auto high = hn::LoadDup128(kU8, high_bytes.data());
+  const HazardLookup<std::remove_const_t<decltype(kU8)> > lookup(table);
   const int shift = static_cast<int>(table.format.exponent_shift);
   const auto mask = hn::Set(kU8, table.format.exponent_mask);
   const auto first = hn::Set(kU8, table.first_exponent);
   const auto last = hn::Set(kU8, kClasses - 1);
-  // One sum in each 64-bit lane.
   const auto group_sums = [&](std::size_t word) HWY_ATTR {
     const auto exponents = hn::And(shifted_words<WordBytes>(&block[word * WordBytes], shift), mask);
     const auto classes = hn::Min(hn::SaturatedSub(exponents, first), last);
     hn::Store(classes, kU8, &result.classes[word]);
-    return hn::BitCast(kI32, hn::Add(hn::SumsOf8(hn::TableLookupBytes(low, classes)),
-                                     hn::ShiftLeft<8>(hn::SumsOf8(hn::TableLookupBytes(high, classes)))));
+    return hn::BitCast(kI32, lookup.sums(classes));
   };
 
   const std::size_t words = block.size() / WordBytes / kRunWords * kRunWords;
@@ -130,14 +153,32 @@ void sum_hazards_in(Bytes block, const HazardTable& table, BlockHazards& result,
       __builtin_prefetch(upcoming + word * WordBytes + line, 0, 2);
     }
     const auto sums = hn::ConcatEven(kI32, group_sums(word + kLanes), group_sums(word));
-    hn::StoreU(sums, kI32, &result.sums[word / kGroupWords + 1]);
+    hn::Store(sums, kI32, &result.sums[word / kGroupWords]);
   }
-  accumulate(&result.sums[1], words / kGroupWords);
+  accumulate(result.sums.data(), words / kGroupWords);
   reference::sum_hazards_from(words, block, table, result);
 }
 
 void sum_hazards(Bytes block, const HazardTable& table, BlockHazards& result, const std::byte* upcoming) {
   (table.format.bytes == 2 ? sum_hazards_in<2> : sum_hazards_in<1>)(block, table, result, upcoming);
+}
+
+void find_starts(const BlockHazards& block, const HazardTable& table, std::span<const std::uint16_t> words,
+                 std::int32_t* starts) {
+  using D = hn::Full128<std::uint8_t>;
+  // Eight bytes from the right place in this blank a word's class and those after it in the group.
+  static constexpr auto kBlanks = [] {
+    std::array<std::uint8_t, 3 * kGroupWords> blanks{};
+    std::fill(blanks.begin() + kGroupWords, blanks.end(), 0x80);
+    return blanks;
+  }();
+  const HazardLookup<D> lookup(table);
+  for (const std::size_t word : words) {
+    const std::size_t lane = word % kGroupWords;
+    const auto earlier =
+        hn::Or(hn::LoadU(D(), &block.classes[word - lane]), hn::LoadU(D(), &kBlanks[kGroupWords - lane]));
+    *starts++ = block.sums[word / kGroupWords] + hn::GetLane(lookup.sums(earlier));
+  }
 }
 
 std::size_t find_group(const BlockHazards& block, std::size_t from, std::int32_t point) {
@@ -153,7 +194,7 @@ std::size_t find_group(const BlockHazards& block, std::size_t from, std::int32_t
 }
 
 const ScanKernels* kernels() {
-  static constexpr ScanKernels kKernels = {find_changes, sum_hazards, find_group};
+  static constexpr ScanKernels kKernels = {find_changes, sum_hazards, find_starts, find_group};
   return &kKernels;
 }
 
