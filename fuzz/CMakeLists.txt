@@ -1,0 +1,5 @@
+foreach(target chunk delta manifest safetensors)
+  add_executable(${target}_fuzzer ${target}.cpp)
+  target_link_libraries(${target}_fuzzer PRIVATE noria_sync)
+  target_link_options(${target}_fuzzer PRIVATE -fsanitize=fuzzer)
+endforeach()
