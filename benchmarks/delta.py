@@ -48,12 +48,14 @@ def checkpoints(source: str, steps: int, base: str | None, scratch: Path) -> Ite
     if "," in source:
         yield from (load(Path(path)) for path in source.split(","))
         return
-    versions = sorted({int(path.name.split(".")[0]) for path in Path(source, "manifests").glob("*.json")})
+    bucket, stride = re.fullmatch(r"(.*?)(?:@([1-9]\d*))?", source).groups("1")
+    kept = {int(path.name.split(".")[0]) for path in Path(bucket, "manifests").glob("*.json")}
+    versions = sorted(kept, reverse=True)[:: int(stride)][: steps + 1]
     if len(versions) < 2:
-        raise SystemExit(f"{source} is neither a bucket with two versions nor checkpoints joined by commas")
-    for version in versions[-steps - 1 :]:
+        raise SystemExit(f"{source} is neither a bucket with enough versions nor checkpoints joined by commas")
+    for version in reversed(versions):
         with tempfile.TemporaryDirectory(dir=scratch) as folder:
-            _core.pull(source, version, folder, base_resolver(base))
+            _core.pull(bucket, version, folder, base_resolver(base))
             yield load(Path(folder))
 
 
@@ -183,7 +185,7 @@ def pause_by_changes(before: Model, after: Model, rounds: int) -> dict:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--run", action="append", default=[], metavar="LABEL=SOURCE", help="a bucket, or checkpoints joined by commas")
+    add("--run", action="append", default=[], metavar="LABEL=SOURCE", help="BUCKET, BUCKET@STRIDE or OLD,NEW[,...]")
     add("--steps", type=int, default=1, help="how many of a bucket's last steps to measure")
     add("--base", help="the buckets' base model, if it has moved")
     add("--synthetic", type=float, default=1e9, metavar="ELEMENTS", help="0 leaves synthetic weights out")
