@@ -19,7 +19,7 @@ class Outcome:
 
 
 def attempt(*arguments) -> Outcome:
-    out, err = io.StringIO(), io.StringIO()
+    out, err = (io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True) for _ in range(2))
     with (
         mock.patch.object(sys, "argv", ["noria", *map(str, arguments)]),
         contextlib.redirect_stdout(out),
@@ -27,7 +27,7 @@ def attempt(*arguments) -> Outcome:
         pytest.raises(SystemExit) as stop,
     ):
         cli.main()
-    return Outcome(stop.value.code, out.getvalue(), err.getvalue())
+    return Outcome(stop.value.code, out.buffer.getvalue().decode(), err.buffer.getvalue().decode())
 
 
 def succeed(*arguments) -> str:

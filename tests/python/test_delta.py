@@ -1,6 +1,7 @@
 """`noria delta`, against the safetensors package, transformers and a second decoder."""
 
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -159,3 +160,5 @@ def test_bad_input_leaves_no_output(flags):
     assert_refused(1, "claims a header", "apply", "old", "absurd")
     assert_refused(1, "no file or folder absent", "diff", "absent", "new")
     assert "overwrite" in fail(2, "delta", "diff", "old", "new", "-o", "new")
+    os.mkfifo("pipe")
+    assert "not a plain file" in fail(2, "delta", "diff", "old", "new", "-o", "pipe")

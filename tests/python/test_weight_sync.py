@@ -115,7 +115,9 @@ def test_a_run_is_continued_only_by_its_id(bucket):
     assert_same_bits(weights, later)
 
 
-def test_bad_input_changes_no_weight(bucket):
+def test_bad_input_changes_no_weight(tmp_path, bucket):
+    with pytest.raises(noria.NotFound, match=r"no \.safetensors file"):
+        noria.Publisher(bucket, base=tmp_path).publish({"w": torch.ones(1)})
     with pytest.raises(noria.BadInput, match="s3://"):
         noria.Publisher("s3://bucket/run")
     publisher = noria.Publisher(bucket)
@@ -173,6 +175,8 @@ def test_an_adapter_stored_as_the_docs_say_is_pulled_for_peft(tiny, tmp_path, bu
     tokens = torch.arange(20)[None]
     assert torch.equal(load(tiny, tmp_path / "pulled")(tokens).logits, load(tiny, folder)(tokens).logits)
 
+    path.write_bytes(b'{"run_id": "\xff"}')
+    assert "malformed" in attempt("verify", bucket).out
     path.write_text(json.dumps(manifest | {"format_version": 2}))
     assert "format version 2" in fail(2, "pull", bucket, "-o", tmp_path / "newer")
     path.write_text(json.dumps(manifest | {"objects": [objects[0] | {"file": "../outside"}]}))

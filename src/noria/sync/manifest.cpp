@@ -105,8 +105,11 @@ auto parse_record(std::string_view text, const std::string& origin, const Read& 
                      kFormatVersion);
     }
     return read(record);
+  } catch (const json::parse_error& error) {
+    // The library's message quotes the bytes, which may not be text.
+    throw Corrupt("{} is cut or malformed at byte {}", origin, error.byte);
   } catch (const json::exception& error) {
-    throw Corrupt("{} is cut or malformed: {}", origin, error.what());
+    throw Corrupt("{} is malformed: {}", origin, error.what());
   } catch (const Corrupt& error) {
     throw Corrupt("{} is malformed: {}", origin, error.what());
   }

@@ -24,9 +24,8 @@ std::optional<std::vector<std::string>> match_base(const WeightPublisherOptions&
   for (const TensorView& tensor : base.tensors()) {
     find_tensor(weights.tensors(), tensor.name) ? shared.push_back(tensor) : omitted.push_back(tensor.name);
   }
-  if (Weights(shared).hash() == hash) return omitted;
-  spdlog::info("version 0 is uploaded whole, since its tensors are not those in {}", options.base_folder.string());
-  return std::nullopt;
+  if (Weights(shared).hash() != hash) return std::nullopt;
+  return omitted;
 }
 
 // Says when a newcomer has enough deltas to replay that an anchor is due.
@@ -80,29 +79,31 @@ struct WeightPublisher::State {
         log(live),
         model_files(options.base_folder.empty() ? Files() : read_model_files(options.base_folder)),
         schedule(options.anchor_interval, live.bytes()),
+        first_hash(live.hash()),
+        base_extras(match_base(options, live, first_hash)),
         writer(bucket, options),
         anchor_uploader("uploading an anchor to " + bucket->url(), options.timeout,
                         [this](const Upload& job) { upload_anchor(job); }),
         uploader("uploading to " + bucket->url(), options.timeout, [this](Upload job) { upload(std::move(job)); }),
         encoder("encoding the weights", options.timeout, [this](Request request) { encode(request); }) {
     for (const MutableTensorView& tensor : weights) sorted_index.push_back(live.index_of(tensor.name));
-    const Hash hash = live.hash();
     if (const std::optional<VersionId>& inherited = writer.inherited()) {
       if (!inherited->weights_hash) throw BadInput("the run in {} has adapters, not full weights", bucket->url());
       handed_over = inherited->version;
-      if (inherited->weights_hash == hash) head = inherited;
+      if (inherited->weights_hash == first_hash) head = inherited;
       // Otherwise a run that is restarted often enough would never get one.
       schedule.request();
-    } else if (auto omitted = match_base(options, live, hash)) {
-      head = {0, writer.name_for(0), hash};
+    } else if (base_extras) {
+      head = {0, writer.name_for(0), first_hash};
       Manifest manifest = manifest_of(ManifestKind::kBase, {*head, {}, {}, {}, {}});
-      manifest.omitted_tensors = std::move(*omitted);
+      manifest.omitted_tensors = *base_extras;
       writer.write(std::move(manifest), {});
     } else {
+      if (!options.base_folder.empty()) spdlog::info("version 0 is uploaded whole, since it differs from the base");
       encoder.push({0, true});
       return;
     }
-    last = {.version = handed_over, .name = head ? head->name : "", .weights_hash = hash};
+    last = {.version = handed_over, .name = head ? head->name : "", .weights_hash = first_hash};
   }
 
   static Manifest manifest_of(ManifestKind kind, const Upload& job) {
@@ -194,6 +195,9 @@ struct WeightPublisher::State {
   EncodedVersion last;
 
   std::atomic<bool> anchor_under_way = false;
+  // These come before the writer, so that a base that cannot be read leaves the bucket unclaimed.
+  const Hash first_hash;
+  const std::optional<std::vector<std::string>> base_extras;
   RunWriter writer;
   // Each feeds the one above it, and so must stop first.
   Worker<Upload> anchor_uploader;

@@ -21,6 +21,14 @@ struct Step {
   explicit Step(int difference) : down(difference < 0), size(std::abs(difference)) {}
 };
 
+// Nearest by ratio.
+unsigned nearest_hazard_code(double hazard) {
+  constexpr unsigned kLastCode = (1 << kHazardCodeBits) - 1;
+  unsigned code = 0;
+  while (code < kLastCode && hazard > std::sqrt(1.0 * hazard_of_code(code) * hazard_of_code(code + 1))) ++code;
+  return code;
+}
+
 // The first pass finds the changes and counts them by exponent, and the second codes them.
 template <class Word>
 class ChunkEncoder {
@@ -112,12 +120,8 @@ class ChunkEncoder {
     }
     const double scale = static_cast<double>(now_.size()) / sampled_bytes_;
     for (std::size_t i = 0; i < kClasses; ++i) {
-      const double hazard = kHalfLife * std::log2(1 + changed[i] / ((unchanged[i] + 0.5) * scale));
-      unsigned code = 0;
-      while (code + 1 < 1 << kHazardCodeBits &&
-             hazard * hazard > 1.0 * hazard_of_code(code) * hazard_of_code(code + 1)) {
-        ++code;
-      }
+      const double odds = changed[i] / ((unchanged[i] + 0.5) * scale);
+      const unsigned code = nearest_hazard_code(kHalfLife * std::log2(1 + odds));
       coder.put_bits(code, kHazardCodeBits);
       table_.hazards[i] = hazard_of_code(code);
     }

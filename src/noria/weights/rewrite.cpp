@@ -36,8 +36,9 @@ PendingOutput::PendingOutput(const fs::path& destination, Kind kind)
     : destination_(fs::weakly_canonical(fs::absolute(destination))) {
   if (!destination_.has_filename()) destination_ = destination_.parent_path();
   const bool is_folder = fs::is_directory(destination_);
-  if (kind == Kind::kFile && is_folder)
-    throw BadInput("{} is a folder, and the output is a file", destination.string());
+  if (kind == Kind::kFile && fs::exists(destination_) && !fs::is_regular_file(destination_)) {
+    throw BadInput("{} exists and is not a plain file", destination.string());
+  }
   if (kind == Kind::kFolder && fs::exists(destination_) && !(is_folder && fs::is_empty(destination_))) {
     throw BadInput("{} exists and is not an empty folder", destination.string());
   }

@@ -26,7 +26,7 @@ class PendingOutput {
  public:
   enum class Kind { kFile, kFolder };
 
-  // Throws BadInput if that would replace a folder's content, or put a file in a folder's place or the reverse.
+  // Throws BadInput if that would replace anything but a plain file by a file, or an empty folder by a folder.
   PendingOutput(const std::filesystem::path& destination, Kind kind);
   PendingOutput(const PendingOutput&) = delete;
   PendingOutput& operator=(const PendingOutput&) = delete;

@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 
 #include <cmath>
+#include <numeric>
 
 #include "noria/base/error.h"
 #include "noria/weights/chunk_decoder.h"
@@ -110,8 +111,26 @@ TEST(Delta, UnchangedAndUnrelatedWeightsCostLittleMoreThanTheyMust) {
   round_trip(nothing, nothing);
 }
 
-TEST(Delta, TakesUnderSevenBitsAChangeAtOnePercent) {
-  RandomWeights before({{"w", Dtype::kBF16, {1 << 23}}}, 6);
+// What no code can beat that knows each old exponent, and pays for a step's octave, its lower bits and its sign.
+double entropy_bits(Bytes before, Bytes after) {
+  std::array<std::array<double, 17>, 256> counts{};
+  for (std::size_t i = 0; i < before.size() / 2; ++i) {
+    const auto from = load_word<std::uint16_t>(before, i);
+    const unsigned step = std::abs(static_cast<std::int16_t>(load_word<std::uint16_t>(after, i) - from));
+    ++counts[from >> 7 & 255][std::bit_width(step)];
+  }
+  double bits = 0;
+  for (const auto& by_width : counts) {
+    const double total = std::reduce(by_width.begin(), by_width.end());
+    for (std::size_t width = 0; width < by_width.size(); ++width) {
+      if (by_width[width] > 0) bits += by_width[width] * (std::log2(total / by_width[width]) + width);
+    }
+  }
+  return bits;
+}
+
+TEST(Delta, ComesWithinTwoPercentOfTheEntropy) {
+  RandomWeights before({{"w", Dtype::kBF16, {kChunkBytes / 2}}}, 6);
   RandomWeights after = before;
   // An optimizer step of the same size for every weight, on fp32 masters that lie anywhere between two bf16 values.
   std::mt19937 random(6);
@@ -124,10 +143,13 @@ TEST(Delta, TakesUnderSevenBitsAChangeAtOnePercent) {
   }
   const Delta delta = round_trip(before, after);
   EXPECT_NEAR(delta.header().density(), 0.01, 0.001);
-  EXPECT_LE(8.0 * delta.bytes().size() / delta.header().changed, 7);
+  EXPECT_LE(8.0 * delta.chunks()[0].payload.size(), 1.02 * entropy_bits(bytes_of(before[0]), words));
 }
 
 TEST(Delta, ReachesPast2To31Elements) {
+#ifdef __SANITIZE_THREAD__
+  GTEST_SKIP() << "the sanitizer would keep real memory for every page that is read";
+#endif
   constexpr std::size_t kSize = (std::size_t{1} << 31) + 1000;
   const auto zero_pages = [] {
     void* pages = mmap(nullptr, kSize, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
