@@ -15,7 +15,7 @@ define build
 	cp build/dev/bindings/*.pyi python/noria/
 endef
 
-.PHONY: demo test install build lint format sanitize bench
+.PHONY: demo test install build lint format sanitize fuzz bench bench-train bench-delta
 
 demo: install
 	@# An earlier quick start is kept under a numbered name.
@@ -60,5 +60,18 @@ sanitize-%:
 	cmake --build build/$@ --parallel $(JOBS)
 	ctest --test-dir build/$@ --output-on-failure --parallel $(JOBS)
 
-bench: install
+bench: bench-train bench-delta
+
+bench-train: install
 	$(BIN)/python benchmarks/train_vs_trl.py
+
+RATES := 1e-6 3e-6 1e-5
+bench-delta: $(RATES:%=build/bench/%/model) | install
+	$(BIN)/python benchmarks/delta.py $(foreach rate,$(RATES),--run $(rate)=build/bench/$(rate)/bucket) \
+		--json build/delta.json
+
+# Real steps for the codec to encode.
+build/bench/%/model: | install
+	rm -rf $(@D)
+	$(BIN)/noria train examples/quickstart/full.toml --set output_dir=$(@D) --set learning_rate=$* \
+		--set max_steps=40 --set eval_dataset=
