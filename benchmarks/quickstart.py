@@ -5,7 +5,9 @@ it taught nothing but the form of an answer.
 """
 
 import argparse
+import copy
 import json
+import os
 import re
 import statistics
 import subprocess
@@ -13,6 +15,7 @@ import sys
 import tempfile
 import time
 import tomllib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,37 +26,46 @@ import transformers
 EXAMPLE = Path(__file__).parents[1] / "examples/quickstart"
 CONFIG = tomllib.loads((EXAMPLE / "run.toml").read_text())
 ROWS = [json.loads(line) for line in (EXAMPLE / "test.jsonl").read_text().splitlines()]
-TOKENIZER = transformers.AutoTokenizer.from_pretrained(CONFIG["model"], padding_side="left")
+TOKENIZER = transformers.AutoTokenizer.from_pretrained(CONFIG["model"])
 
 
 def base_model() -> Any:
     return transformers.AutoModelForCausalLM.from_pretrained(CONFIG["model"], dtype=torch.float32)
 
 
-def batches() -> Any:
-    for start in range(0, len(ROWS), 20):
-        rows = ROWS[start : start + 20]
-        chats = [row["prompt"] for row in rows]
-        yield rows, TOKENIZER.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
+@torch.no_grad()
+def answer(model: Any, max_new_tokens: int) -> Iterator[tuple[dict[str, Any], str, torch.Tensor]]:
+    """Each held-out row, its greedy answer and the logits of the first token. The common preamble is computed once."""
+    prompts = TOKENIZER.apply_chat_template([row["prompt"] for row in ROWS], add_generation_prompt=True)["input_ids"]
+    preamble = model(torch.tensor([os.path.commonprefix(prompts)]), logits_to_keep=1).past_key_values
+    for length in set(map(len, prompts)):
+        rows, tokens = zip(*((row, p) for row, p in zip(ROWS, prompts, strict=True) if len(p) == length), strict=True)
+        cache, inputs = copy.deepcopy(preamble), torch.tensor(tokens)
+        cache.batch_repeat_interleave(len(rows))
+        output = model.generate(
+            input_ids=inputs,
+            attention_mask=torch.ones_like(inputs),
+            cache=cache,
+            do_sample=False,
+            max_new_tokens=max_new_tokens,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        texts = TOKENIZER.batch_decode(output.sequences[:, length:], skip_special_tokens=True)
+        yield from zip(rows, texts, output.logits[0], strict=True)
 
 
 def exact_match(model: Any) -> float:
-    right = []
-    for rows, inputs in batches():
-        outputs = model.generate(**inputs, do_sample=False, max_new_tokens=CONFIG["max_completion_length"])
-        texts = TOKENIZER.batch_decode(outputs[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
-        right += [text.strip() == row["answer"] for text, row in zip(texts, rows, strict=True)]
-    return statistics.fmean(right)
+    answers = answer(model, CONFIG["max_completion_length"])
+    return statistics.fmean(text.strip() == row["answer"] for row, text, _ in answers)
 
 
-@torch.no_grad()
 def format_only(model: Any) -> float:
     right = []
-    for rows, inputs in batches():
-        for row, logits in zip(rows, model(**inputs, logits_to_keep=1).logits[:, -1], strict=True):
-            names = re.findall(r"(\w+) lives in \w+\.", row["prompt"][-1]["content"])
-            first_tokens = [TOKENIZER(name).input_ids[0] for name in names]
-            right.append(names[logits[first_tokens].argmax()] == row["answer"])
+    for row, _, logits in answer(model, 1):
+        names = re.findall(r"(\w+) lives in \w+\.", row["prompt"][-1]["content"])
+        first_tokens = [TOKENIZER(name).input_ids[0] for name in names]
+        right.append(names[logits[first_tokens].argmax()] == row["answer"])
     return statistics.fmean(right)
 
 

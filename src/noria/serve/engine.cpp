@@ -16,8 +16,8 @@ namespace {
 
 SchedulerOptions scheduler_options(const model::Config& config, const Options& options) {
   const double block_bytes = static_cast<double>(model::KvStore::slot_bytes(config) * kBlockTokens);
-  // More than every sequence at full length could use would only cost bookkeeping.
-  const auto useful = static_cast<double>(4 * options.max_num_seqs * (config.max_positions / kBlockTokens + 1));
+  // For a tiny model, blocks far beyond a full batch at full length would only cost bookkeeping.
+  const double useful = 4.0 * options.max_num_seqs * (config.max_positions + kBlockTokens) / kBlockTokens;
   const double blocks = std::min(options.kv_cache_gib * (1 << 30) / block_bytes, useful);
   if (options.max_num_seqs < 1 || options.max_num_batched_tokens < 1) {
     throw BadInput("max_num_seqs and max_num_batched_tokens must be at least 1");

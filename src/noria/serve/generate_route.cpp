@@ -25,10 +25,9 @@ void start(const Parts& parts, const std::shared_ptr<Completion>& completion,
 void completions(const Parts& parts, const net::Request& http, const net::Responder& responder) {
   CompletionRequest request = parse_completion_request(http.body, parts.limits, parts.text);
   const std::string model = request.model.value_or(parts.options.served_model_name);
-  std::optional<AdapterTable::Entry> entry;
-  if (model != parts.options.served_model_name && !(entry = parts.adapters.find(model))) {
-    return responder.send(net::unknown_model_response(model));
-  }
+  const bool is_base = model == parts.options.served_model_name;
+  const std::optional<AdapterTable::Entry> entry = is_base ? std::nullopt : parts.adapters.find(model);
+  if (!is_base && !entry) return responder.send(net::unknown_model_response(model));
   const Version version = entry ? entry->adapter.version.value_or(0) : parts.engine.base_version();
   if (version < request.min_version.value_or(0)) {
     throw NotFound("The model `{}` is at version {}, below min_version {}.", model, version, *request.min_version);
