@@ -99,7 +99,7 @@ class Patch::Builder {
     const Chunk& chunk = live_.chunks()[index];
     Piece& piece = pieces_[index] = {&live_.tensors()[chunk.tensor], chunk.offset, live_.writable(chunk.data), {}, {}};
     changed_ += changed;
-    if ((heap_left_ -= std::ssize(content)) >= 0) {
+    if (heap_left_.fetch_sub(std::ssize(content)) >= std::ssize(content)) {
       const auto copy = std::make_shared<std::vector<std::byte>>(content.begin(), content.end());
       piece.content = *copy;
       piece.owner = copy;
