@@ -60,6 +60,11 @@ sanitize-%:
 	cmake --build build/$@ --parallel $(JOBS)
 	ctest --test-dir build/$@ --output-on-failure --parallel $(JOBS)
 
+fuzz:
+	scripts/system-packages.sh build
+	scripts/system-packages.sh fuzz
+	JOBS=$(JOBS) fuzz/run.sh
+
 bench: bench-train bench-delta
 
 bench-train: install

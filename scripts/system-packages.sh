@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the missing Debian or Ubuntu packages of one set: build (the default) or lint.
+# Installs the missing Debian or Ubuntu packages of one set: build (the default), lint or fuzz.
 set -euo pipefail
 
 case "${1:-build}" in
@@ -10,7 +10,8 @@ case "${1:-build}" in
     if grep -qs bookworm /etc/os-release; then packages+=(libboost1.81-dev); else packages+=(libboost-dev); fi
     ;;
   lint) packages=(clang-format-22 clang-tidy-22) ;;
-  *) echo "usage: $0 [build|lint]" >&2; exit 2 ;;
+  fuzz) packages=(clang libclang-rt-dev) ;;
+  *) echo "usage: $0 [build|lint|fuzz]" >&2; exit 2 ;;
 esac
 
 if ! command -v apt-get >/dev/null; then
