@@ -78,9 +78,9 @@ void refuse_unimplemented(const json& body) {
                            "use_beam_search", "allowed_token_ids", "bad_words", "structured_outputs", "response_format",
                            "prompt_embeds", "prompt_logprobs", "truncate_prompt_tokens"}) {
     const json& value = body.contains(name) ? body[name] : json();
-    const bool unset = value.is_string() ? value.get_ref<const std::string&>().empty() : value.empty() || value == false || value == 0;
-    if (!unset)
-      throw BadInput("{} is not supported by this server", name);
+    const bool unset =
+        value.is_string() ? value.get_ref<const std::string&>().empty() : value.empty() || value == false || value == 0;
+    if (!unset) throw BadInput("{} is not supported by this server", name);
   }
 }
 

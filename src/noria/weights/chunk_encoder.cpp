@@ -64,9 +64,19 @@ class ChunkEncoder {
       const Bytes before = old_at(offset);
       const Bytes after = slice(now_, offset, kBlockBytes);
       const auto changed = std::span(offsets).first(kernels_.find_changes(before, after, sizeof(Word), offsets));
+      // The kernel has asked for the next old block. The next new one is fetched while memory would be idle.
+      const std::byte* upcoming = after.data() + after.size();
+      const auto prefetch_quarter = [&] {
+        for (const std::byte* end = upcoming + kBlockBytes / 4; upcoming < end; upcoming += 64)
+          __builtin_prefetch(upcoming, 0, 2);
+      };
+      prefetch_quarter();
       old_hasher.update(before);
+      prefetch_quarter();
       new_hasher.update(after);
+      prefetch_quarter();
       note_changes(before, after, changed);
+      prefetch_quarter();
       sample_unchanged(before, after);
     }
     result_.old_hash = old_hasher.finish();
@@ -97,7 +107,7 @@ class ChunkEncoder {
     const std::size_t first = block_counts_.size() * 5 * kSampleBytes % (before.size() - size + sizeof(Word));
     for (std::size_t i = first / sizeof(Word); i < (first + size) / sizeof(Word); ++i) {
       const Word word = load_word<Word>(before, i);
-      unchanged_[format.exponent(word)] += word == load_word<Word>(after, i);
+      unchanged_[i % unchanged_.size()][format.exponent(word)] += word == load_word<Word>(after, i);
     }
     sampled_bytes_ += size;
   }
@@ -116,7 +126,7 @@ class ChunkEncoder {
     std::array<double, kClasses> unchanged{};
     for (unsigned exponent = 0; exponent < changed_.size(); ++exponent) {
       changed[table_.class_of_exponent(exponent)] += changed_[exponent];
-      unchanged[table_.class_of_exponent(exponent)] += unchanged_[exponent];
+      for (const auto& counts : unchanged_) unchanged[table_.class_of_exponent(exponent)] += counts[exponent];
     }
     const double scale = static_cast<double>(now_.size()) / sampled_bytes_;
     for (std::size_t i = 0; i < kClasses; ++i) {
@@ -179,7 +189,8 @@ class ChunkEncoder {
   std::vector<Word> values_;
   std::vector<std::uint16_t> block_counts_;
   std::array<std::uint32_t, 256> changed_{};
-  std::array<std::uint32_t, 256> unchanged_{};
+  // Several tallies, because neighbours often have one exponent and each increment would wait for the last.
+  std::array<std::array<std::uint32_t, 256>, 4> unchanged_{};
   std::size_t sampled_bytes_ = 0;
   std::size_t step_bits_ = 0;
   HazardTable table_;

@@ -62,7 +62,6 @@ std::size_t find_changes_in(Bytes before, Bytes after, BlockOffsets& offsets) {
     // Memory would be idle during this loop, so it fetches what usually comes next.
     for (std::size_t line = 0; line < kRunWords * WordBytes; line += kCacheLine) {
       __builtin_prefetch(before.data() + kBlockBytes + run * WordBytes + line, 0, 2);
-      __builtin_prefetch(after.data() + kBlockBytes + run * WordBytes + line, 0, 2);
     }
     // A branch on each change would be mispredicted, so a few are written whether or not they exist. The top bit keeps
     // the compiler from testing for zero.
