@@ -24,7 +24,9 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GROUPS, GROUP_SIZE, RANK = 4, 8, 8
 SAMPLES = GROUPS * GROUP_SIZE
-# All in fp32 and without gradient checkpointing: TRL's defaults for both are several times slower on a CPU.
+# Noria has malloc keep freed memory, so TRL gets that too.
+TRL_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40), "MALLOC_TOP_PAD_": str(64 << 20)}
+# All in fp32 and without checkpointing. TRL defaults to bf16 and checkpointing, which are both slower on a CPU.
 TRL_SETTINGS: dict[str, dict[str, Any]] = {
     "one batch": {"per_device_train_batch_size": SAMPLES},
     "batches of 8": {"per_device_train_batch_size": 8, "gradient_accumulation_steps": SAMPLES // 8},
@@ -113,7 +115,7 @@ def time_trl(model: Path, arguments: argparse.Namespace, settings: dict[str, Any
         output_dir=str(model.parent / "trl"),
         use_cpu=True,
         bf16=False,
-        gradient_checkpointing=False,
+        activation_checkpointing=False,
         model_init_kwargs={"dtype": "float32", "attn_implementation": "sdpa"},
         max_steps=steps,
         num_generations=GROUP_SIZE,
@@ -153,7 +155,7 @@ def main() -> None:
     parser.add_argument("--prompt-tokens", type=int, default=64)
     parser.add_argument("--completion-tokens", type=int, default=24)
     parser.add_argument("--noria-steps", type=int, default=8)
-    parser.add_argument("--trl-steps", type=int, default=3)
+    parser.add_argument("--trl-steps", type=int, default=2)
     parser.add_argument("--replicas", type=int, default=2)
     parser.add_argument("--output", type=Path, default=Path("build/train-vs-trl.json"))
     arguments = parser.parse_args()
@@ -163,6 +165,7 @@ def main() -> None:
         ours = in_fresh_process(
             f"Noria, {arguments.replicas} replicas", time_noria, model, arguments, arguments.replicas
         )
+        os.environ.update(TRL_ALLOCATOR)
         theirs = {
             name: in_fresh_process(f"TRL, {name}", time_trl, model, arguments, settings)
             for name, settings in TRL_SETTINGS.items()
