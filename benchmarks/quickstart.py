@@ -7,7 +7,6 @@ it taught nothing but the form of an answer.
 import argparse
 import copy
 import json
-import os
 import re
 import statistics
 import subprocess
@@ -37,7 +36,8 @@ def base_model() -> Any:
 def answer(model: Any, max_new_tokens: int) -> Iterator[tuple[dict[str, Any], str, torch.Tensor]]:
     """Each held-out row, its greedy answer and the logits of the first token. The common preamble is computed once."""
     prompts = TOKENIZER.apply_chat_template([row["prompt"] for row in ROWS], add_generation_prompt=True)["input_ids"]
-    preamble = model(torch.tensor([os.path.commonprefix(prompts)]), logits_to_keep=1).cache
+    common = next(i for i, column in enumerate(zip(*prompts, strict=False)) if len(set(column)) > 1)
+    preamble = model(torch.tensor([prompts[0][:common]]), logits_to_keep=1).cache
     for length in set(map(len, prompts)):
         rows, tokens = zip(*((row, p) for row, p in zip(ROWS, prompts, strict=True) if len(p) == length), strict=True)
         cache, inputs = copy.deepcopy(preamble), torch.tensor(tokens)

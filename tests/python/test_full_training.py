@@ -89,17 +89,20 @@ def test_a_stored_copy_of_a_tied_head_follows_the_embedding(tmp_path):
 def test_an_update_while_64_requests_wait_for_8_slots(base, tmp_path, portable):
     trainer, bucket = make_trainer(base, use_peft=False, learning_rate=1e-3), str(tmp_path / "bucket")
     trainer.connect(bucket, str(base), 8)
+    publish_next(trainer)
+    manifest = max(tmp_path.glob("bucket/manifests/*.json"))
+    held_back = manifest.rename(tmp_path / "held-back")
     with replica(base, portable, bucket=bucket, max_num_seqs=8) as server:
         follower_at(server, 0)
         server.post("/pause")
-        long = 150 if portable else 1500
+        long = 300 if portable else 1500
         requests = [server.begin(PROMPT, n=8, max_tokens=long)]
         wait_until(lambda: server.metric("vllm:num_requests_waiting") == 8)
         requests += [server.begin(PROMPT, max_tokens=5) for _ in range(64)]
         wait_until(lambda: server.metric("vllm:num_requests_waiting") == 72)
         server.post("/resume")
         wait_until(lambda: server.metric("vllm:generation_tokens_total") > 0)
-        publish_next(trainer)
+        held_back.rename(manifest)
         running, *waiting = (server.finish(request)["choices"][0] for request in requests)
         assert server.metric("noria:weight_pause_seconds_total") > 0
 

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import threading
+from collections import Counter
 from pathlib import Path
 
 import datasets
@@ -98,8 +99,9 @@ def test_unscored_and_equal_rewards_and_sparse_syncs(tiny, tmp_path):
     noria.train(config, dataset=ROWS, reward_funcs=lambda **_: next(patterns))
     steps = read_metrics(tmp_path, "grad_norm")
     assert [record["version"] for record in steps] == [0, 1, 1, 2, 3]
-    assert [record.get("reward") for record in steps] == [0.5, None, 1, 0.5, None]
-    assert [record["grad_norm"] > 0 for record in steps] == [True, False, False, True, False]
+    # Groups of one version may reach the trainer in either order.
+    outcomes = Counter((record.get("reward"), record["grad_norm"] > 0) for record in steps)
+    assert outcomes == {(0.5, True): 2, (None, False): 2, (1, False): 1}
 
 
 def test_a_reward_that_fails_later_leaves_a_checkpoint(tiny, tmp_path):
@@ -163,14 +165,14 @@ def gone(process):
         return True
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_no_child_outlives_the_run(endless_run, tmp_path, number):
     process, children = endless_run
     os.killpg(process.pid, number)
     assert "Traceback" not in process.communicate(timeout=60)[1]
-    assert process.returncode != 0
+    assert process.returncode == (-number if number == signal.SIGKILL else 128 + number)
     wait_until(lambda: all(map(gone, children)))
-    assert len(list(tmp_path.glob("out/checkpoint-*"))) == (number == signal.SIGINT)
+    assert len(list(tmp_path.glob("out/checkpoint-*"))) == (number != signal.SIGKILL)
 
 
 def test_the_run_survives_one_replica_and_ends_after_a_checkpoint_with_the_last(endless_run, tiny, tmp_path):

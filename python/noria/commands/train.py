@@ -1,4 +1,6 @@
 import json
+import signal
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -29,4 +31,6 @@ def train(
 
     from noria.run import run
 
+    # As an exception, so that a run which is told to stop leaves a checkpoint.
+    signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
     run(inputs)
