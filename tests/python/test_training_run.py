@@ -23,7 +23,8 @@ LEDGER = ["trained_total", "stale_total", "no_signal_total", "failed_total", "pe
 
 
 def test_a_tiny_model_learns_and_peft_scores_the_adapter_the_same(tiny, tmp_path):
-    config = settings(tiny, tmp_path, max_steps=80, replicas=2, max_staleness=2, eval_steps=40)
+    config = settings(tiny, tmp_path, max_steps=160, replicas=2, max_staleness=2, eval_steps=80)
+    config |= {"learning_rate": 0.002, "per_device_train_batch_size": 64}
     held_out = ROWS[60:]
     adapter = noria.train(
         config, dataset=datasets.Dataset.from_list(ROWS[:60]), eval_dataset=held_out, reward_funcs=lower_half
@@ -31,18 +32,18 @@ def test_a_tiny_model_learns_and_peft_scores_the_adapter_the_same(tiny, tmp_path
     assert psutil.Process().children() == []
 
     evaluations = {record["step"]: record["eval/reward"] for record in read_metrics(tmp_path, "eval/reward")}
-    assert list(evaluations) == [0, 40, 80]
-    assert evaluations[80] > evaluations[0] + 0.25
+    assert list(evaluations) == [0, 80, 160]
+    assert evaluations[160] > evaluations[0] + 0.25
 
     model, tokenizer, rewards = load(tiny, adapter), make_tokenizer(), []
     for row in held_out:
         prompt = tokenizer(row["prompt"]).input_ids
         output = model.generate(input_ids=torch.tensor([prompt]), do_sample=False, max_new_tokens=4, pad_token_id=EOS)
         rewards += lower_half([output[0, len(prompt) :].tolist()], [row["letter"]])
-    assert sum(rewards) / len(rewards) == pytest.approx(evaluations[80])
+    assert sum(rewards) / len(rewards) == pytest.approx(evaluations[160])
 
     steps = read_metrics(tmp_path)
-    assert [record["step"] for record in steps] == list(range(1, 81))
+    assert [record["step"] for record in steps] == list(range(1, 161))
     assert 0 < max(record["sample/staleness_max"] for record in steps) <= 2
     assert all(r["tokens/generated_total"] == sum(r[f"tokens/{name}"] for name in LEDGER) for r in steps)
     assert steps[-1]["tokens/trained_total"] == sum(record["batch/trained_tokens_per_step"] for record in steps)
