@@ -1,6 +1,8 @@
 # Everything comes from the system's packages (scripts/system-packages.sh) or from the Python environment.
 find_package(Threads REQUIRED)
 find_package(Boost 1.81 REQUIRED CONFIG)
+find_package(CURL 7.88 REQUIRED)
+find_package(OpenSSL 3 REQUIRED)
 find_package(fmt REQUIRED)
 find_package(spdlog REQUIRED)
 find_package(nlohmann_json REQUIRED)

@@ -5,7 +5,8 @@ set -euo pipefail
 case "${1:-build}" in
   build)
     packages=(ca-certificates ccache cmake g++ ninja-build pkg-config python3-dev python3-venv libbenchmark-dev
-      libgmock-dev libgtest-dev libhwy-dev libsimdjson-dev libspdlog-dev libxxhash-dev nlohmann-json3-dev)
+      libcurl4-openssl-dev libgmock-dev libgtest-dev libhwy-dev libsimdjson-dev libspdlog-dev libssl-dev libxxhash-dev
+      nlohmann-json3-dev)
     # Debian 12's default Boost is too old for Beast's coroutines.
     if grep -qs bookworm /etc/os-release; then packages+=(libboost1.81-dev); else packages+=(libboost-dev); fi
     ;;

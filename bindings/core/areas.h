@@ -11,6 +11,7 @@ void bind_base(nb::module_& module);
 void bind_metrics(nb::module_& module);
 void bind_router(nb::module_& module);
 void bind_rollout(nb::module_& module);
+void bind_store(nb::module_& module);
 void bind_weights(nb::module_& module);
 void bind_sync(nb::module_& module);
 

@@ -7,6 +7,7 @@ NB_MODULE(_core, module) {
   noria::bindings::bind_metrics(module);
   noria::bindings::bind_router(module);
   noria::bindings::bind_rollout(module);
+  noria::bindings::bind_store(module);
   noria::bindings::bind_weights(module);
   noria::bindings::bind_sync(module);
 }

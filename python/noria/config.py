@@ -26,7 +26,8 @@ class Config(BaseModel):
     output_dir: Annotated[Path, Field(strict=False)]
     max_steps: Count
     bucket: str | None = None
-    replicas: Annotated[int, Field(ge=1, le=64)] = 1
+    replicas: Annotated[int, Field(ge=1, le=64)] | Annotated[list[str], Field(min_length=1)] = 1
+    replica_engine: Literal["builtin", "vllm"] = "builtin"
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 42
 
     dataset: str | None = None
@@ -68,12 +69,16 @@ class Config(BaseModel):
 
     max_staleness: Annotated[int, Field(ge=0, le=1024)] = _ROLLOUT.max_staleness
     weight_sync_steps: Count = _ROLLOUT.weight_sync_steps
-    max_inflight_tasks: Count = _ROLLOUT.max_inflight_tasks
+    max_inflight_tasks: Count | Literal[-1] = _ROLLOUT.max_inflight_tasks
     queue_maxsize: Count = _ROLLOUT.queue_maxsize
     request_timeout: PositiveFloat = _ROLLOUT.request_timeout.total_seconds()
     server_timeout: PositiveFloat = _ROLLOUT.server_timeout.total_seconds()
     keep_versions: Number = 8
     anchor_interval: Number = 0
+
+    report_to: list[Literal["tensorboard", "trackio", "wandb"]] = []
+    project: str = "noria"
+    run_name: str | None = None
 
     device: str = _TRAINER.model.device
     threads: Count | None = None

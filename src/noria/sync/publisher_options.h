@@ -2,7 +2,10 @@
 
 #include <chrono>
 #include <cstddef>
+#include <functional>
 #include <string>
+
+#include "noria/base/types.h"
 
 namespace noria {
 
@@ -15,6 +18,10 @@ struct PublisherOptions {
   std::size_t keep_versions = 8;
   // The longest that any call waits for the bucket.
   std::chrono::milliseconds timeout = std::chrono::minutes(30);
+  // Called in the background before each manifest is written. It throws if another trainer has taken the run over.
+  std::function<void()> check_ownership;
+  // Called in the background once a version can be fetched.
+  std::function<void(Version)> on_published;
 };
 
 // Twelve random hexadecimal digits, fit for a run id.

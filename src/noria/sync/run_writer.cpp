@@ -45,11 +45,15 @@ void RunWriter::write(Manifest manifest, const std::map<std::string, Bytes>& obj
     const ObjectRef& object = manifest.objects.emplace_back(ObjectRef{file, content.size(), hash_bytes(content)});
     if (!bucket.put(manifest.key_of(object), source_of(content))) fetch_object(bucket, manifest, object, [](Bytes) {});
   }
+  if (options_.check_ownership) options_.check_ownership();
   const std::string text = manifest.serialize();
   if (!bucket.put(manifest.key(), source_of(bytes_of(text))) && fetch_record(bucket, manifest.key()) != text) {
     throw Error("another trainer has published version {} to {}", manifest.id.version, bucket.url());
   }
-  if (!manifest.is_extra_anchor()) published_ = manifest.id.version;
+  if (!manifest.is_extra_anchor()) {
+    published_ = manifest.id.version;
+    if (options_.on_published) options_.on_published(manifest.id.version);
+  }
   try {
     prune();
   } catch (const Error& error) {
