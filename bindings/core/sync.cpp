@@ -1,6 +1,8 @@
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/variant.h>
 
 #include "noria/sync/pull.h"
 #include "noria/sync/update_slot.h"
@@ -13,10 +15,17 @@ namespace {
 
 using namespace nb::literals;
 
+using BucketOrUrl = std::variant<std::shared_ptr<Bucket>, std::string>;
+
+std::shared_ptr<Bucket> bucket_of(const BucketOrUrl& bucket) {
+  const auto* url = std::get_if<std::string>(&bucket);
+  return url != nullptr ? open_bucket(*url) : std::get<std::shared_ptr<Bucket>>(bucket);
+}
+
 struct HeldPublisher {
-  HeldPublisher(const std::string& bucket, const std::vector<PythonTensor>& tensors,
+  HeldPublisher(const BucketOrUrl& bucket, const std::vector<PythonTensor>& tensors,
                 const WeightPublisherOptions& options)
-      : tensors(tensors), publisher(open_bucket(bucket), views_of(tensors), options) {}
+      : tensors(tensors), publisher(bucket_of(bucket), views_of(tensors), options) {}
   std::vector<PythonTensor> tensors;
   WeightPublisher publisher;
 };
@@ -37,13 +46,13 @@ Array<std::int64_t> to_array(std::vector<std::int64_t> values) {
 
 class HeldFollower {
  public:
-  HeldFollower(const std::string& bucket, const std::vector<PythonTensor>& tensors,
+  HeldFollower(const BucketOrUrl& bucket, const std::vector<PythonTensor>& tensors,
                const std::optional<std::filesystem::path>& base_folder)
       : tensors_(tensors),
-        follower_(open_bucket(bucket), {.on_adapter = {},
-                                        .weights = views_of(tensors),
-                                        .base_folder = base_folder.value_or(""),
-                                        .on_weights = [this](WeightUpdate& update) { slot_.offer(update); }}) {}
+        follower_(bucket_of(bucket), {.on_adapter = {},
+                                      .weights = views_of(tensors),
+                                      .base_folder = base_folder.value_or(""),
+                                      .on_weights = [this](WeightUpdate& update) { slot_.offer(update); }}) {}
   ~HeldFollower() { slot_.close(); }
 
   std::optional<Commit> commit(double patience_s, const std::vector<std::size_t>& mirrored) {
@@ -64,6 +73,7 @@ class HeldFollower {
   }
 
   FollowerStatus status() const { return follower_.status(); }
+  void nudge(Version version) { follower_.nudge(version); }
 
  private:
   std::vector<PythonTensor> tensors_;
@@ -81,7 +91,7 @@ void bind_publisher(nb::module_& module) {
       .def_rw("keep_versions", &Options::keep_versions)
       .def_rw("anchor_interval", &Options::anchor_interval);
   nb::class_<HeldPublisher>(module, "WeightPublisher")
-      .def(nb::init<const std::string&, const std::vector<PythonTensor>&, const Options&>(), "bucket"_a,
+      .def(nb::init<const BucketOrUrl&, const std::vector<PythonTensor>&, const Options&>(), "bucket"_a,
            "tensors"_a.noconvert(), "options"_a, WithoutGil())
       .def(
           "begin_writes", [](HeldPublisher& self) { self.publisher.begin_writes(); }, WithoutGil())
@@ -115,9 +125,10 @@ void bind_follower(nb::module_& module) {
       .def_ro("positions", &Commit::positions, nb::rv_policy::automatic);
   nb::class_<HeldFollower>(module, "WeightFollower")
       .def(
-          nb::init<const std::string&, const std::vector<PythonTensor>&, const std::optional<std::filesystem::path>&>(),
+          nb::init<const BucketOrUrl&, const std::vector<PythonTensor>&, const std::optional<std::filesystem::path>&>(),
           "bucket"_a, "tensors"_a.noconvert(), "base_folder"_a.none())
       .def("commit", &HeldFollower::commit, "patience_s"_a, "mirrored"_a)
+      .def("nudge", &HeldFollower::nudge, "version"_a)
       .def("status", &HeldFollower::status);
 }
 
@@ -136,13 +147,13 @@ void bind_sync(nb::module_& module) {
   module.def("check_bucket_url", [](const std::string& bucket) { open_bucket(bucket); }, "bucket"_a);
   module.def(
       "pull",
-      [](const std::string& bucket, std::optional<Version> version, const std::filesystem::path& folder,
-         const BaseResolver& resolve_base) { return pull(open_bucket(bucket), version, folder, resolve_base).version; },
+      [](const BucketOrUrl& bucket, std::optional<Version> version, const std::filesystem::path& folder,
+         const BaseResolver& resolve_base) { return pull(bucket_of(bucket), version, folder, resolve_base).version; },
       "bucket"_a, "version"_a.none(), "folder"_a, "resolve_base"_a, WithoutGil());
   module.def(
       "verify",
-      [](const std::string& bucket, const BaseResolver& resolve_base, const std::function<void(Verdict)>& report) {
-        verify(open_bucket(bucket), resolve_base, report);
+      [](const BucketOrUrl& bucket, const BaseResolver& resolve_base, const std::function<void(Verdict)>& report) {
+        verify(bucket_of(bucket), resolve_base, report);
       },
       "bucket"_a, "resolve_base"_a, "report"_a, WithoutGil());
 }

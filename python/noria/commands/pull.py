@@ -8,6 +8,7 @@ import typer
 
 from noria import _core
 from noria._core import BadInput
+from noria.buckets import open_bucket
 from noria.hub import model_folder
 
 Bucket = Annotated[str, typer.Argument(metavar="BUCKET", help="The bucket of a run.")]
@@ -34,5 +35,5 @@ def pull(
     base: Base = None,
 ) -> None:
     """Write a version as a folder that transformers or PEFT loads."""
-    pulled = _core.pull(bucket, version, output, base_resolver(base))
+    pulled = _core.pull(open_bucket(bucket), version, output, base_resolver(base))
     print(f"wrote version {pulled} to {output}")

@@ -5,6 +5,17 @@
 
 namespace noria {
 
+std::vector<std::string> Bucket::list_after(const std::string& folder, const std::string& key) {
+  std::vector<std::string> keys = list(folder);
+  keys.erase(keys.begin(), std::ranges::upper_bound(keys, key));
+  return keys;
+}
+
+std::shared_ptr<Bucket> stoppable(const std::shared_ptr<Bucket>& bucket, const std::stop_token& stop) {
+  std::shared_ptr<Bucket> view = bucket->stopped_by(stop);
+  return view ? view : bucket;
+}
+
 bool is_valid_key(std::string_view key) {
   constexpr std::string_view kAllowed = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-./";
   const std::string framed = fmt::format("/{}/", key);

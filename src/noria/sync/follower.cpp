@@ -25,12 +25,12 @@ constexpr Clock::duration kLongestBackoff = std::chrono::seconds(1);
 struct Follower::State {
   State(std::shared_ptr<Bucket> bucket, FollowerTarget target, FollowerOptions options)
       : target(std::move(target)),
-        options(options),
+        poll_interval(options.poll_interval.value_or(std::chrono::milliseconds(20))),
         catalog(std::move(bucket)),
         thread([this](const std::stop_token& stop) { follow(stop); }) {}
 
   void follow(const std::stop_token& stop) {
-    Clock::duration backoff = options.poll_interval;
+    Clock::duration backoff = poll_interval;
     Clock::time_point retry_at;
     bool behind = false;
     while (!stop.stop_requested()) {
@@ -49,11 +49,11 @@ struct Follower::State {
         behind = !problem.empty();
         if (!stop.stop_requested()) report(problem, incompatible);
         // A large object that stays broken must not keep the link and the cores busy.
-        backoff = behind ? std::min(2 * backoff, kLongestBackoff) : Clock::duration(options.poll_interval);
+        backoff = behind ? std::min(2 * backoff, kLongestBackoff) : Clock::duration(poll_interval);
         retry_at = Clock::now() + std::max(backoff, 4 * (Clock::now() - start));
       }
       std::unique_lock lock(mutex);
-      wake.wait_for(lock, stop, options.poll_interval, [&] { return nudged; });
+      wake.wait_for(lock, stop, poll_interval, [&] { return nudged; });
       if (std::exchange(nudged, false)) retry_at = {};
     }
   }
@@ -136,7 +136,7 @@ struct Follower::State {
   }
 
   const FollowerTarget target;
-  const FollowerOptions options;
+  const std::chrono::milliseconds poll_interval;
   const LiveWeights live{target.weights};
   std::optional<Hash> live_hash;
   Catalog catalog;
@@ -158,6 +158,8 @@ FollowerStatus Follower::status() const {
   const std::lock_guard lock(state_->mutex);
   return state_->status;
 }
+
+void Follower::nudge(Version) { nudge(); }
 
 void Follower::nudge() {
   const std::lock_guard lock(state_->mutex);

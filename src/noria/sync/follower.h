@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -15,6 +16,8 @@
 #include "noria/weights/patch.h"
 
 namespace noria {
+
+class Scheduler;
 
 // A verified PEFT folder. Its name stands for these weights alone, and is valid as an adapter name in vLLM.
 struct AdapterUpdate {
@@ -50,7 +53,10 @@ struct FollowerTarget {
 };
 
 struct FollowerOptions {
-  std::chrono::milliseconds poll_interval{20};
+  // By default the bucket's own.
+  std::optional<std::chrono::milliseconds> poll_interval{};
+  // Runs the background work in place of a thread, for simulations.
+  Scheduler* scheduler = nullptr;
 };
 
 struct FollowerStatus {
@@ -79,6 +85,8 @@ class Follower {
   FollowerStatus status() const;
   // Polls now, ahead of the interval.
   void nudge();
+  // Says that a version has been published, so that it is fetched without a listing. A false hint does no harm.
+  void nudge(Version version);
 
  private:
   struct State;

@@ -5,9 +5,12 @@
 #include <functional>
 #include <string>
 
+#include "noria/base/random_id.h"
 #include "noria/base/types.h"
 
 namespace noria {
+
+class Scheduler;
 
 struct PublisherOptions {
   // A bucket holds one run. Publishing to a bucket with the same id continues that run; another id is refused.
@@ -22,9 +25,8 @@ struct PublisherOptions {
   std::function<void()> check_ownership;
   // Called in the background once a version can be fetched.
   std::function<void(Version)> on_published;
+  // Runs the background work in place of threads, for simulations.
+  Scheduler* scheduler = nullptr;
 };
-
-// Twelve random hexadecimal digits, fit for a run id.
-std::string random_id();
 
 }  // namespace noria

@@ -1,4 +1,4 @@
-#include "noria/sync/publisher_options.h"
+#include "noria/base/random_id.h"
 
 #include <fmt/core.h>
 
