@@ -12,7 +12,7 @@ include(cmake/Dependencies.cmake)
 include(cmake/Targets.cmake)
 
 # Lowest layer first: a folder may link only folders that come before it.
-noria_add_folders(base metrics net store weights sync router rollout)
+noria_add_folders(base metrics net store weights sync resume router rollout)
 if(NORIA_ENGINE)
   noria_add_folders(model train serve)
 endif()

@@ -10,4 +10,5 @@ NB_MODULE(_core, module) {
   noria::bindings::bind_store(module);
   noria::bindings::bind_weights(module);
   noria::bindings::bind_sync(module);
+  noria::bindings::bind_resume(module);
 }

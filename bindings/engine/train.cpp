@@ -2,6 +2,7 @@
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -9,6 +10,7 @@
 #include "areas.h"
 #include "arrays.h"
 #include "noria/train/loop.h"
+#include "noria/train/tenure.h"
 #include "noria/train/trainer.h"
 
 namespace noria::bindings {
@@ -72,16 +74,26 @@ void bind_train(nb::module_& module) {
           "save", [](Trainer& trainer, const Path& folder) { trainer.policy().save(folder); }, "folder"_a, WithoutGil())
       .def("save_checkpoint", &Trainer::save_checkpoint, "folder"_a, WithoutGil());
 
-  nb::class_<Loop::Step>(module, "Step")
-      .def_ro("number", &Loop::Step::number)
-      .def_ro("metrics", &Loop::Step::metrics)
-      .def_ro("prompt_ids", &Loop::Step::prompt_ids);
+  nb::class_<Tenure>(module, "Tenure")
+      .def(nb::init<Trainer&, std::shared_ptr<resume::Lease>, const resume::Snapshot*, WeightPublisherOptions,
+                    resume::CheckpointOptions>(),
+           "trainer"_a, "lease"_a, "checkpoint"_a.none(), "publishing"_a, "checkpointing"_a, nb::keep_alive<1, 2>(),
+           WithoutGil())
+      .def_prop_ro("trainer", &Tenure::trainer, nb::rv_policy::reference)
+      .def_prop_ro("version", &Tenure::version)
+      .def("begin", &Tenure::begin, "router_url"_a, WithoutGil())
+      .def("prompts", &Tenure::prompts)
+      .def("consume_prompt", &Tenure::consume_prompt, "prompt"_a)
+      .def("checkpoint_now", &Tenure::checkpoint_now, "fallback"_a, WithoutGil())
+      .def("close", &Tenure::close, WithoutGil());
+
+  nb::class_<Loop::Step>(module, "Step").def_ro("number", &Loop::Step::number).def_ro("metrics", &Loop::Step::metrics);
 
   nb::class_<Loop>(module, "Loop")
-      .def(nb::init<Trainer&, rollout::Rollout&, metrics::Log&, rollout::Options>(), "trainer"_a, "rollout"_a, "log"_a,
+      .def(nb::init<Tenure&, rollout::Rollout&, metrics::Log&, rollout::Options>(), "tenure"_a, "rollout"_a, "log"_a,
            "options"_a, nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>())
-      .def_prop_ro("version", &Loop::version)
       .def("run_until", &Loop::run_until, "steps"_a, WithoutGil())
+      .def("log_evaluation", &Loop::log_evaluation, "record"_a, WithoutGil())
       .def("take_steps", &Loop::take_steps);
 }
 

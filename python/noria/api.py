@@ -12,6 +12,7 @@ def train(
     dataset: Sequence[Mapping[str, Any]] | None = None,
     eval_dataset: Sequence[Mapping[str, Any]] | None = None,
     reward_funcs: Callable[..., Any] | Sequence[Callable[..., Any]] | None = None,
+    resume: bool = False,
 ) -> Path:
     """Does what `noria train` does, and returns the folder of the trained adapter or model.
 
@@ -20,6 +21,7 @@ def train(
         dataset: Rows with a `prompt`, as a list or a `datasets.Dataset`. Replaces the config's.
         eval_dataset: Held-out rows, likewise.
         reward_funcs: Functions with TRL's signature, sync or async. They run on the calling thread.
+        resume: Continue the bucket's run from its newest checkpoint, or start it if the bucket is empty.
 
     Raises:
         BadInput: A setting, file or row is wrong. Nothing has been written.
@@ -29,7 +31,7 @@ def train(
     from noria.inputs import open_inputs
 
     settings = make_config(config) if isinstance(config, Mapping) else load_config(Path(config))
-    inputs = open_inputs(settings, dataset, eval_dataset, reward_funcs)
+    inputs = open_inputs(settings, dataset, eval_dataset, reward_funcs, resume)
 
     from noria.run import run
 

@@ -10,6 +10,7 @@ from noria import _core
 _TRAINER = _core.TrainerOptions()
 _LORA = _core.LoraOptions()
 _ROLLOUT = _core.RolloutOptions()
+_CHECKPOINTS = _core.CheckpointOptions()
 _SERVE = _core.ServeOptions()
 
 Count = Annotated[int, Field(gt=0, lt=2**31)]
@@ -75,6 +76,8 @@ class Config(BaseModel):
     server_timeout: PositiveFloat = _ROLLOUT.server_timeout.total_seconds()
     keep_versions: Number = 8
     anchor_interval: Number = 0
+    save_steps: Number = _CHECKPOINTS.save_steps
+    save_total_limit: Number = _CHECKPOINTS.save_total_limit
 
     report_to: list[Literal["tensorboard", "trackio", "wandb"]] = []
     project: str = "noria"

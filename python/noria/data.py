@@ -1,9 +1,8 @@
 """The rows of a dataset: a `prompt` column, plain or chat, and whatever the rewards need."""
 
-import itertools
+import hashlib
 import json
-import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from noria._core import BadInput
 
 Row = Mapping[str, Any]
 _MAX_LINE_BYTES = 64 << 20
+_FINGERPRINT_ROWS = 1024
 
 
 @dataclass(frozen=True)
@@ -44,12 +44,11 @@ class Dataset:
         self._check(row, index)
         return Example(self._origin(index), row["prompt"], {name: row.get(name) for name in self.columns})
 
-    def shuffled_forever(self, seed: int) -> Iterator[Example]:
-        """Each row once an epoch, in a new order for each epoch."""
-        for epoch in itertools.count():
-            order = list(range(len(self)))
-            random.Random(f"{seed}/{epoch}").shuffle(order)
-            yield from map(self.__getitem__, order)
+    def fingerprint(self) -> str:
+        """Tells datasets apart by their length and by prompts from all over them."""
+        sample = [self[index].prompt for index in range(0, len(self), 1 + len(self) // _FINGERPRINT_ROWS)]
+        digest = hashlib.sha256(json.dumps(sample, sort_keys=True, default=str).encode()).hexdigest()
+        return f"{len(self)} rows with prompts {digest[:12]}"
 
     def _origin(self, index: int) -> str:
         return f"{self._name}, line {self._lines[index]}" if self._lines else f"{self._name}, row {index}"

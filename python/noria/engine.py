@@ -7,9 +7,9 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import torch
 
-from noria._engine import Loop, Model, Replica, TextCodec, Trainer, read_model_config, set_up_process
+from noria._engine import Loop, Model, Replica, Tenure, TextCodec, Trainer, read_model_config, set_up_process
 
-__all__ = ["Loop", "Model", "Replica", "TextCodec", "Trainer", "read_model_config", "use_threads"]
+__all__ = ["Loop", "Model", "Replica", "Tenure", "TextCodec", "Trainer", "read_model_config", "use_threads"]
 
 
 def use_threads(threads: int | None) -> None:

@@ -1,7 +1,7 @@
 """Everything that a run reads, opened and checked before anything starts, the quickest checks first."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from noria._core import BadInput
 from noria.config import Config
 from noria.data import Dataset, Example, Row, open_dataset
 from noria.hub import model_folder
+from noria.prompts import PromptOrder
 from noria.rewards import Reward, RewardFunc, import_rewards, name_rewards
 from noria.run_folder import RunFolder
 from noria.text import Text
@@ -19,11 +20,12 @@ _PROMPTS_CHECKED_AHEAD = 4096
 @dataclass(frozen=True)
 class Inputs:
     config: Config
+    resume: bool
     folder: RunFolder
     model_folder: Path
     text: Text
     rewards: list[Reward]
-    examples: Iterator[Example]
+    prompts: PromptOrder
     held_out: list[tuple[Example, list[int]]]
 
 
@@ -32,9 +34,10 @@ def open_inputs(
     dataset: Sequence[Row] | None = None,
     eval_dataset: Sequence[Row] | None = None,
     reward_funcs: RewardFunc | Sequence[RewardFunc] | None = None,
+    resume: bool = False,
 ) -> Inputs:
     """An argument replaces the config's key of the same name."""
-    folder = RunFolder(config)
+    folder = RunFolder(config, resume)
     training = _dataset(dataset, "dataset", config.dataset, config.dataset_train_split)
     held_out = _dataset(eval_dataset, "eval_dataset", config.eval_dataset, config.dataset_test_split)
     if training is None:
@@ -51,12 +54,12 @@ def open_inputs(
 
     files = model_folder(config.model, engine.read_model_config)
     text = Text(files, config, engine.read_model_config(files).max_positions)
-    ahead = min(len(training), config.max_steps * config.groups_per_step, _PROMPTS_CHECKED_AHEAD)
-    for example in itertools.islice(training.shuffled_forever(config.seed), ahead):
-        text.encode(example)
+    prompts = PromptOrder(training, config.seed)
+    for number in range(min(len(training), config.max_steps * config.groups_per_step, _PROMPTS_CHECKED_AHEAD)):
+        text.encode(prompts[number])
     examples = [held_out[i] for i in range(len(held_out))] if held_out else []
-    prompts = [(example, text.encode(example)) for example in examples]
-    return Inputs(config, folder, files, text, rewards, training.shuffled_forever(config.seed), prompts)
+    encoded = [(example, text.encode(example)) for example in examples]
+    return Inputs(config, resume, folder, files, text, rewards, prompts, encoded)
 
 
 def _dataset(rows: Sequence[Row] | None, key: str, source: str | None, split: str) -> Dataset | None:

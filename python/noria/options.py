@@ -1,5 +1,7 @@
 """From a run's config to the core's option structs."""
 
+from pathlib import Path
+
 from noria import _core
 from noria.config import Config
 
@@ -32,4 +34,18 @@ def rollout_options(config: Config, url: str) -> _core.RolloutOptions:
     _copy(config, options, "num_generations max_completion_length temperature seed groups_per_step max_steps")
     _copy(config, options, "weight_sync_steps max_staleness max_inflight_tasks queue_maxsize")
     _copy(config, options, "request_timeout server_timeout")
+    return options
+
+
+def publisher_options(config: Config) -> _core.WeightPublisherOptions:
+    options = _core.WeightPublisherOptions()
+    options.base_model = config.model
+    _copy(config, options, "keep_versions anchor_interval")
+    return options
+
+
+def checkpoint_options(config: Config, logs: list[Path]) -> _core.CheckpointOptions:
+    options = _core.CheckpointOptions()
+    options.logs = logs
+    _copy(config, options, "save_steps save_total_limit")
     return options

@@ -13,6 +13,7 @@ from noria.config import Config
 from noria.config_file import load_config, make_config
 from noria.data import open_dataset
 from noria.inputs import open_inputs
+from noria.prompts import PromptOrder
 
 import noria
 
@@ -101,8 +102,8 @@ def test_files_saved_on_windows_read_the_same(run_file):
 
 def test_a_datasets_folder_and_epochs(tmp_path):
     datasets.Dataset.from_dict({"prompt": list("abcdefgh")}).to_parquet(tmp_path / "train.parquet")
-    examples = open_dataset(str(tmp_path), "train").shuffled_forever(seed=1)
-    first, second = ([next(examples).prompt for _ in range(8)] for _ in range(2))
+    order = PromptOrder(open_dataset(str(tmp_path), "train"), seed=1)
+    first, second = ([order[8 * epoch + place].prompt for place in range(8)] for epoch in range(2))
     assert sorted(first) == sorted(second) == list("abcdefgh") != first != second
 
 

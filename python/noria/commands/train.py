@@ -15,8 +15,11 @@ def train(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Check the inputs and print the resolved settings.")
     ] = False,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Continue from the bucket's newest checkpoint, or start if it is empty.")
+    ] = False,
 ) -> None:
-    """Train a model, with local replicas and a router.
+    """Train a model, with replicas behind a local router.
 
     Example: noria train examples/quickstart/run.toml --set seed=1 --set output_dir=runs/seed-1
     """
@@ -24,7 +27,7 @@ def train(
     from noria.inputs import open_inputs
     from noria.run_folder import resolved
 
-    inputs = open_inputs(load_config(run_file, overrides or ()))
+    inputs = open_inputs(load_config(run_file, overrides or ()), resume=resume)
     if dry_run:
         print(json.dumps(resolved(inputs.config), indent=2))
         return

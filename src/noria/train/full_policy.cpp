@@ -73,6 +73,7 @@ class FullPolicy final : public Policy {
   }
 
   void flush() override { publisher_.value().flush(); }
+  void disconnect() override { publisher_.reset(); }
 
  private:
   // ATen does not split an operation of this size over its own threads.

@@ -9,39 +9,43 @@
 
 namespace noria::train {
 
-class Trainer;
+class Tenure;
 
-// Take a batch, update, publish, log. It never touches Python, so no reward function can hold it up.
-// The trainer's policy must be connected to its bucket, and the three arguments must outlive the loop.
+// Take a batch, update, publish, log, checkpoint. It never touches Python, so no reward function can hold it up.
+// The three arguments must outlive the loop.
 class Loop {
  public:
   struct Step {
     std::int64_t number;
     metrics::Record metrics;
-    // These prompts will not be generated or scored again.
-    std::vector<std::int64_t> prompt_ids;
   };
 
   // `options` are the rollout's.
-  Loop(Trainer& trainer, rollout::Rollout& rollout, metrics::Log& log, rollout::Options options);
+  Loop(Tenure& tenure, rollout::Rollout& rollout, metrics::Log& log, rollout::Options options);
 
   // Returns when that many steps are done and the last version is in the bucket. Throws if the rollout fails or is
-  // stopped; the weights are then those of the last whole step.
+  // stopped; the weights, the log and the prompt ledger are then those of the last whole step.
   void run_until(std::int64_t steps);
+  // Logs an evaluation that has taken all the time since the last step, and returns it with its times.
+  metrics::Record log_evaluation(metrics::Record record);
 
-  // Only between calls to run_until().
-  Version version() const { return version_; }
   // The steps finished since the last call. Any thread may call it.
   std::vector<Step> take_steps();
 
  private:
   void step();
+  rollout::Batch wait_for_batch();
+  void give_up_if_stopped();
+  void update_and_publish(metrics::Record& record);
+  void finish_step(metrics::Record record, const rollout::Batch& batch);
+  // Sets `time`, and returns the seconds since it was last set.
+  double lap(metrics::Record& record);
 
-  Trainer& trainer_;
+  Tenure& tenure_;
   rollout::Rollout& rollout_;
   metrics::Log& log_;
   rollout::Options options_;
-  Version version_;
+  double lap_start_s_;
   std::mutex mutex_;
   std::vector<Step> finished_;
 };

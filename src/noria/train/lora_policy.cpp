@@ -53,6 +53,7 @@ class LoraPolicy final : public Policy {
   }
 
   void flush() override { publisher_.value().flush(); }
+  void disconnect() override { publisher_.reset(); }
 
  private:
   Files files() const { return model::to_peft(adapter_, model_, model_name_); }

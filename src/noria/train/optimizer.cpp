@@ -9,8 +9,8 @@
 #include <numbers>
 
 #include "noria/base/error.h"
+#include "noria/base/files.h"
 #include "noria/model/tensors.h"
-#include "noria/weights/safetensors.h"
 
 namespace noria::train {
 
@@ -71,15 +71,43 @@ metrics::Record Optimizer::step() {
   return {{"grad_norm", norm}, {"learning_rate", rate}};
 }
 
-void Optimizer::save(const std::filesystem::path& path) const {
+std::vector<Trained> Optimizer::state(bool with_values) const {
+  std::vector<Trained> tensors = with_values ? trained_ : std::vector<Trained>();
+  for (std::size_t i = 0; i < trained_.size(); ++i) {
+    tensors.push_back({trained_[i].name + ".exp_avg", means_[i], {}, trained_[i].transposed});
+    tensors.push_back({trained_[i].name + ".exp_avg_sq", squares_[i], {}, trained_[i].transposed});
+  }
+  return tensors;
+}
+
+void Optimizer::write(const ByteSink& sink, bool with_values) const {
   std::vector<at::Tensor> host;
   std::vector<TensorView> views;
-  for (std::size_t i = 0; i < trained_.size(); ++i) {
-    const Trained& tensor = trained_[i];
-    views.push_back(model::to_view(tensor.name + ".exp_avg", host.emplace_back(tensor.as_stored(means_[i]))));
-    views.push_back(model::to_view(tensor.name + ".exp_avg_sq", host.emplace_back(tensor.as_stored(squares_[i]))));
+  for (const Trained& tensor : state(with_values)) {
+    views.push_back(model::to_view(tensor.name, host.emplace_back(tensor.as_stored(tensor.value))));
   }
-  save_safetensors(views, {{"format", "pt"}, {"noria_optimizer_version", "1"}, {"step", std::to_string(steps_)}}, path);
+  write_safetensors(views, {{"format", "pt"}, {"noria_optimizer_version", "1"}, {"step", std::to_string(steps_)}},
+                    sink);
+}
+
+void Optimizer::save(const std::filesystem::path& path) const {
+  write_file(path, [&](const ByteSink& sink) { write(sink, false); });
+}
+
+void Optimizer::restore(const Safetensors& file) {
+  const std::vector<Trained> tensors = state(true);
+  if (file.tensors().size() != tensors.size() || !file.metadata().contains("step")) {
+    throw Corrupt("{} has {} tensors, and this trainer {}", file.origin(), file.tensors().size(), tensors.size());
+  }
+  for (const Trained& tensor : tensors) {
+    const at::Tensor target = tensor.transposed ? tensor.value.t() : tensor.value;
+    const TensorView* stored = file.find(tensor.name);
+    if (!stored || stored->shape != target.sizes().vec()) {
+      throw Corrupt("{} lacks {}, or has it in another shape", file.origin(), tensor.name);
+    }
+    target.copy_(model::to_tensor(*stored, at::kCPU));
+  }
+  steps_ = std::stoll(file.metadata().at("step"));
 }
 
 }  // namespace noria::train

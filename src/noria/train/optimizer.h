@@ -8,6 +8,7 @@
 
 #include "noria/metrics/record.h"
 #include "noria/train/options.h"
+#include "noria/weights/safetensors.h"
 
 namespace noria::train {
 
@@ -38,8 +39,16 @@ class Optimizer {
   const std::vector<Trained>& trained() const { return trained_; }
   // Writes NAME.exp_avg and NAME.exp_avg_sq as safetensors, with the step count in the metadata.
   void save(const std::filesystem::path& path) const;
+  // The same with each NAME itself. Another thread may call it during anything but step().
+  void write_state(const ByteSink& sink) const { write(sink, true); }
+  // Throws Corrupt unless the file has exactly the tensors that write_state() gives.
+  void restore(const Safetensors& state);
 
  private:
+  // Each one's tensor under its name in files.
+  std::vector<Trained> state(bool with_values) const;
+  void write(const ByteSink& sink, bool with_values) const;
+
   std::vector<Trained> trained_;
   OptimizerOptions options_;
   std::vector<at::Tensor> means_, squares_;

@@ -31,6 +31,8 @@ class Policy {
   virtual metrics::Record publish(Version version) = 0;
   // Waits until the last version is in the bucket.
   virtual void flush() = 0;
+  // Waits for an upload in progress, and drops any that waits.
+  virtual void disconnect() = 0;
 };
 
 std::unique_ptr<Policy> lora_policy(const model::Model& model, model::Adapter adapter, std::string model_name);

@@ -8,6 +8,7 @@
 #include "noria/model/peft.h"
 #include "noria/train/loss.h"
 #include "noria/train/packing.h"
+#include "noria/train/step_metrics.h"
 
 namespace noria::train {
 namespace {
@@ -79,6 +80,7 @@ metrics::Record Trainer::compute_gradients(std::span<const rollout::Group> group
     record["batch/row_tokens_max"] = longest;
     record["batch/row_fill_frac"] = forwarded / row_count / static_cast<double>(options_.token_budget);
   }
+  if (model_.device().is_cpu()) record.merge(host_memory_metrics());
   record["perf/fwd_s"] = forward_s;
   record["perf/fwd_bwd_s"] = whole.seconds();
   return record;
@@ -97,7 +99,13 @@ void Trainer::save_checkpoint(const std::filesystem::path& folder) const {
   std::filesystem::remove_all(partial);
   policy_->save(partial);
   optimizer_.save(partial / "optimizer.safetensors");
+  std::filesystem::remove_all(folder);
   std::filesystem::rename(partial, folder);
+}
+
+void Trainer::restore(const Safetensors& state) {
+  optimizer_.restore(state);
+  policy_->apply_update();
 }
 
 }  // namespace noria::train

@@ -24,8 +24,10 @@ class Trainer {
                                     const std::function<void()>& between_rows = {});
   metrics::Record update();
 
-  // Writes the policy and the optimizer's state to a new folder, which appears only when it is whole.
+  // Writes the policy and the optimizer's state to a folder, which appears only when it is whole.
   void save_checkpoint(const std::filesystem::path& folder) const;
+  // Continues from what Optimizer::write_state() wrote. It comes before the policy is connected.
+  void restore(const Safetensors& state);
 
   std::int64_t steps() const { return optimizer_.steps(); }
   const Optimizer& optimizer() const { return optimizer_; }

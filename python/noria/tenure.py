@@ -1,0 +1,85 @@
+"""A trainer's time in charge of a run: claiming or resuming it, and leaving a checkpoint however it ends."""
+
+import contextlib
+from collections.abc import Iterator
+
+from noria import _core, engine
+from noria.buckets import open_bucket
+from noria.display import Display
+from noria.inputs import Inputs
+from noria.options import checkpoint_options, publisher_options, trainer_options
+
+# The settings that give a checkpoint's tensors and prompt numbers their meaning.
+_FIXED = ("use_peft", "seed")
+_FIXED_FOR_LORA = ("lora_r", "lora_alpha", "lora_target_modules", "use_rslora")
+
+
+@contextlib.contextmanager
+def take_charge(inputs: Inputs, display: Display) -> Iterator[engine.Tenure]:
+    """Whatever can be checked is checked before a trainer that is still running is fenced off."""
+    config, folder = inputs.config, inputs.folder
+    bucket, rescue = open_bucket(config.bucket_url), open_bucket(str(folder.rescue))
+    request = _lease_request(inputs)
+    _core.Lease.check_request(bucket, request)
+    if (saved := _core.list_checkpoints(bucket)) and saved[-1].step > config.max_steps:
+        raise _core.BadInput(f"max_steps is {config.max_steps}, but the run has already done {saved[-1].step}")
+    trainer = engine.Trainer(inputs.model_folder, trainer_options(config))
+
+    lease = _core.Lease(bucket, request)
+    try:
+        with contextlib.closing(_restore(inputs, trainer, lease, [bucket, rescue])) as tenure:
+            inherited = trainer.steps
+            if lease.generation > 1:
+                display.say(f"resuming run {lease.run_id} after step {inherited}, as version {tenure.version}")
+            try:
+                yield tenure
+            except BaseException:
+                if trainer.steps > inherited:
+                    _save_on_the_way_out(inputs, tenure, lease, rescue, display)
+                raise
+            tenure.checkpoint_now(rescue)
+    except BaseException:
+        with contextlib.suppress(_core.Error):
+            if not trainer.steps and lease.discard_run():
+                folder.discard()
+        raise
+
+
+def _lease_request(inputs: Inputs) -> _core.LeaseRequest:
+    config = inputs.config
+    request = _core.LeaseRequest()
+    request.resume, request.run_id, request.max_staleness = inputs.resume, inputs.folder.run_id, config.max_staleness
+    fixed = _FIXED + (_FIXED_FOR_LORA if config.use_peft else ())
+    request.identity = {key: str(getattr(config, key)) for key in fixed} | {
+        "model": f"weights {_core.weights_hash(inputs.model_folder)}",
+        "dataset": inputs.prompts.dataset.fingerprint(),
+    }
+    return request
+
+
+def _restore(inputs: Inputs, trainer: engine.Trainer, lease: _core.Lease, buckets: list[_core.Bucket]) -> engine.Tenure:
+    config, folder = inputs.config, inputs.folder
+    checkpoint = _core.read_newest_checkpoint(buckets) if lease.generation > 1 else None
+    folder.create(lease.run_id)
+    folder.rewind(checkpoint, lease.generation)
+    return engine.Tenure(trainer, lease, checkpoint, publisher_options(config), checkpoint_options(config, folder.logs))
+
+
+def _save_on_the_way_out(
+    inputs: Inputs, tenure: engine.Tenure, lease: _core.Lease, rescue: _core.Bucket, display: Display
+) -> None:
+    """Raises nothing of its own, so that the cause of the run's end is the one reported."""
+    step = tenure.trainer.steps
+    try:
+        # The bucket comes first, because a pre-empted machine's disk is about to go.
+        tenure.checkpoint_now(rescue)
+        display.say(f"saved step {step} to the bucket; --resume continues from there")
+    except (_core.Error, OSError, RuntimeError) as error:
+        display.say(f"not saved to the bucket: {error}")
+    if lease.lost:
+        return
+    try:
+        tenure.trainer.save_checkpoint(inputs.folder.checkpoint(step))
+        display.say(f"saved {inputs.folder.checkpoint(step)}")
+    except (_core.Error, OSError, RuntimeError) as error:
+        display.say(f"not saved to {inputs.folder.path}: {error}")

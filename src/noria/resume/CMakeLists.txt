@@ -1,0 +1,4 @@
+noria_library(resume
+  SOURCES checkpoint_writer.cpp checkpoints.cpp lease.cpp
+  LINKS noria_sync
+  PRIVATE_LINKS nlohmann_json::nlohmann_json)

@@ -1,0 +1,128 @@
+#include "noria/resume/lease.h"
+
+#include <algorithm>
+#include <charconv>
+#include <optional>
+
+#include "noria/sync/catalog.h"
+#include "noria/sync/objects.h"
+#include "noria/sync/publisher_options.h"
+#include "noria/sync/record.h"
+
+namespace noria::resume {
+namespace {
+
+constexpr const char* kFolder = "trainers";
+
+struct Holder {
+  std::int64_t generation = 0;
+  std::string run_id;
+  std::map<std::string, std::string> identity;
+  // The highest that the run has had.
+  int max_staleness = 0;
+};
+
+std::string key_of(std::int64_t generation) { return fmt::format("{}/{:06}.json", kFolder, generation); }
+
+std::optional<std::string> fetch_if_there(Bucket& bucket, const std::string& key) {
+  try {
+    return fetch_record(bucket, key);
+  } catch (const NotFound&) {
+    return std::nullopt;
+  }
+}
+
+std::int64_t newest_generation(Bucket& bucket) {
+  std::int64_t newest = 0;
+  for (const std::string& key : bucket.list(kFolder)) {
+    std::int64_t generation = 0;
+    std::from_chars(key.data() + key.find('/') + 1, key.data() + key.size(), generation);
+    if (key == key_of(generation)) newest = std::max(newest, generation);
+  }
+  // A mount's listing may lag.
+  while (fetch_if_there(bucket, key_of(newest + 1))) ++newest;
+  return newest;
+}
+
+Holder read_holder(Bucket& bucket, std::int64_t generation) {
+  const std::string key = key_of(generation);
+  return record::parse(fetch_record(bucket, key), url_of(bucket, key), [&](const record::json& fields) {
+    return Holder{generation, fields.at("run_id").get<std::string>(),
+                  fields.at("identity").get<std::map<std::string, std::string>>(),
+                  static_cast<int>(record::read_count(fields, "max_staleness", INT32_MAX))};
+  });
+}
+
+// The trainer whose place the request would take, if there is one.
+std::optional<Holder> predecessor(Bucket& bucket, const LeaseRequest& request) {
+  const std::int64_t generation = newest_generation(bucket);
+  if (generation == 0) {
+    if (const std::optional<std::string> claim = fetch_if_there(bucket, kRunKey)) {
+      throw BadInput("the bucket {} already holds run {}, whose trainer kept no checkpoints there; choose an empty one",
+                     bucket.url(), parse_claim(*claim, url_of(bucket, kRunKey)));
+    }
+    if (request.run_id.empty()) return std::nullopt;
+    throw BadInput("the bucket {} is empty, but output_dir holds run {}; give that run's bucket", bucket.url(),
+                   request.run_id);
+  }
+  Holder holder = read_holder(bucket, generation);
+  if (!request.resume) {
+    throw BadInput("the bucket {} already holds run {}; continue it with --resume, or choose an empty one",
+                   bucket.url(), holder.run_id);
+  }
+  if (!request.run_id.empty() && request.run_id != holder.run_id) {
+    throw BadInput("the bucket {} holds run {}, but output_dir holds run {}; choose another output_dir", bucket.url(),
+                   holder.run_id, request.run_id);
+  }
+  for (const auto& [name, value] : request.identity) {
+    const auto recorded = holder.identity.find(name);
+    if (recorded == holder.identity.end() || recorded->second == value) continue;
+    throw BadInput("cannot resume the run in {} with another {}: it had {}, and this has {}", bucket.url(), name,
+                   recorded->second, value);
+  }
+  return holder;
+}
+
+}  // namespace
+
+void Lease::check_request(Bucket& bucket, const LeaseRequest& request) { predecessor(bucket, request); }
+
+Lease::Lease(std::shared_ptr<Bucket> bucket, const LeaseRequest& request) : bucket_(std::move(bucket)) {
+  const std::optional<Holder> before = predecessor(*bucket_, request);
+  run_id_ = before ? before->run_id : random_id();
+  generation_ = before ? before->generation + 1 : 1;
+  const int staleness = std::max(request.max_staleness, before ? before->max_staleness : 0);
+  // The tag tells this write, repeated after its acknowledgement was lost, from a rival's.
+  const std::string text = record::serialize(
+      {{"run_id", run_id_}, {"identity", request.identity}, {"max_staleness", staleness}, {"tag", random_id()}});
+  const std::string key = key_of(generation_);
+  if (!bucket_->put(key, source_of(bytes_of(text))) && fetch_record(*bucket_, key) != text) {
+    throw Error("another trainer has just started on {}", bucket_->url());
+  }
+  if (!before) return;
+
+  // The predecessor checks before each manifest, so at most one more can land. It needs samples from a served version,
+  // which keeps it within max_staleness + 1 versions of the bucket's newest. As many again make that one too stale.
+  Catalog catalog(bucket_);
+  catalog.refresh();
+  if (const std::optional<Version> newest = catalog.newest()) first_version_ = *newest + 2 * (Version{staleness} + 1);
+}
+
+void Lease::check() {
+  if (!lost_ && fetch_if_there(*bucket_, key_of(generation_ + 1))) lost_ = true;
+  if (lost_) throw Error("another trainer has taken over the run in {}", bucket_->url());
+}
+
+bool Lease::discard_run() {
+  if (generation_ > 1 || fetch_if_there(*bucket_, key_of(2))) return false;
+  for (const char* folder : {kManifestFolder, kObjectFolder}) {
+    for (const std::string& key : bucket_->list(folder)) {
+      if (version_of_key(key)) bucket_->remove(key);
+    }
+  }
+  bucket_->remove(kRunKey);
+  bucket_->remove(key_of(1));
+  return true;
+}
+
+}  // namespace noria::resume

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "noria/base/time.h"
+#include "noria/resume/checkpoint_writer.h"
+#include "noria/sync/weight_publisher.h"
+
+namespace noria::train {
+
+class Nudger;
+class Trainer;
+
+// One trainer's time in charge of a run: where it took over, how far it has come, and its checkpoints.
+// The trainer must outlive it. For one thread at a time, except where noted.
+class Tenure {
+ public:
+  // Restores the checkpoint, if any, and connects the trainer's policy to the lease's bucket. When it returns, a
+  // resumed trainer's weights are the bucket's newest version.
+  Tenure(Trainer& trainer, std::shared_ptr<resume::Lease> lease, const resume::Snapshot* checkpoint,
+         WeightPublisherOptions publishing, resume::CheckpointOptions checkpointing);
+  ~Tenure();
+
+  Trainer& trainer() const { return trainer_; }
+  resume::Lease& lease() const { return *lease_; }
+  Version version() const { return version_; }
+  Version next_version() { return ++version_; }
+  // Training time since the run began, without the time between trainers.
+  double elapsed_s() const { return inherited_s_ + (clock_ ? clock_->seconds() : 0); }
+  // Starts the clock, and from now on tells this router of each new version.
+  void begin(const std::string& router_url);
+
+  // Any thread may call these two.
+  void consume_prompt(std::int64_t prompt);
+  resume::PromptLedger prompts() const;
+
+  void checkpoint_if_due();
+  // Call it before the optimizer's next update.
+  void wait_for_checkpoint_copy();
+  // As CheckpointWriter::save.
+  void checkpoint_now(Bucket& fallback);
+  std::int64_t saved_step() const;
+
+  // Waits for uploads in progress and stops the background threads. Nothing is published or saved afterwards.
+  void close();
+
+ private:
+  resume::Progress progress() const;
+  ByteSource state() const;
+
+  Trainer& trainer_;
+  std::shared_ptr<resume::Lease> lease_;
+  std::shared_ptr<Nudger> nudger_;
+  std::optional<resume::CheckpointWriter> writer_;
+  Version version_;
+  double inherited_s_ = 0;
+  std::optional<Stopwatch> clock_;
+  mutable std::mutex mutex_;
+  resume::PromptLedger prompts_;
+};
+
+}  // namespace noria::train

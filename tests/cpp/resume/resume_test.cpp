@@ -1,0 +1,197 @@
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <numeric>
+#include <random>
+
+#include "noria/resume/checkpoint_writer.h"
+#include "noria/sync/adapter_publisher.h"
+#include "support/wait.h"
+#include "sync/bucket_fixture.h"
+
+namespace noria::resume {
+namespace {
+
+using ::testing::ElementsAre;
+using testing::Fails;
+
+class Resume : public testing::BucketFixture {
+ protected:
+  std::shared_ptr<Lease> take(LeaseRequest request = {.resume = true}) {
+    return std::make_shared<Lease>(bucket, request);
+  }
+
+  std::unique_ptr<AdapterPublisher> publisher_of(const std::shared_ptr<Lease>& lease) {
+    options.run_id = lease->run_id();
+    options.check_ownership = [lease] { lease->check(); };
+    return std::make_unique<AdapterPublisher>(bucket, options);
+  }
+
+  static ByteSource state_of(std::int64_t step) {
+    return [step](const ByteSink& sink) { sink(bytes_of(fmt::format("state {}", step))); };
+  }
+
+  void save(CheckpointWriter& writer, std::int64_t step) { writer.save({.step = step}, state_of(step), *mount); }
+
+  std::vector<std::int64_t> saved_steps() {
+    std::vector<std::int64_t> steps;
+    for (const CheckpointId id : list_checkpoints(*bucket)) steps.push_back(id.step);
+    return steps;
+  }
+
+  std::string newest_state() {
+    return std::string(text_of(read_newest_checkpoint({bucket, mount}).value().files.at(kStateFile).bytes));
+  }
+};
+
+TEST(PromptLedger, KeepsExactlyTheUnusedPromptsInAnyOrder) {
+  std::mt19937 random(7);
+  std::vector<std::int64_t> order(200);
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::shuffle(order, random);
+  PromptLedger ledger;
+  std::set<std::int64_t> used;
+  for (const std::int64_t prompt : order) {
+    ledger.consume(prompt);
+    used.insert(prompt);
+    for (const std::int64_t other : order) {
+      ASSERT_NE(used.contains(other), other >= ledger.next || ledger.open.contains(other));
+    }
+  }
+  EXPECT_THAT([&] { ledger.consume(3); }, Fails<Error>("prompt 3", "twice"));
+}
+
+TEST_F(Resume, RefusalsLeaveTheRunningTrainerInCharge) {
+  const auto first = take({.identity = {{"seed", "1"}}});
+  EXPECT_THAT([&] { take({}); }, Fails<BadInput>(first->run_id(), "--resume"));
+  const LeaseRequest reseeded{.resume = true, .identity = {{"seed", "2"}}};
+  EXPECT_THAT([&] { take(reseeded); }, Fails<BadInput>("another seed: it had 1, and this has 2"));
+  const LeaseRequest other{.resume = true, .run_id = "other"};
+  EXPECT_THAT([&] { take(other); }, Fails<BadInput>("output_dir holds run other"));
+  EXPECT_THAT([&] { Lease(mount, other); }, Fails<BadInput>("is empty"));
+  EXPECT_NO_THROW(first->check());
+}
+
+TEST_F(Resume, ARunWithoutLeasesIsNeverRestartedFromNothing) {
+  const AdapterPublisher foreign(bucket, options);
+  EXPECT_THAT([&] { take(); }, Fails<BadInput>("kept no checkpoints"));
+}
+
+TEST_F(Resume, ASuccessorFencesOffVersionsAndCheckpoints) {
+  bucket->loses_acknowledgements = true;
+  const auto first = take({.max_staleness = 4});
+  EXPECT_EQ(first->first_version(), 0);
+  const auto publisher = publisher_of(first);
+  publisher->publish(7, {{"file", "old"}});
+  publisher->flush();
+  CheckpointWriter writer(first, {});
+  save(writer, 5);
+
+  const auto second = take({.resume = true, .max_staleness = 1});
+  EXPECT_EQ(second->run_id(), first->run_id());
+  // The first trainer may be writing version 12, which must then be too stale to train on.
+  EXPECT_GT(second->first_version(), 12 + 1);
+  publisher->publish(8, {{"file", "late"}});
+  EXPECT_THAT([&] { publisher->flush(); }, Fails<Error>("taken over"));
+  EXPECT_THAT([&] { save(writer, 8); }, Fails<Error>("taken over"));
+  EXPECT_THAT(versions(ManifestKind::kAdapter), ElementsAre(7));
+  EXPECT_EQ(newest_state(), "state 5");
+  EXPECT_FALSE(first->discard_run());
+  EXPECT_FALSE(second->discard_run());
+}
+
+TEST_F(Resume, OfTwoTrainersThatStartTogetherOneWins) {
+  bucket->stall = "trainers/";
+  std::atomic<int> winners = 0, losers = 0;
+  const auto start = [&] {
+    try {
+      take();
+      ++winners;
+    } catch (const Error&) {
+      ++losers;
+    }
+  };
+  {
+    const std::jthread one(start), other(start);
+    testing::wait_until([&] { return bucket->stalled == 2; });
+    bucket->stall = nullptr;
+  }
+  EXPECT_EQ(winners, 1);
+  EXPECT_EQ(losers, 1);
+}
+
+TEST_F(Resume, ADiscardedRunLeavesOnlyOtherPeoplesFiles) {
+  const auto lease = take();
+  publisher_of(lease);
+  write_file(dir / "bucket/objects/notes.txt", "mine");
+  EXPECT_TRUE(lease->discard_run());
+  EXPECT_THAT(bucket->list("objects"), ElementsAre("objects/notes.txt"));
+  EXPECT_EQ(take({})->first_version(), 0);
+}
+
+TEST_F(Resume, ACheckpointComesBackWhole) {
+  write_file(dir / "metrics.jsonl", "{}\n");
+  CheckpointWriter writer(take(), {.logs = {dir / "metrics.jsonl", dir / "absent.jsonl"}});
+  const Progress progress{.step = 3, .version = 2, .elapsed_s = 1.5, .prompts = {9, {4, 7}}};
+  writer.save(progress, state_of(3), *mount);
+  const Snapshot found = read_newest_checkpoint({bucket}).value();
+  EXPECT_EQ(found.progress, progress);
+  EXPECT_EQ(found.files.size(), 2);
+  EXPECT_EQ(text_of(found.files.at("metrics.jsonl").bytes), "{}\n");
+  EXPECT_FALSE(read_newest_checkpoint({mount}));
+}
+
+TEST_F(Resume, ASlowBucketHoldsNobodyUpAndGetsTheNewestCheckpoint) {
+  CheckpointWriter writer(take(), {.save_total_limit = 0});
+  bucket->stall = "state";
+  for (std::int64_t step = 1; step <= 4; ++step) {
+    writer.start({.step = step}, state_of(step));
+    writer.wait_for_copy();
+    testing::wait_until([&] { return bucket->stalled == 1; });
+  }
+  EXPECT_THAT(saved_steps(), ElementsAre());
+  bucket->stall = nullptr;
+  testing::wait_until([&] { return writer.saved_step() == 4; });
+  EXPECT_THAT(saved_steps(), ElementsAre(1, 4));
+}
+
+TEST_F(Resume, PruningFollowsTheSurvivingHistory) {
+  CheckpointWriter first(take(), {});
+  for (const std::int64_t step : {10, 20, 30}) save(first, step);
+  EXPECT_THAT(saved_steps(), ElementsAre(20, 30));
+  write_file(dir / "bucket/checkpoints" / CheckpointId{1, 40, 4}.name() / kStateFile, "unfinished");
+  write_file(dir / "bucket/checkpoints/notes.txt", "mine");
+
+  CheckpointWriter second(take(), {});
+  save(second, 25);
+  EXPECT_THAT(saved_steps(), ElementsAre(30, 25));
+  EXPECT_EQ(newest_state(), "state 25");
+  // A record, the progress and the state for each of the two, and the notes.
+  EXPECT_EQ(bucket->list("checkpoints").size(), 7);
+}
+
+TEST_F(Resume, ADamagedCheckpointGivesWayToTheOneBeforeButNeverToAFreshStart) {
+  CheckpointWriter writer(take(), {});
+  save(writer, 1);
+  save(writer, 2);
+  const std::vector<CheckpointId> ids = list_checkpoints(*bucket);
+  write_file(dir / "bucket/checkpoints" / ids[1].name() / kStateFile, "state 9");
+  EXPECT_EQ(newest_state(), "state 1");
+  std::filesystem::remove(dir / "bucket/checkpoints" / ids[0].name() / kStateFile);
+  EXPECT_THAT([&] { newest_state(); }, Fails<Corrupt>("no checkpoint can be read"));
+}
+
+TEST_F(Resume, AFullBucketCostsNoCheckpoint) {
+  CheckpointWriter writer(take(), {});
+  save(writer, 1);
+  bucket->full = true;
+  writer.start({.step = 2}, state_of(2));
+  EXPECT_THAT([&] { save(writer, 3); }, Fails<Error>(mount->url(), "no space left"));
+  EXPECT_EQ(newest_state(), "state 3");
+  bucket->full = false;
+  save(writer, 3);
+  EXPECT_THAT(saved_steps(), ElementsAre(1, 3));
+}
+
+}  // namespace
+}  // namespace noria::resume
