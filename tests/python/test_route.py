@@ -74,11 +74,11 @@ def test_a_busy_port_is_bad_usage(upstream: str) -> None:
     assert f"127.0.0.1:{port}" in result.stderr
 
 
-def test_refuses_https_without_loading_torch() -> None:
-    command = [sys.executable, "-X", "importtime", *ROUTE[1:], "--upstream", "https://127.0.0.1:1"]
+def test_refuses_a_bad_url_without_loading_torch() -> None:
+    command = [sys.executable, "-X", "importtime", *ROUTE[1:], "--upstream", "ftp://127.0.0.1:1"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 2
-    assert "https:// is not supported" in result.stderr
+    assert "is not a URL of the form" in result.stderr
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
     assert "typer" in imported
     assert "torch" not in imported

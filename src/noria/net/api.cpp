@@ -19,6 +19,14 @@ std::string_view usual_type(int status) {
 
 // The parser itself takes any depth, but copying or printing its result recurses.
 bool too_deep(std::string_view text) {
+  // Most bodies have too few brackets, and counting those is far quicker than following strings.
+  int brackets = 0;
+  for (const char open : {'[', '{'}) {
+    for (auto at = text.find(open); at != text.npos && brackets <= kMaxJsonDepth; at = text.find(open, at + 1))
+      ++brackets;
+  }
+  if (brackets <= kMaxJsonDepth) return false;
+
   int depth = 0;
   bool in_string = false;
   for (std::size_t i = 0; i < text.size(); ++i) {
@@ -75,8 +83,12 @@ std::string describe_failure(const Reply& reply) {
   return fmt::format("status {}{}{}", reply.response.status, message.empty() ? "" : ": ", message);
 }
 
-json parse_json_object(std::string_view text) {
+void check_json_depth(std::string_view text) {
   if (too_deep(text)) throw BadInput("the JSON body is nested more than {} deep", kMaxJsonDepth);
+}
+
+json parse_json_object(std::string_view text) {
+  check_json_depth(text);
   try {
     json value = json::parse(text);
     if (!value.is_object()) throw BadInput("the body must be a JSON object, not {}", value.type_name());

@@ -29,6 +29,9 @@ std::string error_message(const Response& response);
 // Why a reply is not ok(): the failure, or the status and the server's message.
 std::string describe_failure(const Reply& reply);
 
+// Throws BadInput if JSON text is nested more than kMaxJsonDepth deep.
+void check_json_depth(std::string_view text);
+
 // Throws BadInput unless the text is one JSON object, nested at most kMaxJsonDepth deep.
 nlohmann::json parse_json_object(std::string_view text);
 

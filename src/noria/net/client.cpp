@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "noria/base/error.h"
+#include "noria/net/tls.h"
 #include "noria/net/wire.h"
 
 namespace noria::net {
@@ -18,11 +19,20 @@ constexpr std::size_t kMaxHeaderBytes = 64 << 10;
 
 class Connection;
 
+// The connections to one scheme, host and port.
+struct Origin {
+  Url url;
+  std::list<std::shared_ptr<Connection>> idle{};
+  std::size_t established = 0;
+};
+
 struct Call {
-  Call(asio::io_context& io, Client::CallId call_id, Url url) : id(call_id), server(std::move(url)), deadline(io) {}
+  Call(asio::io_context& io, Client::CallId call_id, Url url, Origin& to)
+      : id(call_id), server(std::move(url)), origin(to), deadline(io) {}
 
   Client::CallId id;
   Url server;
+  Origin& origin;
   std::string request;
   bool head_only = false;
   Client::OnReply on_reply;
@@ -34,7 +44,7 @@ struct Call {
 // A socket to one server, on the loop's thread. It carries one call or waits in the pool.
 class Connection : public std::enable_shared_from_this<Connection> {
  public:
-  Connection(std::shared_ptr<Client::Pool> pool, std::string authority);
+  Connection(std::shared_ptr<Client::Pool> pool, Origin& origin);
 
   void carry(std::shared_ptr<Call> call);
   void close();
@@ -44,10 +54,12 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   void connect();
   void connect_to(const std::vector<tcp::endpoint>& endpoints);
+  void secure();
+  void begin();
   void write();
   void read();
   void await_response();
-  void parse();
+  void parse(std::string_view arrived);
   void complete();
   void lost(error_code error);
   void fail(std::string_view cause);
@@ -55,35 +67,42 @@ class Connection : public std::enable_shared_from_this<Connection> {
   void leave_pool();
 
   std::shared_ptr<Client::Pool> pool_;
-  std::string authority_;
+  Origin& origin_;
   Socket socket_;
+  std::optional<TlsStream> tls_;
   Deadline deadline_;
   std::optional<Idle::iterator> place_in_pool_;
+  bool established_ = false;
   bool reused_ = false;
   bool writing_ = false;
 
   std::shared_ptr<Call> call_;
-  ReadBuffer landing_;
   std::string input_;
   bool answer_begun_ = false;
-  std::optional<http::response_parser<http::string_body>> parser_;
+  std::optional<Parser<false>> parser_;
   std::optional<Response> head_;
+  ReadBuffer landing_;
 };
 
 std::string serialize(const Url& server, const Request& request) {
-  std::string text = fmt::format("{} {}{}{} HTTP/1.1\r\nhost: {}\r\n", request.method, server.prefix, request.path,
-                                 format_query(request.query), server.authority());
-  if (!request.body.empty() || (request.method != "GET" && request.method != "HEAD")) {
-    text += fmt::format("content-length: {}\r\n", request.body.size());
-  }
+  std::string host = server.authority();
+  // Some gateways match the header against a bare name.
+  if (server.port == (server.tls ? 443 : 80)) host.resize(host.rfind(':'));
+  std::string text;
+  text.reserve(kUsualHeadBytes + request.body.size());
+  text.append(request.method).append(" ").append(server.prefix).append(request.path);
+  text.append(format_query(request.query)).append(" HTTP/1.1\r\nhost: ").append(host).append("\r\n");
+  if (!request.body.empty() || (request.method != "GET" && request.method != "HEAD"))
+    text.append("content-length: ").append(std::to_string(request.body.size())).append("\r\n");
   write_headers(request.headers, text);
-  return text += request.body;
+  text += request.body;
+  return text;
 }
 
 }  // namespace
 
 struct Client::Pool : std::enable_shared_from_this<Pool> {
-  Pool(asio::io_context& context, ClientOptions client_options) : io(context), options(client_options) {}
+  Pool(asio::io_context& context, ClientOptions client_options) : io(context), options(std::move(client_options)) {}
 
   void start(const std::shared_ptr<Call>& call, Seconds timeout) {
     calls.emplace(call->id, call);
@@ -93,13 +112,13 @@ struct Client::Pool : std::enable_shared_from_this<Pool> {
                    {.failure = fmt::format("{} did not answer within {:g} s", call->server.str(), timeout.count()),
                     .timed_out = true});
     });
-    const auto& waiting = idle[call->server.authority()];
+    const auto& waiting = call->origin.idle;
     // The connection used last is the least likely to have been closed.
     waiting.empty() ? start_fresh(call) : std::shared_ptr(waiting.back())->carry(call);
   }
 
   void start_fresh(const std::shared_ptr<Call>& call) {
-    std::make_shared<Connection>(shared_from_this(), call->server.authority())->carry(call);
+    std::make_shared<Connection>(shared_from_this(), call->origin)->carry(call);
   }
 
   // The caller keeps the call alive.
@@ -125,23 +144,25 @@ struct Client::Pool : std::enable_shared_from_this<Pool> {
   }
 
   void close() {
+    options.on_hang_up = nullptr;
     while (!calls.empty()) cancel(calls.begin()->first);
-    for (auto& [authority, waiting] : idle) {
-      while (!waiting.empty()) std::shared_ptr(waiting.back())->close();
+    for (auto& [name, origin] : origins) {
+      while (!origin.idle.empty()) std::shared_ptr(origin.idle.back())->close();
     }
   }
 
   asio::io_context& io;
-  const ClientOptions options;
+  ClientOptions options;
   CallId last_id = 0;
   std::unordered_map<CallId, std::shared_ptr<Call>> calls;
-  std::unordered_map<std::string, std::list<std::shared_ptr<Connection>>> idle;
+  std::unordered_map<std::string, Origin> origins;
+  TlsStream::Context tls_context;
 };
 
 namespace {
 
-Connection::Connection(std::shared_ptr<Client::Pool> pool, std::string authority)
-    : pool_(std::move(pool)), authority_(std::move(authority)), socket_(pool_->io), deadline_(pool_->io) {}
+Connection::Connection(std::shared_ptr<Client::Pool> pool, Origin& origin)
+    : pool_(std::move(pool)), origin_(origin), socket_(pool_->io), deadline_(pool_->io) {}
 
 void Connection::carry(std::shared_ptr<Call> call) {
   reused_ = place_in_pool_.has_value();
@@ -157,12 +178,13 @@ void Connection::close() {
   error_code ignored;
   std::ignore = socket_.close(ignored);
   call_.reset();
+  if (std::exchange(established_, false)) --origin_.established;
   leave_pool();
 }
 
 void Connection::leave_pool() {
   deadline_.clear();
-  if (place_in_pool_) pool_->idle[authority_].erase(*std::exchange(place_in_pool_, std::nullopt));
+  if (place_in_pool_) origin_.idle.erase(*std::exchange(place_in_pool_, std::nullopt));
 }
 
 void Connection::connect() {
@@ -187,55 +209,68 @@ void Connection::connect_to(const std::vector<tcp::endpoint>& endpoints) {
   asio::async_connect(socket_, endpoints, [this, self = shared_from_this()](error_code error, const tcp::endpoint&) {
     if (!call_) return;
     if (error) return fail(error.message());
-    deadline_.clear();
     std::ignore = socket_.set_option(tcp::no_delay(true), error);
-    write();
-    read();
+    origin_.url.tls ? secure() : begin();
   });
+}
+
+void Connection::secure() {
+  if (!pool_->tls_context) pool_->tls_context = TlsStream::make_context();
+  tls_.emplace(socket_, pool_->tls_context);
+  tls_->handshake(origin_.url.host, [this, self = shared_from_this()](const std::string& failure) {
+    if (call_) failure.empty() ? begin() : fail(failure);
+  });
+}
+
+void Connection::begin() {
+  deadline_.clear();
+  established_ = true;
+  ++origin_.established;
+  write();
+  read();
 }
 
 void Connection::write() {
   writing_ = true;
   // The pending read reports a broken connection, after any early answer such as a 413.
-  asio::async_write(socket_, asio::buffer(call_->request),
-                    [this, self = shared_from_this(), call = call_](error_code, std::size_t) { writing_ = false; });
+  auto then = [this, self = shared_from_this(), call = call_](error_code, std::size_t) { writing_ = false; };
+  const auto bytes = asio::buffer(call_->request);
+  tls_ ? tls_->write(bytes, std::move(then)) : asio::async_write(socket_, bytes, std::move(then));
 }
 
 void Connection::read() {
-  socket_.async_read_some(asio::buffer(landing_),
-                          [this, self = shared_from_this()](error_code error, std::size_t bytes) {
-                            if (!call_) return close();
-                            if (error) return lost(error);
-                            answer_begun_ = true;
-                            input_.append(landing_.data(), bytes);
-                            parse();
-                            if (socket_.is_open()) read();
-                          });
+  auto then = [this, self = shared_from_this()](error_code error, std::size_t bytes) {
+    if (!socket_.is_open()) return;
+    if (error) return lost(error);
+    if (!call_) return close();
+    answer_begun_ = true;
+    parse({landing_.data(), bytes});
+    if (socket_.is_open()) read();
+  };
+  const auto room = asio::buffer(landing_);
+  tls_ ? tls_->read_some(room, std::move(then)) : socket_.async_read_some(room, std::move(then));
 }
 
 void Connection::await_response() {
   head_.reset();
-  parser_.emplace();
-  parser_->header_limit(kMaxHeaderBytes);
-  parser_->body_limit(pool_->options.max_body_bytes);
+  parser_.emplace(kMaxHeaderBytes, pool_->options.max_body_bytes);
   parser_->skip(call_->head_only);
 }
 
-void Connection::parse() {
-  if (const error_code error = feed(*parser_, input_, kMaxHeaderBytes))
+void Connection::parse(std::string_view arrived) {
+  if (const error_code error = parser_->feed(input_, arrived))
     return fail(fmt::format("bad response: {}", error.message()));
   if (!parser_->is_header_done()) return;
-  auto& message = parser_->get();
-  if (message.result_int() < 200) {
+  if (parser_->status < 200) {
     await_response();
-    return parse();
+    return parse({});
   }
-  if (!head_) head_ = Response{.status = static_cast<int>(message.result_int()), .headers = read_headers(message)};
-  if (call_->on_piece && !message.body().empty() &&
+  if (!head_) head_ = Response{.status = parser_->status, .headers = std::move(parser_->headers)};
+  if (call_->on_piece && !parser_->body.empty() &&
       header(head_->headers, "content-type").starts_with("text/event-stream")) {
     // A copy, because the callback may cancel the call.
     const Client::OnPiece on_piece = call_->on_piece;
-    on_piece(*head_, std::exchange(message.body(), {}));
+    on_piece(*head_, std::exchange(parser_->body, {}));
   }
   if (call_ && parser_->is_done()) complete();
 }
@@ -243,23 +278,25 @@ void Connection::parse() {
 void Connection::complete() {
   const auto call = std::exchange(call_, nullptr);
   Reply reply{.response = std::move(*head_)};
-  reply.response.body = std::move(parser_->get().body());
+  reply.response.body = std::move(parser_->body);
   parser_->keep_alive() && input_.empty() && !writing_ ? rest() : close();
   pool_->finish(*call, std::move(reply));
 }
 
 void Connection::rest() {
-  Idle& waiting = pool_->idle[authority_];
+  Idle& waiting = origin_.idle;
   if (waiting.size() >= pool_->options.max_idle_connections) return close();
   place_in_pool_ = waiting.insert(waiting.end(), shared_from_this());
   deadline_.set(pool_->options.idle_timeout, [self = shared_from_this()] { self->close(); });
 }
 
 void Connection::lost(error_code error) {
-  if (reused_ && !answer_begun_) {
+  if (!call_ || (reused_ && !answer_begun_)) {
     const auto call = call_;
     close();
-    return pool_->start_fresh(call);
+    if (call) pool_->start_fresh(call);
+    if (origin_.established == 0 && pool_->options.on_hang_up) pool_->options.on_hang_up(origin_.url);
+    return;
   }
   if (error != asio::error::eof) return fail(error.message());
   if (head_ && parser_->need_eof()) return complete();
@@ -275,7 +312,7 @@ void Connection::fail(std::string_view cause) {
 }  // namespace
 
 Client::Client(EventLoop& loop, ClientOptions options)
-    : loop_(loop), pool_(std::make_shared<Pool>(loop.state_->io, options)) {}
+    : loop_(loop), pool_(std::make_shared<Pool>(loop.state_->io, std::move(options))) {}
 
 Client::~Client() {
   loop_.run([this] { pool_->close(); });
@@ -286,7 +323,9 @@ Client::CallId Client::send(const Url& server, const Request& request, Seconds t
   CallId id = 0;
   loop_.run([&] {
     id = ++pool_->last_id;
-    const auto call = std::make_shared<Call>(pool_->io, id, server);
+    const auto [origin, is_new] = pool_->origins.try_emplace(server.origin());
+    if (is_new) origin->second.url = server;
+    const auto call = std::make_shared<Call>(pool_->io, id, server, origin->second);
     call->request = serialize(server, request);
     call->head_only = request.method == "HEAD";
     call->on_reply = std::move(on_reply);

@@ -26,12 +26,14 @@ struct ClientOptions {
   Seconds idle_timeout{60};
   std::size_t max_idle_connections = 1024;  // For each server.
   std::size_t max_body_bytes = 256 << 20;
+  // Called on the loop when a server ends the last connection to it, as one does that restarts.
+  std::function<void(const Url& server)> on_hang_up{};
 };
 
-// An HTTP/1.1 client that reuses connections, and opens one for each concurrent call. If a reused connection ends
-// before the first byte of the response, as when it meets the server's idle close, the request is sent once more on
-// a new one. Callbacks run on the loop's thread, never inside send() or after destruction. Other threads may call
-// it too, and then wait for the loop, so they must not hold a lock that a callback takes.
+// An HTTP/1.1 client, with verified TLS for https://, that reuses connections, and opens one for each concurrent call.
+// If a reused connection ends before the first byte of the response, as when it meets the server's idle close, the
+// request is sent once more on a new one. Callbacks run on the loop's thread, never inside send() or after destruction.
+// Other threads may call it too, and then wait for the loop, so they must not hold a lock that a callback takes.
 class Client {
  public:
   using CallId = std::uint64_t;

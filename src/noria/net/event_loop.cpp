@@ -16,14 +16,6 @@ namespace {
 // Longer delays would overflow the clock.
 constexpr Seconds kLongestDelay{1e9};
 
-// Each open request takes a socket, and the usual soft limit is 1024.
-void allow_many_sockets() {
-  rlimit limit{};
-  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
-  limit.rlim_cur = std::max(limit.rlim_cur, std::min<rlim_t>(limit.rlim_max, 1 << 16));
-  setrlimit(RLIMIT_NOFILE, &limit);
-}
-
 void run_until_stopped(asio::io_context& io) {
   const auto even_when_idle = asio::make_work_guard(io);
   while (!io.stopped()) {
@@ -36,6 +28,15 @@ void run_until_stopped(asio::io_context& io) {
 }
 
 }  // namespace
+
+std::size_t allow_many_sockets() {
+  // Each open request takes a socket, and the usual soft limit is 1024.
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  limit.rlim_cur = std::max(limit.rlim_cur, std::min<rlim_t>(limit.rlim_max, 1 << 16));
+  setrlimit(RLIMIT_NOFILE, &limit);
+  return limit.rlim_cur;
+}
 
 void LoopState::post(EventLoop::Task task) { asio::post(io, std::move(task)); }
 

@@ -18,6 +18,7 @@ struct Request {
   Query query{};           // Percent-decoded.
   Headers headers{};
   std::string body{};
+  bool from_loopback = false;  // Set by the server: the peer is on this machine.
 };
 
 struct Response {
@@ -28,6 +29,12 @@ struct Response {
 
 // The first value under a lower-case name, or an empty string.
 std::string_view header(const Headers& headers, std::string_view name);
+
+// Replaces the request's credentials with a bearer token. An empty token changes nothing.
+void authorize(Request& request, std::string_view token);
+
+// Throws BadInput, which does not quote the token, unless it can travel in a header.
+void check_token(std::string_view what, std::string_view token);
 
 Response text_response(std::string text, int status = 200);
 Response json_response(std::string json, int status = 200);

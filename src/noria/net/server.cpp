@@ -1,7 +1,9 @@
 #include "noria/net/server.h"
 
+#include <openssl/crypto.h>
 #include <spdlog/spdlog.h>
 
+#include <boost/beast/http/status.hpp>
 #include <optional>
 #include <unordered_set>
 #include <utility>
@@ -17,6 +19,16 @@ namespace {
 // Closing a socket with unread input resets it, and the client may then lose our last response.
 constexpr Seconds kLinger{2};
 constexpr Seconds kAcceptRetry{0.1};
+
+bool holds_key(const Headers& headers, std::string_view key) {
+  constexpr std::string_view kScheme = "Bearer ";
+  const std::string_view given = header(headers, "authorization");
+  return given.size() == kScheme.size() + key.size() &&
+         boost::beast::iequals(given.substr(0, kScheme.size()), kScheme) &&
+         CRYPTO_memcmp(given.data() + kScheme.size(), key.data(), key.size()) == 0;
+}
+
+std::string_view path_of(std::string_view target) { return target.substr(0, target.find('?')); }
 
 // One client's socket, on the loop's thread. It has at most one request open.
 class Connection : public std::enable_shared_from_this<Connection> {
@@ -36,10 +48,12 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   void await_request();
   void read();
-  void parse();
+  void parse(std::string_view arrived);
+  bool admitted() const;
   void dispatch();
-  void refuse(int status, std::string_view message);
-  void write_head(int status, const Headers& headers, std::string_view framing);
+  void refuse(int status, std::string_view message) { refuse(error_response(status, message)); }
+  void refuse(const Response& response);
+  void write_head(int status, const Headers& headers, std::string_view framing, std::size_t body_bytes);
   void flush();
   void finish();
   void close_after(Seconds delay);
@@ -51,10 +65,10 @@ class Connection : public std::enable_shared_from_this<Connection> {
   Deadline write_deadline_;
   Phase phase_ = Phase::kIdle;
 
-  ReadBuffer landing_;
+  bool from_loopback_ = false;
   std::string input_;
   bool reading_ = false;
-  std::optional<http::request_parser<http::string_body>> parser_;
+  std::optional<Parser<true>> parser_;
   bool continued_ = false;
   bool keep_alive_ = false;
   bool head_only_ = false;
@@ -65,6 +79,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
   std::string writing_;  // The socket holds a pointer into this.
   std::size_t written_ = 0;
   bool write_pending_ = false;
+
+  ReadBuffer landing_;
 };
 
 }  // namespace
@@ -79,6 +95,7 @@ struct Server::Listener : std::enable_shared_from_this<Listener> {
         retry(io) {}
 
   void listen() {
+    check_token("the API key", options.api_key);
     if (options.port < 0 || options.port > 65535)
       throw BadInput("cannot listen on {}:{}: a port is from 0 to 65535", options.host, options.port);
     // The resolver would take an empty host for every interface.
@@ -193,6 +210,7 @@ const ServerOptions& Connection::options() const { return listener_->options; }
 void Connection::start() {
   error_code ignored;
   std::ignore = socket_.set_option(tcp::no_delay(true), ignored);
+  from_loopback_ = socket_.remote_endpoint(ignored).address().is_loopback();
   listener_->connections.insert(shared_from_this());
   if (listener_->connections.size() <= options().max_connections) return await_request();
   refuse(503, fmt::format("the server is at its limit of {} connections", options().max_connections));
@@ -215,11 +233,9 @@ void Connection::close_after(Seconds delay) {
 void Connection::await_request() {
   phase_ = Phase::kIdle;
   continued_ = head_only_ = false;
-  parser_.emplace();
-  parser_->header_limit(options().max_header_bytes);
-  parser_->body_limit(options().max_body_bytes);
+  parser_.emplace(options().max_header_bytes, options().max_body_bytes);
   close_after(options().idle_timeout);
-  parse();
+  parse({});
   read();
 }
 
@@ -231,20 +247,26 @@ void Connection::read() {
                           [this, self = shared_from_this()](error_code error, std::size_t bytes) {
                             reading_ = false;
                             if (error) return close();
-                            if (phase_ != Phase::kLingering) input_.append(landing_.data(), bytes);
-                            parse();
+                            if (phase_ != Phase::kLingering) parse({landing_.data(), bytes});
                             read();
                           });
 }
 
-void Connection::parse() {
-  if (input_.empty() || phase_ > Phase::kReading) return;
-  const error_code error = feed(*parser_, input_, options().max_header_bytes);
+void Connection::parse(std::string_view arrived) {
+  if (phase_ > Phase::kReading) input_ += arrived;
+  if (phase_ > Phase::kReading || (input_.empty() && arrived.empty())) return;
+  const error_code error = parser_->feed(input_, arrived);
   if (error == http::error::body_limit)
     return refuse(413, fmt::format("the body is larger than {} bytes", options().max_body_bytes));
   if (error == http::error::header_limit)
     return refuse(431, fmt::format("the headers are larger than {} bytes", options().max_header_bytes));
   if (error) return refuse(400, fmt::format("the request is not valid HTTP: {}", error.message()));
+  // Before the body, so that a stranger cannot make the server hold one.
+  if (parser_->is_header_done() && !admitted()) {
+    Response unauthorized = json_response(R"({"error":"Unauthorized"})", 401);
+    unauthorized.headers.emplace("www-authenticate", "Bearer");
+    return refuse(unauthorized);
+  }
   if (parser_->is_done()) return dispatch();
 
   if (std::exchange(phase_, Phase::kReading) == Phase::kIdle) {
@@ -252,27 +274,33 @@ void Connection::parse() {
       refuse(408, fmt::format("the request did not arrive within {:g} s", options().read_timeout.count()));
     });
   }
-  if (parser_->is_header_done() && !std::exchange(continued_, true) &&
-      boost::beast::iequals(parser_->get()[http::field::expect], "100-continue")) {
+  if (parser_->is_header_done() && !std::exchange(continued_, true) && parser_->expects_continue) {
     queued_ += "HTTP/1.1 100 Continue\r\n\r\n";
     flush();
   }
 }
 
+bool Connection::admitted() const {
+  if (options().api_key.empty()) return true;
+  const std::string_view path = path_of(parser_->target);
+  return path == "/health" || path == "/ping" || holds_key(parser_->headers, options().api_key);
+}
+
 void Connection::dispatch() {
   phase_ = Phase::kAnswering;
   read_deadline_.clear();
-  auto message = parser_->release();
-  keep_alive_ = message.keep_alive();
-  head_only_ = message.method() == http::verb::head;
-  chunked_ = message.version() >= 11;
-  const std::string_view target = message.target();
-  const std::string_view path = target.substr(0, target.find('?'));
-  Request request{.method = std::string(message.method_string()),
+  keep_alive_ = parser_->keep_alive();
+  head_only_ = parser_->method == "HEAD";
+  chunked_ = parser_->version >= 11;
+  const std::string_view target = parser_->target;
+  const std::string_view path = path_of(target);
+  Request request{.method = std::move(parser_->method),
                   .path = std::string(path),
                   .query = parse_query(target.substr(std::min(target.size(), path.size() + 1))),
-                  .headers = read_headers(message),
-                  .body = std::move(message.body())};
+                  .headers = std::move(parser_->headers),
+                  .body = std::move(parser_->body),
+                  .from_loopback = from_loopback_};
+  if (!options().api_key.empty()) request.headers.erase("authorization");
 
   const auto exchange = std::make_shared<Responder::Exchange>(listener_->loop, weak_from_this());
   exchange_ = exchange;
@@ -283,23 +311,25 @@ void Connection::dispatch() {
   }
 }
 
-void Connection::refuse(int status, std::string_view message) {
+void Connection::refuse(const Response& response) {
   phase_ = Phase::kAnswering;
   keep_alive_ = false;
   read_deadline_.clear();
-  send(error_response(status, message));
+  send(response);
 }
 
-void Connection::write_head(int status, const Headers& headers, std::string_view framing) {
-  const std::string_view reason = http::obsolete_reason(http::int_to_status(status));
-  queued_ += fmt::format("HTTP/1.1 {} {}\r\nconnection: {}\r\n{}", status, reason, keep_alive_ ? "keep-alive" : "close",
-                         framing);
+void Connection::write_head(int status, const Headers& headers, std::string_view framing, std::size_t body_bytes) {
+  queued_.reserve(kUsualHeadBytes + body_bytes);
+  queued_.append("HTTP/1.1 ").append(std::to_string(status)).append(" ");
+  queued_.append(std::string_view(http::obsolete_reason(http::int_to_status(status))));
+  queued_.append(keep_alive_ ? "\r\nconnection: keep-alive\r\n" : "\r\nconnection: close\r\n").append(framing);
   write_headers(headers, queued_);
 }
 
 void Connection::send(const Response& response) {
   if (phase_ != Phase::kAnswering) return;
-  write_head(response.status, response.headers, fmt::format("content-length: {}\r\n", response.body.size()));
+  write_head(response.status, response.headers, fmt::format("content-length: {}\r\n", response.body.size()),
+             response.body.size());
   if (!head_only_) queued_ += response.body;
   phase_ = Phase::kAnswered;
   flush();
@@ -309,7 +339,7 @@ void Connection::begin_stream(int status, const Headers& headers) {
   if (phase_ != Phase::kAnswering) return;
   // HTTP/1.0 has no chunks. There, the end of the connection ends the body.
   keep_alive_ = keep_alive_ && chunked_;
-  write_head(status, headers, chunked_ ? "transfer-encoding: chunked\r\n" : "");
+  write_head(status, headers, chunked_ ? "transfer-encoding: chunked\r\n" : "", 0);
   flush();
 }
 
@@ -330,7 +360,8 @@ void Connection::end_stream() {
 void Connection::flush() {
   if (write_pending_ || phase_ == Phase::kClosed) return;
   if (written_ == writing_.size()) {
-    writing_ = std::exchange(queued_, {});
+    writing_.swap(queued_);
+    std::string().swap(queued_);  // An idle connection keeps no buffer.
     written_ = 0;
   }
   if (writing_.empty()) {

@@ -39,7 +39,9 @@ class Responder {
 
 struct ServerOptions {
   std::string host = "127.0.0.1";
-  int port = 0;                             // 0 takes a free port.
+  int port = 0;  // 0 takes a free port.
+  // If set, every route but /health and /ping demands it as a bearer token, or answers 401. The handler never sees it.
+  std::string api_key{};
   std::size_t max_header_bytes = 32 << 10;  // Past it: 431.
   std::size_t max_body_bytes = 64 << 20;    // Past it: 413.
   std::size_t max_unsent_bytes = 16 << 20;  // A stream whose reader falls this far behind is cut.

@@ -45,16 +45,15 @@ Url Url::parse(std::string_view text) {
   if (text.find('@') != std::string_view::npos) throw BadInput("a server's URL cannot hold a user name or password");
   if (text.find_first_of("?#") != std::string_view::npos)
     throw BadInput("a server's URL cannot hold a query or fragment");
-  if (text.starts_with("https://")) throw BadInput("https:// is not supported, only http://: {}", text);
 
-  const auto malformed = [&] { return BadInput("'{}' is not a URL of the form http://HOST[:PORT]", text); };
-  constexpr std::string_view kScheme = "http://";
-  if (!text.starts_with(kScheme) || std::ranges::any_of(text, [](unsigned char c) { return c <= ' '; }))
+  const auto malformed = [&] { return BadInput("'{}' is not a URL of the form http[s]://HOST[:PORT]", text); };
+  const bool tls = text.starts_with("https://");
+  if (!(tls || text.starts_with("http://")) || std::ranges::any_of(text, [](unsigned char c) { return c <= ' '; }))
     throw malformed();
-  std::string_view host = text.substr(kScheme.size());
+  std::string_view host = text.substr(text.find("//") + 2);
   while (host.ends_with('/')) host.remove_suffix(1);
 
-  Url url;
+  Url url{.host = {}, .port = static_cast<std::uint16_t>(tls ? 443 : 80), .tls = tls};
   if (const auto slash = host.find('/'); slash != std::string_view::npos) {
     url.prefix = host.substr(slash);
     host = host.substr(0, slash);
@@ -73,7 +72,9 @@ std::string Url::authority() const {
   return host.find(':') == std::string::npos ? fmt::format("{}:{}", host, port) : fmt::format("[{}]:{}", host, port);
 }
 
-std::string Url::str() const { return "http://" + authority() + prefix; }
+std::string Url::origin() const { return (tls ? "https://" : "http://") + authority(); }
+
+std::string Url::str() const { return origin() + prefix; }
 
 Query parse_query(std::string_view text) {
   Query query;

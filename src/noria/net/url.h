@@ -8,16 +8,18 @@
 
 namespace noria::net {
 
-// Where a server is: http://HOST[:PORT][/PREFIX].
+// Where a server is: http[s]://HOST[:PORT][/PREFIX].
 struct Url {
   std::string host;
   std::uint16_t port = 80;
   std::string prefix{};  // Goes before each request's path. No slash at the end.
+  bool tls = false;
 
-  // Throws BadInput for anything else, https:// included.
+  // Throws BadInput for anything else.
   static Url parse(std::string_view text);
 
   std::string authority() const;
+  std::string origin() const;  // SCHEME://HOST:PORT
   std::string str() const;
 };
 

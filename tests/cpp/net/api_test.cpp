@@ -17,6 +17,7 @@ using ::testing::ThrowsMessage;
 TEST(Url, ParsesHostPortAndPrefix) {
   EXPECT_EQ(Url::parse("http://replica").str(), "http://replica:80");
   EXPECT_EQ(Url::parse("http://127.0.0.1:8000/").str(), "http://127.0.0.1:8000");
+  EXPECT_EQ(Url::parse("https://replica/a").str(), "https://replica:443/a");
   const Url url = Url::parse("http://[::1]:9/a/b/");
   EXPECT_EQ(url.host, "::1");
   EXPECT_EQ(url.str(), "http://[::1]:9/a/b");
@@ -24,10 +25,9 @@ TEST(Url, ParsesHostPortAndPrefix) {
 
 TEST(Url, RefusesWhatItCannotReach) {
   for (const char* text : {"", "host:80", "http://", "http://:80", "http://h:", "http://h:0", "http://h:65536",
-                           "http://h:8x", "http://a b", "http://::1", "http://h?x=1"}) {
+                           "http://h:8x", "http://a b", "http://::1", "http://h?x=1", "https://", "ftp://h"}) {
     EXPECT_THROW(Url::parse(text), BadInput) << text;
   }
-  EXPECT_THAT([] { Url::parse("https://h"); }, ThrowsMessage<BadInput>(HasSubstr("https:// is not supported")));
   EXPECT_THAT([] { Url::parse("https://me:secret@h"); }, ThrowsMessage<BadInput>(Not(HasSubstr("secret"))));
 }
 

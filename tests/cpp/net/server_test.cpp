@@ -59,6 +59,21 @@ TEST_F(ServerTest, AnswersPipelinedRequestsInOrderOnOneConnection) {
               AllOf(ContainsRegex("POST/a\\?k=v%21ToneHTTP.*POST/btwoHTTP.*content-length: 6"), EndsWith("\r\n\r\n")));
 }
 
+TEST_F(ServerTest, DemandsItsKeyOnEveryRouteButHealth) {
+  start({.api_key = "sesame"});
+  const auto get = [&](const std::string& path, const std::string& credentials) {
+    return exchange("GET " + path + " HTTP/1.0\r\nAuthorization: " + credentials + "\r\n\r\n");
+  };
+  for (const char* wrong : {"", "sesame", "Bearer", "Bearer sesam", "Bearer sesamE", "Bearer sesame1", "Basic  sesame"})
+    EXPECT_THAT(get("/metrics", wrong), AllOf(StartsWith("HTTP/1.1 401"), EndsWith(R"({"error":"Unauthorized"})")));
+  for (const char* path : {"/health/../pause", "/healthy", "/?/health"})
+    EXPECT_THAT(get(path, ""), StartsWith("HTTP/1.1 401"));
+  for (const char* path : {"/health", "/ping?x=1"}) EXPECT_THAT(get(path, ""), StartsWith("HTTP/1.1 200"));
+  EXPECT_THAT(get("/metrics", "bearer sesame"), EndsWith("GET/metrics"));
+  EXPECT_THAT(exchange("POST / HTTP/1.1\r\nContent-Length: 1000\r\n\r\n"), StartsWith("HTTP/1.1 401"));
+  EXPECT_THROW(start({.api_key = "two\nlines"}), BadInput);
+}
+
 TEST_F(ServerTest, AsksForAnExpectedBody) {
   start();
   const RawSocket socket = connect();

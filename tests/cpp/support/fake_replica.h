@@ -84,6 +84,7 @@ class FakeReplica {
 
   void handle(const net::Request& request, const net::Responder& responder) {
     if (request.path == "/v1/models") return responder.send(list());
+    if (request.path == "/proxy/upstreams") return responder.send(net::error_response(404, "not a router"));
     received_[request.path].push_back(request);
     if (fault_ && fault_(request, responder)) return;
     responder.send(request.body.empty() ? net::text_response(request.path)
