@@ -18,6 +18,10 @@ if(NORIA_ENGINE)
 endif()
 if(NORIA_PYTHON)
   add_subdirectory(bindings)
+  # What these modules were built from, which `noria launch` ships to the jobs that must build them again.
+  install(DIRECTORY bindings cmake scripts src DESTINATION noria/_source USE_SOURCE_PERMISSIONS
+          PATTERN ".*" EXCLUDE PATTERN "__pycache__" EXCLUDE)
+  install(FILES CMakeLists.txt LICENSE README.md constraints.txt pyproject.toml DESTINATION noria/_source)
 endif()
 if(NORIA_FUZZ)
   add_subdirectory(fuzz)

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from noria import _core
+from noria.launch.settings import LaunchSettings
 
 _TRAINER = _core.TrainerOptions()
 _LORA = _core.LoraOptions()
@@ -86,6 +87,8 @@ class Config(BaseModel):
     device: str = _TRAINER.model.device
     threads: Count | None = None
     kv_cache_gib: PositiveFloat = _SERVE.kv_cache_gib
+
+    launch: LaunchSettings = LaunchSettings()
 
     @property
     def samples_per_step(self) -> int:

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from noria._core import BadInput
 from noria.config import Config
+from noria.launch.settings import LaunchSettings
 
 _MAX_BYTES = 1 << 20
 
@@ -27,6 +28,10 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise BadInput(f"{path} is not valid TOML: {error}") from None
     changes = dict(map(_parse_override, overrides))
+    for key in [key for key in changes if key.startswith("launch.")]:
+        table = changes.get("launch", values.get("launch", {}))
+        change = {key.removeprefix("launch."): changes.pop(key)}
+        changes["launch"] = table | change if isinstance(table, dict) else table
     return _validate(_anchor(values, path.parent) | _anchor(changes, Path()), origin=str(path))
 
 
@@ -77,12 +82,18 @@ def _validate(values: dict[str, Any], origin: str) -> Config:
 
 
 def _explain(problem: Mapping[str, Any]) -> str:
-    if not problem["loc"]:
+    place = problem["loc"]
+    if not place or (place == ("launch",) and problem["type"] == "value_error"):
         return str(problem["ctx"]["error"])
-    key = str(problem["loc"][0])
+    in_launch = place[0] == "launch" and len(place) > 1
+    key = ".".join(place[:2]) if in_launch else str(place[0])
     if problem["type"] == "missing":
         return f"{key} is required"
     if problem["type"] == "extra_forbidden":
-        close = difflib.get_close_matches(key.lower(), Config.model_fields, n=1, cutoff=0.5)
+        if in_launch and place[1] in Config.model_fields:
+            return f"{place[1]} belongs above the line [launch]"
+        known = LaunchSettings.model_fields if in_launch else Config.model_fields
+        close = difflib.get_close_matches(place[-1].lower(), known, n=1, cutoff=0.5)
         return f"unknown key {key!r}" + (f" (did you mean {close[0]!r}?)" if close else "")
-    return f"{key} = {problem['input']!r}: {problem['msg'].lower()}"
+    value = "" if key in ("launch.env", "launch.secrets") else f" = {problem['input']!r}"
+    return f"{key}{value}: {problem['msg'].lower().removeprefix('value error, ')}"
