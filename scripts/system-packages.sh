@@ -1,18 +1,20 @@
 #!/usr/bin/env bash
-# Installs the missing Debian or Ubuntu packages of one set: build (the default), lint or fuzz.
+# Installs the missing Debian or Ubuntu packages of one set: build (the default), test, lint or fuzz.
 set -euo pipefail
 
 case "${1:-build}" in
   build)
     packages=(ca-certificates ccache cmake g++ ninja-build pkg-config python3-dev python3-venv libbenchmark-dev
-      libcurl4-openssl-dev libgmock-dev libgtest-dev libhwy-dev libsimdjson-dev libspdlog-dev libssl-dev libxxhash-dev
-      nlohmann-json3-dev)
+      libcurl4-openssl-dev libgmock-dev libgtest-dev libhwy-dev libpugixml-dev libsimdjson-dev libspdlog-dev libssl-dev
+      libxxhash-dev nlohmann-json3-dev)
     # Debian 12's default Boost is too old for Beast's coroutines.
     if grep -qs bookworm /etc/os-release; then packages+=(libboost1.81-dev); else packages+=(libboost-dev); fi
     ;;
+  # Only CI installs these by itself, because they bring services. Without them their tests skip and say why.
+  test) packages=(chromium iproute2 munge slurm-client slurmctld slurmd) ;;
   lint) packages=(clang-format-22 clang-tidy-22) ;;
   fuzz) packages=(clang libclang-rt-dev) ;;
-  *) echo "usage: $0 [build|lint|fuzz]" >&2; exit 2 ;;
+  *) echo "usage: $0 [build|test|lint|fuzz]" >&2; exit 2 ;;
 esac
 
 if ! command -v apt-get >/dev/null; then

@@ -21,6 +21,7 @@ def take_charge(inputs: Inputs, display: Display) -> Iterator[engine.Tenure]:
     bucket, rescue = open_bucket(config.bucket_url), open_bucket(str(folder.rescue))
     request = _lease_request(inputs)
     _core.Lease.check_request(bucket, request)
+    bucket.check_writable()
     if (saved := _core.list_checkpoints(bucket)) and saved[-1].step > config.max_steps:
         raise _core.BadInput(f"max_steps is {config.max_steps}, but the run has already done {saved[-1].step}")
     trainer = engine.Trainer(inputs.model_folder, trainer_options(config))

@@ -34,6 +34,11 @@ def train(
 
     from noria.run import run
 
-    # As an exception, so that a run which is told to stop leaves a checkpoint.
-    signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
+    signal.signal(signal.SIGTERM, _stop)
     run(inputs)
+
+
+def _stop(number: int, _frame: object) -> None:
+    """As an exception, so that the run leaves a checkpoint. Schedulers repeat the signal, which must not cut that short."""
+    signal.signal(number, signal.SIG_IGN)
+    sys.exit(128 + number)

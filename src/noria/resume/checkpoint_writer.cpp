@@ -81,7 +81,9 @@ struct CheckpointWriter::State {
 };
 
 CheckpointWriter::CheckpointWriter(std::shared_ptr<Lease> lease, CheckpointOptions options)
-    : state_(std::make_unique<State>(std::move(lease), std::move(options))) {}
+    : state_(std::make_unique<State>(std::move(lease), std::move(options))) {
+  if (state_->lease->generation() > 1) state_->lease->bucket()->discard_unfinished(kCheckpointFolder);
+}
 
 CheckpointWriter::~CheckpointWriter() = default;
 

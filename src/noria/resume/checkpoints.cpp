@@ -14,7 +14,7 @@ namespace {
 
 using record::json;
 
-constexpr std::string_view kFolder = "checkpoints";
+constexpr std::string_view kFolder = kCheckpointFolder;
 // A file of its own, because the ledger can outgrow a record.
 constexpr const char* kProgressFile = "progress.json";
 

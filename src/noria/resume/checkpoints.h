@@ -15,6 +15,7 @@
 // Checkpoints in a bucket, as docs/resume.md specifies them: files first, and then a record that names them.
 namespace noria::resume {
 
+inline constexpr const char* kCheckpointFolder = "checkpoints";
 // The trainer's tensors. A checkpoint's other files are the run's logs.
 inline constexpr const char* kStateFile = "state.safetensors";
 

@@ -4,9 +4,9 @@
 #include <charconv>
 #include <optional>
 
+#include "noria/base/random_id.h"
 #include "noria/sync/catalog.h"
 #include "noria/sync/objects.h"
-#include "noria/sync/publisher_options.h"
 #include "noria/sync/record.h"
 
 namespace noria::resume {
