@@ -118,8 +118,8 @@ def test_a_run_is_continued_only_by_its_id(bucket):
 def test_bad_input_changes_no_weight(tmp_path, bucket):
     with pytest.raises(noria.NotFound, match=r"no \.safetensors file"):
         noria.Publisher(bucket, base=tmp_path).publish({"w": torch.ones(1)})
-    with pytest.raises(noria.BadInput, match="s3://"):
-        noria.Publisher("s3://bucket/run")
+    with pytest.raises(noria.BadInput, match="gs://"):
+        noria.Publisher("gs://bucket/run")
     publisher = noria.Publisher(bucket)
     publish(publisher, {"w": torch.ones(2, 3)})
     with pytest.raises(noria.BadInput, match=r"w is F32 \[3, 2\], but was F32 \[2, 3\]"):

@@ -1,1 +1,6 @@
-noria_library(store SOURCES bucket.cpp directory_bucket.cpp LINKS noria_base)
+find_package(pugixml REQUIRED)
+noria_library(store
+  SOURCES aws_profile.cpp bucket.cpp directory_bucket.cpp http_pool.cpp pacing.cpp s3_bucket.cpp s3_client.cpp
+          s3_settings.cpp s3_upload.cpp
+  LINKS noria_base
+  PRIVATE_LINKS CURL::libcurl OpenSSL::Crypto pugixml::pugixml)

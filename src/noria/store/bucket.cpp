@@ -2,6 +2,7 @@
 
 #include "noria/base/error.h"
 #include "noria/store/directory_bucket.h"
+#include "noria/store/s3_bucket.h"
 
 namespace noria {
 
@@ -28,8 +29,8 @@ std::shared_ptr<Bucket> open_bucket(const std::string& url) {
   if (const std::size_t end = url.find("://"); end != std::string::npos) {
     // Only the scheme is quoted: the rest may hold credentials.
     const std::string scheme = url.substr(0, end);
-    if (scheme != "file")
-      throw BadInput("{}:// buckets are not supported; give a folder, which may be a mount", scheme);
+    if (scheme == "s3" || scheme == "hf") return store::open_s3_bucket(store::s3_settings(url));
+    if (scheme != "file") throw BadInput("{}:// buckets are not supported; give a folder, s3:// or hf://", scheme);
     path = url.substr(end + 3);
   }
   if (path.empty()) throw BadInput("the bucket's path is empty");
