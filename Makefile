@@ -15,7 +15,7 @@ define build
 	cp build/dev/bindings/*.pyi python/noria/
 endef
 
-.PHONY: demo test install build lint format sanitize fuzz bench bench-train bench-delta
+.PHONY: demo test chaos install build lint format sanitize fuzz bench bench-train bench-delta bench-sync
 
 demo: install
 	@# An earlier quick start is kept under a numbered name.
@@ -23,8 +23,13 @@ demo: install
 	$(BIN)/noria train examples/quickstart/run.toml
 
 test: build
+	-scripts/seaweedfs.sh
 	ctest --test-dir build/dev --output-on-failure --parallel $(JOBS)
 	$(BIN)/pytest
+
+chaos: install
+	scripts/seaweedfs.sh
+	HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python tests/python/chaos.py
 
 install: .venv/ready
 	$(call build,OFF)
@@ -69,6 +74,10 @@ bench: bench-train bench-delta
 
 bench-train: install
 	$(BIN)/python benchmarks/train_vs_trl.py
+
+bench-sync: install
+	scripts/seaweedfs.sh
+	$(BIN)/python benchmarks/sync_latency.py
 
 RATES := 1e-6 3e-6 1e-5
 bench-delta: $(RATES:%=build/bench/%/model) | install

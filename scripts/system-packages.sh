@@ -4,7 +4,7 @@ set -euo pipefail
 
 case "${1:-build}" in
   build)
-    packages=(ca-certificates ccache cmake g++ ninja-build pkg-config python3-dev python3-venv libbenchmark-dev
+    packages=(ca-certificates ccache cmake curl g++ ninja-build pkg-config python3-dev python3-venv libbenchmark-dev
       libcurl4-openssl-dev libgmock-dev libgtest-dev libhwy-dev libpugixml-dev libsimdjson-dev libspdlog-dev libssl-dev
       libxxhash-dev nlohmann-json3-dev)
     # Debian 12's default Boost is too old for Beast's coroutines.

@@ -83,7 +83,6 @@ void bind_train(nb::module_& module) {
       .def_prop_ro("version", &Tenure::version)
       .def("begin", &Tenure::begin, "router_url"_a, WithoutGil())
       .def("prompts", &Tenure::prompts)
-      .def("consume_prompt", &Tenure::consume_prompt, "prompt"_a)
       .def("checkpoint_now", &Tenure::checkpoint_now, "fallback"_a, WithoutGil())
       .def("close", &Tenure::close, WithoutGil());
 
@@ -94,6 +93,7 @@ void bind_train(nb::module_& module) {
            "options"_a, nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>())
       .def("run_until", &Loop::run_until, "steps"_a, WithoutGil())
       .def("log_evaluation", &Loop::log_evaluation, "record"_a, WithoutGil())
+      .def("skip_prompt", &Loop::skip_prompt, "prompt"_a)
       .def("take_steps", &Loop::take_steps);
 }
 

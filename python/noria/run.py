@@ -113,7 +113,7 @@ class _Run:
             except _core.BadInput as error:
                 # The first prompts were checked before the start. A later one is not worth the run.
                 self._display.say(f"skipped {error}")
-                self._tenure.consume_prompt(number)
+                self._loop.skip_prompt(number)
                 continue
             self._rollout.add_prompt(number, tokens)
 

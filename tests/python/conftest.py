@@ -6,10 +6,15 @@ os.environ.update(
     HF_HUB_DISABLE_PROGRESS_BARS="1",
     DO_NOT_TRACK="1",
     AWS_EC2_METADATA_DISABLED="true",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    AWS_ACCESS_KEY_ID="",
+    GRADIO_ANALYTICS_ENABLED="False",
     OMP_WAIT_POLICY="PASSIVE",
 )
 
 import pytest
+from s3_server import S3Server
 from tiny import make_model
 
 
@@ -17,3 +22,9 @@ from tiny import make_model
 def tiny(tmp_path_factory):
     """A random Llama folder with a byte-level tokenizer and a chat template."""
     return make_model(tmp_path_factory.mktemp("tiny"), "llama")
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    with S3Server(tmp_path_factory.mktemp("s3")) as server:
+        yield server

@@ -25,6 +25,21 @@ def settings(model, output_dir, **changes):
     } | changes
 
 
+def write_run(folder, model, rows=ROWS, **changes):
+    """The task as files, for `noria train`."""
+    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    config = settings(model, "out", dataset="rows.jsonl", reward_funcs=[f"{__file__}:lower_half"]) | changes
+    (folder / "run.toml").write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in config.items()))
+    return folder / "run.toml"
+
+
+def last_record(output_dir):
+    """Of a run that may be writing."""
+    metrics = output_dir / "metrics.jsonl"
+    lines = metrics.read_text().split("\n")[:-1] if metrics.exists() else []
+    return json.loads(lines[-1]) if lines else {"step": 0}
+
+
 def read_metrics(output_dir, key="reward"):
     records = map(json.loads, (output_dir / "metrics.jsonl").read_text().splitlines())
     return [record for record in records if key in record]

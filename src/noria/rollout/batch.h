@@ -8,15 +8,23 @@
 
 namespace noria::rollout {
 
-// One completion. The three vectors have one entry for each generated token, the stop token included, and are never
-// empty.
+// Tokens that the model read but did not sample: an episode's opening, or an environment's reply.
+struct Insertion {
+  // The index of the sampled token that follows them.
+  std::size_t before = 0;
+  Tokens tokens{};
+};
+
+// One completion, or all the turns of an episode. The three vectors have one entry for each generated token, the stop
+// token included, and are never empty.
 struct Sample {
   Tokens tokens{};
   std::vector<float> logprobs{};  // The sampler's.
   std::vector<Version> versions{};
   double reward = 0;
   double advantage = 0;
-  bool truncated = false;  // Ended by the length limit.
+  bool truncated = false;               // Ended by the length limit.
+  std::vector<Insertion> insertions{};  // In order. They come after the group's prompt, which may then be empty.
 };
 
 // Failed and unscored samples are left out, so a group may have fewer than num_generations, or none. Samples with zero

@@ -83,6 +83,7 @@ void Loop::finish_step(metrics::Record record, const rollout::Batch& batch) {
   if (const std::int64_t saved = tenure_.saved_step(); saved >= 0) {
     record["checkpoint/step"] = static_cast<double>(saved);
   }
+  record["sample/skipped_prompts_total"] = static_cast<double>(skipped_prompts_.exchange(0));
   const double step_s = lap(record);
   add_step_metrics(record, batch.groups, step_s);
   const std::int64_t steps = tenure_.trainer().steps();
@@ -101,6 +102,11 @@ metrics::Record Loop::log_evaluation(metrics::Record record) {
 double Loop::lap(metrics::Record& record) {
   const double now = record["time"] = tenure_.elapsed_s();
   return now - std::exchange(lap_start_s_, now);
+}
+
+void Loop::skip_prompt(std::int64_t prompt) {
+  tenure_.consume_prompt(prompt);
+  ++skipped_prompts_;
 }
 
 std::vector<Loop::Step> Loop::take_steps() {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <mutex>
 #include <vector>
@@ -29,6 +30,8 @@ class Loop {
   // Logs an evaluation that has taken all the time since the last step, and returns it with its times.
   metrics::Record log_evaluation(metrics::Record record);
 
+  // Counts a prompt as used up without training on it. Any thread may call it.
+  void skip_prompt(std::int64_t prompt);
   // The steps finished since the last call. Any thread may call it.
   std::vector<Step> take_steps();
 
@@ -48,6 +51,7 @@ class Loop {
   double lap_start_s_;
   std::mutex mutex_;
   std::vector<Step> finished_;
+  std::atomic<std::int64_t> skipped_prompts_ = 0;
 };
 
 }  // namespace noria::train

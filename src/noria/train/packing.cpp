@@ -9,8 +9,30 @@ namespace {
 
 struct Sequence {
   Tokens inputs;
+  // For each sampled token, the place in `inputs` that predicts it.
+  std::vector<std::size_t> predictors;
   const rollout::Sample* sample;
 };
+
+Sequence sequence_of(const Tokens& prompt, const rollout::Sample& sample) {
+  Sequence sequence{prompt, {}, &sample};
+  Tokens& inputs = sequence.inputs;
+  auto insertion = sample.insertions.begin();
+  for (std::size_t i = 0; i < sample.tokens.size(); ++i) {
+    for (; insertion != sample.insertions.end() && insertion->before == i; ++insertion) {
+      inputs.insert(inputs.end(), insertion->tokens.begin(), insertion->tokens.end());
+    }
+    if (inputs.empty()) break;
+    sequence.predictors.push_back(inputs.size() - 1);
+    inputs.push_back(sample.tokens[i]);
+  }
+  if (sequence.predictors.empty() || sample.logprobs.size() != sample.tokens.size()) {
+    throw BadInput("a sample needs a prompt, a completion, and one logprob for each completion token");
+  }
+  if (insertion != sample.insertions.end()) throw BadInput("a sample's insertions are out of order or past its end");
+  inputs.pop_back();
+  return sequence;
+}
 
 // Tokens of `next` that a row does not have yet if `previous` was its last sequence. In sorted order, no earlier
 // sequence shares more with `next` than the one just before it.
@@ -21,13 +43,8 @@ std::int64_t new_tokens(const Tokens& previous, const Tokens& next) {
 std::vector<Sequence> sequences_with_signal(const rollout::Group& group) {
   std::vector<Sequence> sequences;
   for (const rollout::Sample& sample : group.samples) {
-    if (group.prompt.empty() || sample.tokens.empty() || sample.logprobs.size() != sample.tokens.size()) {
-      throw BadInput("a sample needs a prompt, a completion, and one logprob for each completion token");
-    }
-    if (sample.advantage == 0) continue;
-    Tokens inputs = group.prompt;
-    inputs.insert(inputs.end(), sample.tokens.begin(), sample.tokens.end() - 1);
-    sequences.push_back({std::move(inputs), &sample});
+    Sequence sequence = sequence_of(group.prompt, sample);
+    if (sample.advantage != 0) sequences.push_back(std::move(sequence));
   }
   std::ranges::stable_sort(sequences, {}, &Sequence::inputs);
   return sequences;
@@ -38,7 +55,6 @@ class Packer {
   explicit Packer(std::int64_t budget) : budget_(budget) {}
 
   void add_group(const std::vector<Sequence>& sequences) {
-    if (sequences.empty()) return;
     std::int64_t branches = 0;
     for (std::size_t i = 1; i < sequences.size(); ++i)
       branches += new_tokens(sequences[i - 1].inputs, sequences[i].inputs);
@@ -67,10 +83,9 @@ class Packer {
     tokens.insert(tokens.end(), path_.end() - fresh, path_.end());
 
     const rollout::Sample& sample = *sequence.sample;
-    const auto predictors = std::span(slots_).last(sample.tokens.size());
-    for (std::size_t i = 0; i < predictors.size(); ++i) {
+    for (std::size_t i = 0; i < sample.tokens.size(); ++i) {
       row_.targets.push_back(
-          {predictors[i], sample.tokens[i], sample.logprobs[i], static_cast<float>(sample.advantage)});
+          {slots_[sequence.predictors[i]], sample.tokens[i], sample.logprobs[i], static_cast<float>(sample.advantage)});
     }
     ++row_.samples;
   }
@@ -94,11 +109,13 @@ class Packer {
 }  // namespace
 
 std::vector<Row> pack(std::span<const rollout::Group> groups, std::int64_t token_budget) {
-  std::vector<const rollout::Group*> sorted;
-  for (const rollout::Group& group : groups) sorted.push_back(&group);
-  std::ranges::stable_sort(sorted, {}, &rollout::Group::prompt);
+  std::vector<std::vector<Sequence>> sorted;
+  for (const rollout::Group& group : groups) {
+    if (auto sequences = sequences_with_signal(group); !sequences.empty()) sorted.push_back(std::move(sequences));
+  }
+  std::ranges::stable_sort(sorted, {}, [](const auto& sequences) -> const Tokens& { return sequences.front().inputs; });
   Packer packer(token_budget);
-  for (const rollout::Group* group : sorted) packer.add_group(sequences_with_signal(*group));
+  for (const std::vector<Sequence>& sequences : sorted) packer.add_group(sequences);
   return packer.finish();
 }
 

@@ -46,6 +46,9 @@ metrics::Record Trainer::compute_gradients(std::span<const rollout::Group> group
     check_vocabulary(group.prompt, model_.config().vocab_size);
     for (const rollout::Sample& sample : group.samples) {
       check_vocabulary(sample.tokens, model_.config().vocab_size);
+      for (const rollout::Insertion& inserted : sample.insertions) {
+        check_vocabulary(inserted.tokens, model_.config().vocab_size);
+      }
       step_tokens += std::ssize(sample.tokens);
     }
   }
