@@ -8,6 +8,8 @@
 
 namespace noria::bindings {
 
+void bind_following(nb::module_& module);
+
 // These structs have no torch in them. Bound here, they give the config and the flags their defaults without loading
 // it.
 void bind_engine_options(nb::module_& module) {
@@ -58,6 +60,7 @@ void bind_engine_options(nb::module_& module) {
       .def_rw("served_model_name", &Options::served_model_name)
       .def_rw("host", &Options::host)
       .def_rw("port", &Options::port)
+      .def_rw("api_key", &Options::api_key)
       .def_rw("bucket", &Options::bucket)
       .def_rw("kv_cache_gib", &Options::kv_cache_gib)
       .def_rw("max_model_len", &Options::max_model_len)
@@ -66,6 +69,7 @@ void bind_engine_options(nb::module_& module) {
       .def_rw("max_open_completions", &Options::max_open_completions)
       .def_rw("max_loras", &Options::max_loras)
       .def_rw("max_lora_rank", &Options::max_lora_rank);
+  bind_following(module);
 }
 
 }  // namespace noria::bindings

@@ -1,9 +1,11 @@
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/function.h>
+#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include "areas.h"
+#include "noria/base/error.h"
 #include "noria/serve/replica.h"
 
 namespace noria::bindings {
@@ -13,10 +15,26 @@ using namespace nb::literals;
 using serve::Options;
 using serve::TextCodec;
 
+// Whatever the template raises, the messages are the cause.
+TextCodec blaming_the_request(TextCodec text) {
+  if (!text.encode_chat) return text;
+  text.encode_chat = [encode = text.encode_chat](const std::string& body) {
+    try {
+      return encode(body);
+    } catch (const nb::python_error& error) {
+      const nb::gil_scoped_acquire acquire;
+      throw BadInput("cannot apply the chat template: {}", nb::str(error.value()).c_str());
+    }
+  };
+  return text;
+}
+
 // The replica's threads take the GIL for the tokenizer, so it must not be held while they are joined.
 struct RunningReplica {
-  RunningReplica(const std::filesystem::path& folder, const Options& options, const TextCodec& text)
-      : replica(std::make_unique<serve::Replica>(folder, options, text)), url(replica->url()) {}
+  RunningReplica(const std::filesystem::path& folder, const Options& options, const TextCodec& text,
+                 std::shared_ptr<Bucket> bucket)
+      : replica(std::make_unique<serve::Replica>(folder, options, blaming_the_request(text), std::move(bucket))),
+        url(replica->url()) {}
   RunningReplica(const RunningReplica&) = delete;
   RunningReplica& operator=(const RunningReplica&) = delete;
   ~RunningReplica() { close(); }
@@ -37,11 +55,12 @@ void bind_serve(nb::module_& module) {
       .def(nb::init<>())
       .def_rw("encode", &TextCodec::encode)
       .def_rw("decode", &TextCodec::decode)
+      .def_rw("encode_chat", &TextCodec::encode_chat)
       .def_rw("eos_tokens", &TextCodec::eos_tokens);
 
   nb::class_<RunningReplica>(module, "Replica")
-      .def(nb::init<const std::filesystem::path&, const Options&, const TextCodec&>(), "folder"_a, "options"_a,
-           "text"_a, nb::call_guard<nb::gil_scoped_release>())
+      .def(nb::init<const std::filesystem::path&, const Options&, const TextCodec&, std::shared_ptr<Bucket>>(),
+           "folder"_a, "options"_a, "text"_a, "bucket"_a.none() = nb::none(), nb::call_guard<nb::gil_scoped_release>())
       .def_ro("url", &RunningReplica::url)
       .def("close", &RunningReplica::close);
 }

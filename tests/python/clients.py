@@ -3,33 +3,42 @@
 import contextlib
 import http.client
 import json
+import socket
 import subprocess
 import sys
 import time
 import urllib.parse
+
+from noria.serving_text import text_codec
 
 from noria import _core, engine
 
 NORIA = [sys.executable, "-m", "noria"]
 
 
-def wait_until(condition, seconds=60):
+def wait_until(condition, seconds=60, pause_s=0.005):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.005)
+        time.sleep(pause_s)
     return result
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 class Client:
-    def __init__(self, url):
+    def __init__(self, url, key=None):
         self.url = url
+        self.headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
 
     def send(self, method, path, body=None):
         """Returns the open connection, with the reply unread."""
         connection = http.client.HTTPConnection(urllib.parse.urlsplit(self.url).netloc, timeout=120)
         text = body if isinstance(body, str | None) else json.dumps(body)
-        connection.request(method, path, text, {"Content-Type": "application/json"})
+        connection.request(method, path, text, self.headers)
         return connection
 
     @staticmethod
@@ -70,19 +79,34 @@ class Client:
 
 
 @contextlib.contextmanager
-def replica(folder, portable=False, **settings):
+def replica(folder, portable=False, text=False, **settings):
     """In this process, which spares each test the time that torch takes to load."""
     options = _core.ServeOptions()
     options.served_model_name, options.port, options.model.portable_kernels = "base", 0, portable
     for key, value in settings.items():
         setattr(options, key, value)
-    with contextlib.closing(engine.Replica(folder, options, engine.TextCodec())) as server:
-        yield Client(server.url)
+    with contextlib.closing(
+        engine.Replica(folder, options, text_codec(folder) if text else engine.TextCodec())
+    ) as server:
+        yield Client(server.url, options.api_key)
 
 
 @contextlib.contextmanager
-def server_process(*arguments):
-    with subprocess.Popen([*NORIA, *map(str, arguments), "--port=0"], stdout=subprocess.PIPE, text=True) as process:
+def routed(folder, **settings):
+    """A router, and as its `replicas` two that have a tokenizer."""
+    with (
+        replica(folder, text=True, **settings) as one,
+        replica(folder, text=True, **settings) as two,
+        server_process("route", "--upstream", one.url, "--upstream", two.url) as router,
+    ):
+        router.replicas = [one, two]
+        yield router
+
+
+@contextlib.contextmanager
+def server_process(*arguments, port=0):
+    command = [*NORIA, *map(str, arguments), f"--port={port}"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             client = Client(process.stdout.readline().split()[-1])
             client.process = process

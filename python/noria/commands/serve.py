@@ -1,86 +1,113 @@
-import json
+import enum
+import os
 import socket
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from noria import _core
+from noria.buckets import open_bucket
 from noria.commands.listening import announce_and_wait
 from noria.hub import model_folder
-
-if TYPE_CHECKING:
-    from noria.engine import TextCodec
 
 _DEFAULT = _core.ServeOptions()
 
 
+class Engine(enum.StrEnum):
+    builtin = enum.auto()
+    vllm = enum.auto()
+
+
+def _limit(name: str, meaning: str, least: int | None = None) -> object:
+    """Left out, it is each engine's own default."""
+    return typer.Option(min=least, help=meaning, show_default=f"{getattr(_DEFAULT, name):g}, or vLLM's own")
+
+
 def serve(
     model: Annotated[str, typer.Argument(help="A Hub id or a folder.")],
+    vllm_flags: Annotated[list[str] | None, typer.Argument(help="After --, more flags for vLLM.")] = None,
+    engine: Annotated[Engine, typer.Option(help="vllm runs an unpatched `vllm serve`.")] = Engine.builtin,
     bucket: Annotated[str, typer.Option(metavar="URL", help="Follow the versions in this bucket.")] = _DEFAULT.bucket,
     host: str = _DEFAULT.host,
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free port.")] = _DEFAULT.port,
     served_model_name: Annotated[str | None, typer.Option(help="The base model's name, if not MODEL.")] = None,
-    device: Annotated[str, typer.Option(help="A torch device.")] = _DEFAULT.model.device,
+    device: Annotated[str, typer.Option(help="A torch device. vLLM heeds only cuda:N.")] = _DEFAULT.model.device,
     threads: Annotated[int | None, typer.Option(min=1, help="By default, every core.")] = None,
-    kv_cache_gib: Annotated[float, typer.Option(help="The KV cache's size.")] = _DEFAULT.kv_cache_gib,
-    max_model_len: Annotated[int, typer.Option(min=0, help="0 is all that fits.")] = _DEFAULT.max_model_len,
-    max_num_seqs: Annotated[int, typer.Option(help="Completions in one step.")] = _DEFAULT.max_num_seqs,
-    max_num_batched_tokens: Annotated[int, typer.Option(help="Tokens in one step.")] = _DEFAULT.max_num_batched_tokens,
-    max_loras: Annotated[int, typer.Option(help="Adapters kept in memory.")] = _DEFAULT.max_loras,
-    max_lora_rank: int = _DEFAULT.max_lora_rank,
+    kv_cache_gib: Annotated[float | None, _limit("kv_cache_gib", "The KV cache's size.")] = None,
+    max_model_len: Annotated[int | None, _limit("max_model_len", "0 is all that fits.", 0)] = None,
+    max_num_seqs: Annotated[int | None, _limit("max_num_seqs", "Completions in one step.")] = None,
+    max_num_batched_tokens: Annotated[int | None, _limit("max_num_batched_tokens", "Tokens in one step.")] = None,
+    max_loras: Annotated[int, typer.Option(help="Adapters kept. 0 turns vLLM's LoRA off.")] = _DEFAULT.max_loras,
+    max_lora_rank: Annotated[int | None, _limit("max_lora_rank", "The highest rank of an adapter.")] = None,
 ) -> None:
-    """Serve a model on vLLM's completion and adapter routes.
+    """Serve a model on vLLM's completion and adapter routes. If NORIA_API_KEY is set, requests must carry it.
 
     Example: noria serve HuggingFaceTB/SmolLM2-135M-Instruct --bucket runs/quickstart/bucket
     """
+    if vllm_flags and engine is not Engine.vllm:
+        raise _core.BadInput(f"unexpected argument {vllm_flags[0]}: only --engine vllm takes more flags")
+    free_port = _check_address(host, port)
+    followed = open_bucket(bucket) if bucket else None
+
+    if engine is Engine.vllm:
+        from noria.vllm.command import become_vllm, supported_rank
+
+        flags = {
+            "host": host,
+            "port": free_port,
+            "served-model-name": served_model_name,
+            "kv-cache-memory-bytes": kv_cache_gib and int(kv_cache_gib * 2**30),
+            "max-model-len": -1 if max_model_len == 0 else max_model_len,
+            "max-num-seqs": max_num_seqs,
+            "max-num-batched-tokens": max_num_batched_tokens,
+            "max-loras": max_loras or None,
+            "max-lora-rank": supported_rank(max_lora_rank) if max_loras and max_lora_rank else None,
+        }
+        become_vllm(model, flags, vllm_flags or [], bucket, device, threads)
+
     options = _core.ServeOptions()
     options.served_model_name, options.model.device = served_model_name or model, device
-    options.bucket, options.host, options.port = bucket, host, port
-    options.kv_cache_gib, options.max_model_len = kv_cache_gib, max_model_len
-    options.max_num_seqs, options.max_num_batched_tokens = max_num_seqs, max_num_batched_tokens
-    options.max_loras, options.max_lora_rank = max_loras, max_lora_rank
-    _check_address(host, port)
+    options.host, options.port, options.api_key = host, port, os.environ.get("NORIA_API_KEY", "").strip()
+    limits = {
+        "kv_cache_gib": kv_cache_gib,
+        "max_model_len": max_model_len,
+        "max_num_seqs": max_num_seqs,
+        "max_num_batched_tokens": max_num_batched_tokens,
+        "max_loras": max_loras,
+        "max_lora_rank": max_lora_rank,
+    }
+    for name, value in limits.items():
+        if value is not None:
+            setattr(options, name, value)
+    _run_builtin(model, options, followed, threads)
+
+
+def _run_builtin(model: str, options: _core.ServeOptions, bucket: _core.Bucket | None, threads: int | None) -> None:
+    folder = model_folder(model, _check_config)
 
     from noria import engine
+    from noria.serving_text import text_codec
 
-    folder = model_folder(model, engine.read_model_config)
     engine.use_threads(threads)
-    replica = engine.Replica(folder, options, _text_codec(folder))
+    replica = engine.Replica(folder, options, text_codec(folder), bucket)
     try:
         announce_and_wait(replica.url)
     finally:
         replica.close()
 
 
-def _check_address(host: str, port: int) -> None:
-    """The server would find out too, but only after the download and the load."""
+def _check_config(folder: Path) -> None:
+    from noria import engine
+
+    engine.read_model_config(folder)
+
+
+def _check_address(host: str, port: int) -> int:
+    """Returns the port, or a free one for 0. The server would fail too, but only after the download and the load."""
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        socket.create_server(address, family=family).close()
+        with socket.create_server(address, family=family) as probe:
+            return int(probe.getsockname()[1])
     except OSError as error:
         raise _core.BadInput(f"cannot listen on {host}:{port}: {error.strerror}") from None
-
-
-def _text_codec(folder: Path) -> "TextCodec":
-    """Through `tokenizers` alone, which loads many times faster than transformers."""
-    from tokenizers import Tokenizer
-
-    from noria.engine import TextCodec
-
-    codec = TextCodec()
-    if not (folder / "tokenizer.json").exists():
-        return codec
-    settings = folder / "tokenizer_config.json"
-    try:
-        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        eos = json.loads(settings.read_bytes()).get("eos_token") if settings.exists() else None
-    except Exception as error:
-        raise _core.BadInput(f"cannot load the tokenizer in {folder}: {error}") from None
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    codec.encode = lambda text: tokenizer.encode(text).ids
-    codec.decode = tokenizer.decode
-    eos_token = tokenizer.token_to_id(eos["content"] if isinstance(eos, dict) else eos) if eos else None
-    codec.eos_tokens = [] if eos_token is None else [eos_token]
-    return codec

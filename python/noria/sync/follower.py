@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from noria import _core
 from noria._core import BadInput, Retryable
+from noria.buckets import open_bucket
 from noria.hub import model_folder
 from noria.sync import tensors
 
@@ -23,14 +24,13 @@ class Follower:
     host are patched in place. Those on a GPU have a copy in a scratch file in TMPDIR, and are sent only their changes.
 
     Args:
-        bucket: A folder, which may be a mount and may still be empty.
+        bucket: A folder, or an s3:// or hf:// URL. It may still be empty.
         base: The Hub id or folder of the run's base model. It is needed only if the tensors do not start as that
             model, while the run has no anchor yet.
     """
 
     def __init__(self, bucket: str | os.PathLike[str], *, base: str | os.PathLike[str] | None = None) -> None:
-        self._bucket = os.fspath(bucket)
-        _core.check_bucket_url(self._bucket)
+        self._bucket = open_bucket(os.fspath(bucket))
         self._base_folder = None if base is None else model_folder(os.fspath(base))
         self.close()
 
@@ -54,7 +54,8 @@ class Follower:
                 return self._version
             if time.monotonic() >= deadline:
                 cause = status.error or "it has not been published"
-                raise Retryable(f"version {wait_for} did not arrive from {self._bucket} in {timeout:g} s: {cause}")
+                url = self._bucket.url
+                raise Retryable(f"version {wait_for} did not arrive from {url} in {timeout:g} s: {cause}")
             self._commit(native, patience_s=_WAIT_SLICE_S)
 
     def close(self) -> None:

@@ -1,13 +1,13 @@
 from __future__ import annotations
 
 import os
-import uuid
 import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Self
 
 from noria import _core
 from noria._core import BadInput
+from noria.buckets import open_bucket
 from noria.hub import model_folder
 from noria.sync import tensors
 
@@ -24,7 +24,7 @@ class Publisher:
     copy there too, so that only its changes cross to the host.
 
     Args:
-        bucket: A folder, which may be a mount.
+        bucket: A folder, or an s3:// or hf:// URL.
         base: The Hub id or folder of the model that training starts from. If the first weights published equal it,
             they are not uploaded. Its config and tokenizer files go into every anchor.
         dtype: Floating-point tensors are cast to this, one at a time. By default they are published as they are.
@@ -45,11 +45,10 @@ class Publisher:
     ) -> None:
         if min(keep_versions, anchor_interval) < 0:
             raise BadInput("keep_versions and anchor_interval must be 0 or more")
-        self._bucket = os.fspath(bucket)
-        _core.check_bucket_url(self._bucket)
+        self._bucket = open_bucket(os.fspath(bucket))
         self._dtype = dtype
         self._options = _core.WeightPublisherOptions()
-        self._options.run_id = run_id or uuid.uuid4().hex[:12]
+        self._options.run_id = run_id or _core.random_id()
         self._options.keep_versions = keep_versions
         self._options.anchor_interval = anchor_interval
         if base is not None:

@@ -81,3 +81,10 @@ def host_bytes(tensor: Tensor) -> NDArray[np.uint8]:
 
 def to_raw(name: str, tensor: Tensor) -> RawTensor:
     return name, _DTYPES[str(tensor.dtype)], list(tensor.shape), host_bytes(tensor)
+
+
+def torch_dtype(safetensors_name: str) -> Any:
+    import torch
+
+    name = next(name for name, known in _DTYPES.items() if known == safetensors_name)
+    return getattr(torch, name.removeprefix("torch."))

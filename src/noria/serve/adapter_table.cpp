@@ -8,10 +8,10 @@
 namespace noria::serve {
 namespace {
 
-std::size_t hash_of(const Files& files) {
-  std::size_t hash = 0;
-  for (const auto& [name, content] : files) hash = hash * 31 + std::hash<std::string>()(content);
-  return hash;
+Hash hash_of(const Files& files) {
+  Hasher hasher;
+  for (const auto& [name, content] : files) hasher.update(bytes_of(content));
+  return hasher.finish();
 }
 
 }  // namespace

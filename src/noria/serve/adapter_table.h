@@ -10,6 +10,7 @@
 #include "noria/serve/job.h"
 #include "noria/serve/options.h"
 #include "noria/weights/checkpoint.h"
+#include "noria/weights/hash.h"
 
 namespace noria::model {
 class Model;
@@ -29,7 +30,7 @@ class AdapterTable {
     std::string path;
     // Its weights are null while it is out of memory.
     ServedAdapter adapter;
-    std::size_t content_hash = 0;
+    Hash content_hash{};
   };
 
   // `on_retired` gets the serial of each adapter that will take no new job.

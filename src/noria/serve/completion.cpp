@@ -1,19 +1,17 @@
 #include "noria/serve/completion.h"
 
-#include <algorithm>
 #include <ctime>
 #include <nlohmann/json.hpp>
 
 #include "noria/base/error.h"
 #include "noria/net/api.h"
+#include "noria/serve/logprobs.h"
 #include "noria/sync/publisher_options.h"
 
 namespace noria::serve {
 namespace {
 
 using nlohmann::json;
-
-constexpr std::string_view kReplacementCharacter = "\xEF\xBF\xBD";
 
 json finish_reason(Finish finish) {
   switch (finish) {
@@ -39,9 +37,10 @@ Completion::Completion(CompletionRequest request, std::string model, net::Respon
       responder_(std::move(responder)),
       limits_(limits),
       text_(text),
-      id_("cmpl-" + random_id()),
+      id_((request_.chat ? "chatcmpl-" : "cmpl-") + random_id()),
       created_(std::time(nullptr)),
-      choices_(request_.prompts.size() * request_.n),
+      choices_(request_.prompts.size() * request_.n,
+               {TextStream(text, request_.stop_strings, request_.include_stop_string)}),
       unfinished_(choices_.size()) {}
 
 std::vector<Job> Completion::jobs() const {
@@ -53,25 +52,44 @@ std::vector<Job> Completion::jobs() const {
   return jobs;
 }
 
-void Completion::add(std::size_t index, Progress progress) {
-  if (progress.finish == Finish::kError) return fail(progress.error);
+bool Completion::add(std::size_t index, Progress progress) try {
+  if (progress.finish == Finish::kError) throw Error("{}", progress.error);
   Choice& choice = choices_[index];
-  if (progress.sampled) choice.sampled.push_back(std::move(*progress.sampled));
-  if (progress.version) choice.versions.push_back(*progress.version);
-  choice.finish = progress.finish;
-  if (choice.finish != Finish::kNotYet) --unfinished_;
+  const Finish finish = progress.finish;
   if (index % request_.n == 0) cached_tokens_ += progress.cached_tokens;
-  try {
-    report(index);
-  } catch (const std::exception& error) {
-    fail(error.what());
+  // The engine runs ahead of the text, so it may have sampled past a stop string.
+  const bool had_stopped = choice.stop_string.has_value();
+  if (!had_stopped) extend(choice, std::move(progress));
+  if (finish != Finish::kNotYet) {
+    choice.finish = choice.stop_string ? Finish::kStop : finish;
+    --unfinished_;
+  } else if (choice.stop_string) {
+    return !had_stopped;
   }
+  report(index);
+  return false;
+} catch (const std::exception& error) {
+  fail(error.what());
+  return false;
+}
+
+void Completion::extend(Choice& choice, Progress progress) const {
+  if (progress.sampled) {
+    if (progress.finish != Finish::kStop) choice.text.add(progress.sampled->token);
+    choice.sampled.push_back(std::move(*progress.sampled));
+  }
+  if (progress.version) choice.versions.push_back(*progress.version);
+  const bool last = progress.finish != Finish::kNotYet;
+  if (!last && !request_.stream && request_.stop_strings.empty()) return;
+  choice.text.decode(last);
+  if (std::ssize(choice.sampled) > request_.job.min_tokens) choice.stop_string = choice.text.cut_at_stop();
 }
 
 void Completion::report(std::size_t index) {
   if (request_.stream) {
     if (!std::exchange(streaming_, true)) responder_.begin_stream();
     responder_.write(event(net::dump_json(envelope(json::array({take_news(index)}), false))));
+    reported_ = true;
     if (unfinished_ > 0) return;
     if (request_.stream_usage) responder_.write(event(net::dump_json(envelope(json::array(), true))));
     responder_.write(event("[DONE]"));
@@ -93,62 +111,50 @@ void Completion::fail(const std::string& cause) {
 // The part of a choice that has not been reported yet.
 json Completion::take_news(std::size_t index) {
   Choice& choice = choices_[index];
-  Tokens tokens;
-  for (const Sampled& sampled : choice.sampled) tokens.push_back(sampled.token);
-  const bool stopped = choice.finish == Finish::kStop;
-
-  std::string text = text_.decode ? text_.decode({tokens.begin(), tokens.end() - (stopped ? 1 : 0)}) : "";
-  // The next token may complete a character that this one began.
-  while (choice.finish == Finish::kNotYet && text.ends_with(kReplacementCharacter))
-    text.resize(text.size() - kReplacementCharacter.size());
+  const std::size_t sent = std::exchange(choice.sent_tokens, choice.sampled.size());
+  const std::span<const Sampled> fresh = std::span(choice.sampled).subspan(sent);
+  const std::string text = choice.text.take(choice.finish != Finish::kNotYet);
+  const Spelling spell{text_, request_.tokens_as_ids};
   json news = {{"index", index},
-               {"text", text.substr(std::min(choice.sent_bytes, text.size()))},
-               {"logprobs", request_.logprobs ? logprobs_of(choice) : json()},
+               {"logprobs", nullptr},
                {"finish_reason", finish_reason(choice.finish)},
-               {"stop_reason", nullptr},
-               {"token_ids", nullptr},
-               {"prompt_token_ids", nullptr},
-               {"prompt_logprobs", nullptr}};
-  if (stopped && (limits_.eos_tokens.empty() || tokens.back() != limits_.eos_tokens.front()))
-    news["stop_reason"] = tokens.back();
-  if (request_.return_token_ids) {
-    news["token_ids"] = std::span(tokens).subspan(choice.sent_tokens);
-    if (choice.sent_tokens == 0) news["prompt_token_ids"] = request_.prompts[index / request_.n];
+               {"stop_reason", stop_reason(choice)},
+               {"token_ids", nullptr}};
+  if (request_.chat) {
+    json& message = news[request_.stream ? "delta" : "message"] = {{"content", text}};
+    if (sent == 0) message["role"] = "assistant";
+    if (request_.logprobs) news["logprobs"] = chat_logprobs(fresh, spell);
+  } else {
+    news["text"] = text;
+    news["prompt_logprobs"] = nullptr;
+    news["prompt_token_ids"] =
+        request_.return_token_ids && sent == 0 ? json(request_.prompts[index / request_.n]) : json();
+    if (request_.logprobs) news["logprobs"] = completion_logprobs(fresh, spell, choice.text_offset);
   }
-  if (choice.versions.size() == tokens.size() && !tokens.empty())
-    news["token_versions"] = std::span(choice.versions).subspan(choice.sent_tokens);
-  choice.sent_tokens = tokens.size();
-  choice.sent_bytes = std::max(choice.sent_bytes, text.size());
+  if (request_.return_token_ids) {
+    json& ids = news["token_ids"] = json::array();
+    for (const Sampled& sampled : fresh) ids.push_back(sampled.token);
+  }
+  if (!choice.versions.empty()) news["token_versions"] = std::span(choice.versions).subspan(sent);
   return news;
 }
 
-std::string Completion::piece(Token token) const {
-  std::string text = text_.decode ? text_.decode({token}) : "";
-  // vLLM's spelling for tokens as ids keeps special tokens and parts of characters apart as keys.
-  if (text.empty() || text.find(kReplacementCharacter) != std::string::npos) return fmt::format("token_id:{}", token);
-  return text;
-}
-
-json Completion::logprobs_of(Choice& choice) const {
-  json logprobs = json::array(), tokens = json::array(), offsets = json::array(), tops = json::array();
-  for (const Sampled& sampled : std::span(choice.sampled).subspan(choice.sent_tokens)) {
-    const std::string text = piece(sampled.token);
-    json top = json::object();
-    for (const auto& [token, logprob] : sampled.top) top[piece(token)] = logprob;
-    top[text] = sampled.logprob;
-    logprobs.push_back(sampled.logprob);
-    tokens.push_back(text);
-    offsets.push_back(choice.text_offset);
-    tops.push_back(std::move(top));
-    choice.text_offset += std::ranges::count_if(text, [](char byte) { return (byte & 0xC0) != 0x80; });
-  }
-  return {{"token_logprobs", logprobs}, {"tokens", tokens}, {"text_offset", offsets}, {"top_logprobs", tops}};
+json Completion::stop_reason(const Choice& choice) const {
+  if (choice.stop_string) return *choice.stop_string;
+  if (choice.finish != Finish::kStop) return nullptr;
+  const Token token = choice.sampled.back().token;
+  return limits_.eos_tokens.empty() || token != limits_.eos_tokens.front() ? json(token) : json();
 }
 
 json Completion::envelope(json choices, bool with_usage) const {
-  json reply = {
-      {"id", id_}, {"object", "text_completion"}, {"created", created_}, {"model", model_}, {"usage", nullptr}};
+  const char* chat_object = request_.stream ? "chat.completion.chunk" : "chat.completion";
+  json reply = {{"id", id_},
+                {"object", request_.chat ? chat_object : "text_completion"},
+                {"created", created_},
+                {"model", model_},
+                {"usage", nullptr}};
   reply["choices"] = std::move(choices);
+  if (request_.chat && request_.return_token_ids && !reported_) reply["prompt_token_ids"] = request_.prompts.front();
   if (!with_usage) return reply;
   std::size_t prompt_tokens = 0, completion_tokens = 0;
   for (const Tokens& prompt : request_.prompts) prompt_tokens += prompt.size();

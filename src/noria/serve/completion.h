@@ -1,11 +1,13 @@
 #pragma once
 
+#include <functional>
 #include <nlohmann/json_fwd.hpp>
 #include <string>
 #include <vector>
 
 #include "noria/net/server.h"
 #include "noria/serve/completion_request.h"
+#include "noria/serve/text_stream.h"
 
 namespace noria::serve {
 
@@ -15,28 +17,33 @@ class Completion {
  public:
   Completion(CompletionRequest request, std::string model, net::Responder responder, const ModelLimits& limits,
              const TextCodec& text);
+  Completion(const Completion&) = delete;
+  Completion& operator=(const Completion&) = delete;
+  ~Completion() = default;
 
   // One job for each choice, prompt-major, without a callback. As in vLLM, a choice's seed is the seed plus its place.
   std::vector<Job> jobs() const;
-  void add(std::size_t index, Progress progress);
+  // Returns true when the choice meets a stop string. Its job must then be aborted, and its end passed on as usual.
+  bool add(std::size_t index, Progress progress);
 
  private:
   struct Choice {
-    std::vector<Sampled> sampled;
-    std::vector<Version> versions;
+    TextStream text;
+    std::vector<Sampled> sampled{};
+    std::vector<Version> versions{};
     Finish finish = Finish::kNotYet;
+    std::optional<std::string> stop_string{};
     // What has been reported so far.
     std::size_t sent_tokens = 0;
-    std::size_t sent_bytes = 0;
     std::size_t text_offset = 0;
   };
 
+  void extend(Choice& choice, Progress progress) const;
   void report(std::size_t index);
   void fail(const std::string& cause);
   nlohmann::json take_news(std::size_t index);
-  nlohmann::json logprobs_of(Choice& choice) const;
+  nlohmann::json stop_reason(const Choice& choice) const;
   nlohmann::json envelope(nlohmann::json choices, bool with_usage) const;
-  std::string piece(Token token) const;
 
   CompletionRequest request_;
   std::string model_;
@@ -49,6 +56,7 @@ class Completion {
   std::size_t unfinished_;
   std::int64_t cached_tokens_ = 0;
   bool streaming_ = false;
+  bool reported_ = false;
 };
 
 }  // namespace noria::serve

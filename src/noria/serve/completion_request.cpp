@@ -19,6 +19,8 @@ constexpr std::int64_t kMaxChoices = 16384;
 constexpr std::int64_t kMaxPromptTokens = 1 << 25;  // Over all choices.
 constexpr std::int64_t kMaxLogprobs = 20;
 constexpr std::size_t kMaxSaltBytes = 256;
+constexpr std::size_t kMaxStops = 64;
+constexpr std::size_t kMaxStopBytes = 1024;
 constexpr std::int64_t kAny = std::numeric_limits<std::int64_t>::max();
 
 template <class T>
@@ -67,16 +69,30 @@ Sampling parse_sampling(const json& body) {
   s.repetition_penalty = field<double>(body, "repetition_penalty").value_or(s.repetition_penalty);
   if (s.top_p == 0) throw BadInput("top_p must be above 0");
   if (s.repetition_penalty <= 0) throw BadInput("repetition_penalty must be above 0");
-  s.logprobs = bounded<std::int64_t>(body, "logprobs", 0, 0, kMaxLogprobs);
   thread_local std::mt19937_64 unseeded{std::random_device()()};
   s.seed = field<std::int64_t>(body, "seed").value_or(unseeded());
   return s;
 }
 
+std::vector<std::string> parse_stops(const json& body, const TextCodec& text) {
+  const json given = body.value("stop", json());
+  if (given.is_null() || (given.is_string() && given.get_ref<const std::string&>().empty())) return {};
+  std::vector<std::string> stops;
+  for (const json& stop : given.is_array() ? given : json::array({given})) {
+    if (!text.decode) throw BadInput("this model has no tokenizer.json, so stop is not supported; use stop_token_ids");
+    if (stop.is_string()) stops.push_back(stop.get<std::string>());
+    if (!stop.is_string() || stops.size() > kMaxStops || stops.back().empty() || stops.back().size() > kMaxStopBytes) {
+      throw BadInput("stop must be at most {} strings of 1 to {} bytes", kMaxStops, kMaxStopBytes);
+    }
+  }
+  return stops;
+}
+
 void refuse_unimplemented(const json& body) {
-  for (const char* name : {"stop", "echo", "suffix", "logit_bias", "presence_penalty", "frequency_penalty",
-                           "use_beam_search", "allowed_token_ids", "bad_words", "structured_outputs", "response_format",
-                           "prompt_embeds", "prompt_logprobs", "truncate_prompt_tokens"}) {
+  for (const char* name :
+       {"chat_template", "functions", "echo", "suffix", "logit_bias", "presence_penalty", "frequency_penalty",
+        "use_beam_search", "allowed_token_ids", "bad_words", "structured_outputs", "response_format", "prompt_embeds",
+        "prompt_logprobs", "truncate_prompt_tokens"}) {
     const json& value = body.contains(name) ? body[name] : json();
     const bool unset =
         value.is_string() ? value.get_ref<const std::string&>().empty() : value.empty() || value == false || value == 0;
@@ -84,18 +100,18 @@ void refuse_unimplemented(const json& body) {
   }
 }
 
-}  // namespace
-
-CompletionRequest parse_completion_request(std::string_view text_body, const ModelLimits& limits,
-                                           const TextCodec& text) {
-  const json body = net::parse_json_object(text_body);
+// The fields that both routes have.
+CompletionRequest parse_request(const json& body, std::vector<Tokens> prompts, std::int64_t default_max_tokens,
+                                const ModelLimits& limits, const TextCodec& text) {
   refuse_unimplemented(body);
   CompletionRequest request;
   request.model = field<std::string>(body, "model");
   request.min_version = field<std::int64_t>(body, "min_version");
-  request.prompts = parse_prompts(body, limits, text);
+  request.prompts = std::move(prompts);
   request.n = bounded<std::int64_t>(body, "n", 1, 1, kMaxChoices / std::ssize(request.prompts));
-  request.logprobs = field<std::int64_t>(body, "logprobs").has_value();
+  request.stop_strings = parse_stops(body, text);
+  request.include_stop_string = field<bool>(body, "include_stop_str_in_output").value_or(false);
+  request.tokens_as_ids = field<bool>(body, "return_tokens_as_token_ids").value_or(false);
   request.return_token_ids = field<bool>(body, "return_token_ids").value_or(false);
   request.stream = field<bool>(body, "stream").value_or(false);
   request.stream_usage =
@@ -103,7 +119,7 @@ CompletionRequest parse_completion_request(std::string_view text_body, const Mod
 
   Job& job = request.job;
   job.sampling = parse_sampling(body);
-  job.max_tokens = bounded<std::int64_t>(body, "max_tokens", job.max_tokens, 1, kAny);
+  job.max_tokens = bounded<std::int64_t>(body, "max_tokens", default_max_tokens, 1, kAny);
   job.min_tokens = bounded<std::int64_t>(body, "min_tokens", 0, 0, job.max_tokens);
   job.cache_salt = field<std::string>(body, "cache_salt").value_or("");
   if (job.cache_salt.size() > kMaxSaltBytes) throw BadInput("cache_salt is longer than {} bytes", kMaxSaltBytes);
@@ -124,6 +140,34 @@ CompletionRequest parse_completion_request(std::string_view text_body, const Mod
   }
   if (prompt_tokens * request.n > kMaxPromptTokens)
     throw BadInput("n times the prompts is over {} tokens", kMaxPromptTokens);
+  return request;
+}
+
+}  // namespace
+
+CompletionRequest parse_completion_request(std::string_view text_body, const ModelLimits& limits,
+                                           const TextCodec& text) {
+  const json body = net::parse_json_object(text_body);
+  CompletionRequest request = parse_request(body, parse_prompts(body, limits, text), Job().max_tokens, limits, text);
+  request.logprobs = field<std::int64_t>(body, "logprobs").has_value();
+  request.job.sampling.logprobs = bounded<std::int64_t>(body, "logprobs", 0, 0, kMaxLogprobs);
+  return request;
+}
+
+CompletionRequest parse_chat_request(const std::string& text_body, const ModelLimits& limits, const TextCodec& text) {
+  json body = net::parse_json_object(text_body);
+  if (!text.encode_chat) throw BadInput("this model has no tokenizer.json, so it cannot take messages");
+  if (!body["messages"].is_array() || body["messages"].empty()) throw BadInput("messages must be a list of messages");
+  if (!body["tools"].empty() && body["tool_choice"] != "none") {
+    throw BadInput("this server does not parse tool calls, so tool_choice must be none");
+  }
+  if (field<std::int64_t>(body, "max_completion_tokens")) body["max_tokens"] = body["max_completion_tokens"];
+  const Tokens prompt = parse_tokens(text.encode_chat(text_body), "messages", limits);
+  const std::int64_t room = std::max<std::int64_t>(1, limits.max_model_len - std::ssize(prompt));
+  CompletionRequest request = parse_request(body, {prompt}, room, limits, text);
+  request.chat = true;
+  request.logprobs = field<bool>(body, "logprobs").value_or(false);
+  request.job.sampling.logprobs = bounded<std::int64_t>(body, "top_logprobs", 0, 0, kMaxLogprobs);
   return request;
 }
 

@@ -18,22 +18,27 @@ struct ModelLimits {
   Tokens eos_tokens;
 };
 
-// A checked body of POST /v1/completions.
+// A checked body of POST /v1/completions or /v1/chat/completions.
 struct CompletionRequest {
+  bool chat = false;
   std::optional<std::string> model;
   std::optional<Version> min_version;
   std::vector<Tokens> prompts;
   std::int64_t n = 1;
   // All that the choices have in common: no prompt, adapter or callback yet.
   Job job;
+  std::vector<std::string> stop_strings;
+  bool include_stop_string = false;
   bool logprobs = false;
+  bool tokens_as_ids = false;
   bool return_token_ids = false;
   bool stream = false;
   bool stream_usage = false;
 };
 
-// Throws BadInput naming the field. Like vLLM it ignores unknown fields, but it refuses those of vLLM's that would
-// change the output and are not implemented.
+// These throw BadInput naming the field. Like vLLM they ignore unknown fields, but they refuse those of vLLM's that
+// would change the output and are not implemented.
 CompletionRequest parse_completion_request(std::string_view body, const ModelLimits& limits, const TextCodec& text);
+CompletionRequest parse_chat_request(const std::string& body, const ModelLimits& limits, const TextCodec& text);
 
 }  // namespace noria::serve

@@ -2,6 +2,7 @@
 #include "noria/net/api.h"
 #include "noria/serve/fields.h"
 #include "noria/serve/routes.h"
+#include "noria/sync/manifest.h"
 
 namespace noria::serve {
 namespace {
@@ -76,6 +77,13 @@ void unload_lora_adapter(const Parts& parts, const net::Request& request, const 
   if (name.empty()) return responder.send(refuse("'lora_name' must be provided."));
   if (!parts.adapters.remove(name)) throw NotFound("The lora adapter '{}' cannot be found.", name);
   responder.send(net::text_response(fmt::format("Success: LoRA adapter '{}' removed successfully.", name)));
+}
+
+void nudge(const Parts& parts, const net::Request& request, const net::Responder& responder) {
+  const std::optional<Version> version = field<Version>(net::parse_json_object(request.body), "version");
+  if (!version || *version < 0 || *version > kMaxVersion) throw BadInput("version must be 0 to {}", kMaxVersion);
+  if (parts.follower != nullptr) parts.follower->nudge(*version);
+  responder.send(net::json_response("{}"));
 }
 
 }  // namespace noria::serve

@@ -89,8 +89,8 @@ Engine::Ticket Engine::submit(std::vector<Job> jobs) {
 
 void Engine::abort(Ticket ticket) {
   post([this, ticket] {
-    for (SequenceId id = ticket.first; id < ticket.end; ++id) {
-      if (jobs_.contains(id)) finish(id, {.finish = Finish::kAbort});
+    for (auto open = jobs_.lower_bound(ticket.first); open != jobs_.end() && open->first < ticket.end;) {
+      finish((open++)->first, {.finish = Finish::kAbort});
     }
   });
 }
@@ -222,14 +222,14 @@ void Engine::advance(SequenceId id, std::optional<Sampled> sampled) {
   if (std::ranges::find(job.stop_tokens, token) != job.stop_tokens.end()) progress.finish = Finish::kStop;
   if (progress.finish != Finish::kNotYet) return finish(id, std::move(progress));
   scheduler_.append(id, token);
-  job.on_progress(std::move(progress));
+  job.on_progress(id, std::move(progress));
 }
 
 void Engine::finish(SequenceId id, Progress progress) {
   progress.cached_tokens = scheduler_.cached_tokens(id);
   scheduler_.remove(id);
   --open_;
-  jobs_.extract(id).mapped().job.on_progress(std::move(progress));
+  jobs_.extract(id).mapped().job.on_progress(id, std::move(progress));
 }
 
 }  // namespace noria::serve

@@ -44,6 +44,7 @@ class Engine {
 
   // A job's prompt and completion together must not be longer.
   std::int64_t max_model_len() const { return max_model_len_; }
+  std::int64_t cache_tokens() const { return limits_.blocks * kBlockTokens; }
 
   // Takes all the jobs, or throws Retryable if too many are open.
   Ticket submit(std::vector<Job> jobs);

@@ -12,25 +12,26 @@ void start(const Parts& parts, const std::shared_ptr<Completion>& completion,
   for (std::size_t i = 0; i < jobs.size(); ++i) {
     jobs[i].adapter = adapter;
     // Text and JSON are made on the server's thread, which leaves the engine's to the model.
-    jobs[i].on_progress = [&loop = parts.loop, completion, i](Progress progress) {
-      loop.post([completion, i, progress = std::move(progress)]() mutable { completion->add(i, std::move(progress)); });
+    jobs[i].on_progress = [&loop = parts.loop, &engine = parts.engine, completion, i](SequenceId id,
+                                                                                      Progress progress) {
+      loop.post([&engine, completion, i, id, progress = std::move(progress)]() mutable {
+        if (completion->add(i, std::move(progress))) engine.abort({id, id + 1});
+      });
     };
   }
   const Engine::Ticket ticket = parts.engine.submit(std::move(jobs));
   responder.on_disconnect([&engine = parts.engine, ticket] { engine.abort(ticket); });
 }
 
-}  // namespace
-
-void completions(const Parts& parts, const net::Request& http, const net::Responder& responder) {
-  CompletionRequest request = parse_completion_request(http.body, parts.limits, parts.text);
+void generate(const Parts& parts, CompletionRequest request, const net::Responder& responder) {
   const std::string model = request.model.value_or(parts.options.served_model_name);
   const bool is_base = model == parts.options.served_model_name;
   const std::optional<AdapterTable::Entry> entry = is_base ? std::nullopt : parts.adapters.find(model);
   if (!is_base && !entry) return responder.send(net::unknown_model_response(model));
-  const Version version = entry ? entry->adapter.version.value_or(0) : parts.engine.base_version();
-  if (version < request.min_version.value_or(0)) {
-    throw NotFound("The model `{}` is at version {}, below min_version {}.", model, version, *request.min_version);
+  // The name of an adapter that was loaded by path already says which weights it is.
+  const std::optional<Version> version = entry ? entry->adapter.version : parts.engine.base_version();
+  if (version && *version < request.min_version.value_or(0)) {
+    throw NotFound("The model `{}` is at version {}, below min_version {}.", model, *version, *request.min_version);
   }
 
   const auto completion = std::make_shared<Completion>(std::move(request), model, responder, parts.limits, parts.text);
@@ -41,6 +42,23 @@ void completions(const Parts& parts, const net::Request& http, const net::Respon
       start(parts, completion, parts.adapters.reload(entry), responder);
     } catch (const std::exception& error) {
       responder.send(net::error_response(500, error.what()));
+    }
+  });
+}
+
+}  // namespace
+
+void completions(const Parts& parts, const net::Request& request, const net::Responder& responder) {
+  generate(parts, parse_completion_request(request.body, parts.limits, parts.text), responder);
+}
+
+void chat_completions(const Parts& parts, const net::Request& request, const net::Responder& responder) {
+  // The first use of the chat template loads transformers, which takes seconds.
+  parts.loader.post([&parts, body = request.body, responder] {
+    try {
+      generate(parts, parse_chat_request(body, parts.limits, parts.text), responder);
+    } catch (const std::exception& error) {
+      responder.send(net::error_response(error));
     }
   });
 }

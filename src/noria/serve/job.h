@@ -6,6 +6,7 @@
 #include <string>
 
 #include "noria/serve/sampler.h"
+#include "noria/serve/scheduler.h"
 
 namespace noria::model {
 struct Adapter;
@@ -44,7 +45,7 @@ struct Job {
   // Absent for the base model.
   std::optional<ServedAdapter> adapter;
   // Runs on the engine's thread, so it must be quick.
-  std::function<void(Progress)> on_progress;
+  std::function<void(SequenceId, Progress)> on_progress;
 };
 
 }  // namespace noria::serve

@@ -15,6 +15,8 @@ struct Options {
   std::string served_model_name;
   std::string host = "127.0.0.1";
   int port = 8000;
+  // Empty: every request is let in.
+  std::string api_key;
   // Empty: follow no bucket.
   std::string bucket;
 
@@ -34,6 +36,8 @@ struct Options {
 struct TextCodec {
   std::function<Tokens(const std::string&)> encode;
   std::function<std::string(const Tokens&)> decode;
+  // Applies the chat template to the body of a request. Throws BadInput.
+  std::function<Tokens(const std::string&)> encode_chat;
   // Ends a completion as the model's own end tokens do.
   Tokens eos_tokens;
 };

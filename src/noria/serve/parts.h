@@ -19,8 +19,8 @@ struct Parts {
   Engine& engine;
   AdapterTable& adapters;
   // Null without a bucket.
-  const Follower* follower;
-  // The server's own thread, and one for work that blocks on files.
+  Follower* follower;
+  // The server's own thread, and one for work that blocks.
   net::EventLoop& loop;
   net::EventLoop& loader;
 };

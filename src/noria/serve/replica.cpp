@@ -18,12 +18,15 @@ struct Endpoint {
 
 constexpr auto kEndpoints = std::to_array<Endpoint>({
     {"POST", "/v1/completions", completions},
+    {"POST", "/v1/chat/completions", chat_completions},
     {"POST", "/v1/load_lora_adapter", load_lora_adapter},
     {"POST", "/v1/unload_lora_adapter", unload_lora_adapter},
     {"POST", "/pause", pause},
     {"POST", "/resume", resume},
     {"POST", "/reset_prefix_cache", reset_prefix_cache},
+    {"POST", "/noria/nudge", nudge},
     {"GET", "/health", health},
+    {"GET", "/ping", health},
     {"GET", "/is_paused", is_paused},
     {"GET", "/v1/models", models},
     {"GET", "/server_info", server_info},
@@ -58,17 +61,17 @@ std::string dtype_of(const model::Model& model) {
 
 class Replica::Impl {
  public:
-  Impl(const std::filesystem::path& folder, Options options, TextCodec text)
+  Impl(const std::filesystem::path& folder, Options options, TextCodec text, std::shared_ptr<Bucket> bucket)
       : options_(std::move(options)),
         text_(std::move(text)),
         model_(folder, options_.model),
         engine_(model_, options_),
         adapters_(model_, options_, [this](std::uint64_t serial) { engine_.forget(serial); }),
-        follower_(follow(folder)),
+        follower_(follow(folder, std::move(bucket))),
         parts_{options_,         text_,   limits_of(model_.config(), engine_, text_),
                dtype_of(model_), engine_, adapters_,
                follower_.get(),  loop_,   loader_},
-        server_(loop_, {.host = options_.host, .port = options_.port},
+        server_(loop_, {.host = options_.host, .port = options_.port, .api_key = options_.api_key},
                 [this](const net::Request& request, const net::Responder& responder) {
                   dispatch(parts_, request, responder);
                 }) {}
@@ -81,8 +84,8 @@ class Replica::Impl {
   std::string url() const { return server_.url(); }
 
  private:
-  std::unique_ptr<Follower> follow(const std::filesystem::path& folder) {
-    if (options_.bucket.empty()) return nullptr;
+  std::unique_ptr<Follower> follow(const std::filesystem::path& folder, std::shared_ptr<Bucket> bucket) {
+    if (!bucket && options_.bucket.empty()) return nullptr;
     FollowerTarget target;
     target.on_adapter = [this](const AdapterUpdate& update) {
       adapters_.add_version(update.name, update.version, update.files);
@@ -98,7 +101,7 @@ class Replica::Impl {
         }
       });
     };
-    return std::make_unique<Follower>(open_bucket(options_.bucket), std::move(target));
+    return std::make_unique<Follower>(bucket ? std::move(bucket) : open_bucket(options_.bucket), std::move(target));
   }
 
   Options options_;
@@ -113,8 +116,8 @@ class Replica::Impl {
   net::Server server_;
 };
 
-Replica::Replica(const std::filesystem::path& folder, Options options, TextCodec text)
-    : impl_(std::make_unique<Impl>(folder, std::move(options), std::move(text))) {}
+Replica::Replica(const std::filesystem::path& folder, Options options, TextCodec text, std::shared_ptr<Bucket> bucket)
+    : impl_(std::make_unique<Impl>(folder, std::move(options), std::move(text), std::move(bucket))) {}
 
 Replica::~Replica() = default;
 

@@ -5,14 +5,17 @@
 #include <string>
 
 #include "noria/serve/options.h"
+#include "noria/store/bucket.h"
 
 namespace noria::serve {
 
 // A model behind vLLM's HTTP routes, following a bucket if it has one. It serves from construction to destruction.
 class Replica {
  public:
+  // It follows `bucket`, or else opens the one that the options name.
   // Throws BadInput or Corrupt for the model, the options or a busy port.
-  Replica(const std::filesystem::path& folder, Options options, TextCodec text);
+  Replica(const std::filesystem::path& folder, Options options, TextCodec text,
+          std::shared_ptr<Bucket> bucket = nullptr);
   ~Replica();
 
   std::string url() const;

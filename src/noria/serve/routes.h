@@ -9,10 +9,10 @@ namespace noria::serve {
 using Route = void(const Parts&, const net::Request&, const net::Responder&);
 
 // generate_route.cpp
-Route completions;
+Route completions, chat_completions;
 
 // control_routes.cpp
-Route pause, resume, reset_prefix_cache, load_lora_adapter, unload_lora_adapter;
+Route pause, resume, reset_prefix_cache, load_lora_adapter, unload_lora_adapter, nudge;
 
 // status_routes.cpp
 Route health, is_paused, models, server_info, metrics;

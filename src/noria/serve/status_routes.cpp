@@ -75,11 +75,8 @@ void server_info(const Parts& parts, const net::Request& request, const net::Res
       format != request.query.end() && format->second == "json" ? config : json(net::dump_json(config));
   if (parts.follower != nullptr) {
     const FollowerStatus status = parts.follower->status();
-    info["follower"] = {{"version", status.version},
-                        {"name", status.name},
-                        {"newest", status.newest},
-                        {"failures", status.failures},
-                        {"error", status.error}};
+    info["follower"] = {{"version", status.version},   {"name", status.name},   {"newest", status.newest},
+                        {"failures", status.failures}, {"error", status.error}, {"incompatible", status.incompatible}};
     if (status.weights_hash) info["follower"]["weights_hash"] = status.weights_hash->hex();
   }
   send(responder, info);
@@ -102,6 +99,9 @@ void metrics(const Parts& parts, const net::Request& /*request*/, const net::Res
   add("vllm:prompt_tokens_total", stats.prompt_tokens);
   add("vllm:generation_tokens_total", stats.generated_tokens);
   add("noria:weight_pause_seconds_total", stats.weight_pause_seconds);
+  // TRL sizes its first number of open requests by this one.
+  text += fmt::format("# TYPE {0} gauge\n{0}{{block_size=\"{1}\",engine=\"0\",kv_cache_size_tokens=\"{2}\"}} 1\n",
+                      "vllm:cache_config_info", kBlockTokens, parts.engine.cache_tokens());
   responder.send({200, {{"content-type", "text/plain; version=0.0.4; charset=utf-8"}}, std::move(text)});
 }
 

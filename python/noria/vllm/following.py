@@ -1,0 +1,137 @@
+"""Keeps a vLLM engine on a bucket's newest version. The follower has a thread; the engine is the event loop's."""
+
+import asyncio
+import logging
+import os
+import shutil
+import tempfile
+import threading
+import time
+from collections.abc import Coroutine, Mapping
+from pathlib import Path
+from typing import Any
+
+from noria import _core
+from noria._core import BadInput, Error
+from noria.buckets import open_bucket
+from noria.hub import model_folder
+from noria.vllm.adapters import Adapters
+from noria.vllm.mirror import Mirror, path_for_workers
+
+_logger = logging.getLogger("vllm.noria")
+
+_RETRY_S = 5
+
+
+class Following:
+    def __init__(self, state: Any, bucket_url: str) -> None:
+        """`state` is that of vLLM's application. With no URL it follows nothing."""
+        self._engine, self._config = state.engine_client, state.vllm_config
+        self._bucket = open_bucket(bucket_url) if bucket_url else None
+        if self._bucket and self._config.parallel_config.data_parallel_size > 1:
+            raise BadInput("a version would reach only one engine: use --data-parallel-size 1, and a server for each")
+        lora = self._config.lora_config
+        self.adapters = Adapters(state.openai_serving_models, lora.max_loras if lora else 0)
+        self.base_version = 0
+        # Held to pause or resume, so that an update never resumes what a client has paused.
+        self.pause_lock = asyncio.Lock()
+        self._loop = asyncio.get_running_loop()
+        self._scratch = tempfile.TemporaryDirectory(prefix="noria-")
+        self._closed = threading.Event()
+        self._opener = threading.Thread(target=self._open, daemon=True)
+        self._follower: _core.CallbackFollower | None = None
+        self._status = {"version": 0, "name": "", "newest": 0, "failures": 0, "error": "", "incompatible": False}
+
+    async def start(self) -> None:
+        workers = await self._engine.collective_rpc("noria_attach", args=(os.getpid(),))
+        self._sparse = all(worker["sparse"] for worker in workers)
+        if self._bucket:
+            self._opener.start()
+
+    async def close(self) -> None:
+        self._closed.set()
+        follower, self._follower = self._follower, None
+        if follower:
+            await asyncio.to_thread(follower.close)
+        self._scratch.cleanup()
+
+    def status(self) -> Mapping[str, Any] | None:
+        if self._follower:
+            return self._follower.status()
+        return self._status if self._bucket else None
+
+    def nudge(self, version: int) -> None:
+        if self._follower:
+            self._follower.nudge(version)
+
+    def _open(self) -> None:
+        """The first manifest tells whether the run has adapters or full weights, which need a mirror."""
+        assert self._bucket
+        while not self._closed.is_set():
+            try:
+                if newest := _core.find_manifest(self._bucket):
+                    follow = self._follow_weights if newest.has_weights else self._follow_adapters
+                    self._follower = follow(self._bucket, newest)
+                    return
+                self._closed.wait(self._bucket.poll_interval_s)
+            except (Error, OSError) as error:
+                if str(error) != self._status["error"]:
+                    _logger.warning("Cannot follow the bucket yet: %s", error)
+                self._status |= {"error": str(error), "incompatible": isinstance(error, BadInput)}
+                self._closed.wait(_RETRY_S)
+
+    def _on_loop(self, work: Coroutine[Any, Any, None]) -> None:
+        asyncio.run_coroutine_threadsafe(work, self._loop).result()
+
+    def _follow_adapters(self, bucket: _core.Bucket, _newest: _core.Manifest) -> _core.CallbackFollower:
+        if not self._config.lora_config:
+            raise BadInput("the run has adapters, and this server takes none: raise --max-loras")
+        return _core.CallbackFollower(bucket, self._take_adapter)
+
+    def _take_adapter(self, name: str, version: int, files: Mapping[str, bytes]) -> None:
+        folder = Path(self._scratch.name, name)
+        try:
+            folder.mkdir()
+            for file, content in files.items():
+                (folder / file).write_bytes(content)
+            self._on_loop(self.adapters.add(name, version, folder))
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+
+    def _follow_weights(self, bucket: _core.Bucket, newest: _core.Manifest) -> _core.CallbackFollower:
+        if self._config.parallel_config.nnodes > 1:
+            raise BadInput("full weights reach only workers on the server's own machine: use --nnodes 1")
+        base = model_folder(self._config.model_config.model)
+        self._mirror = Mirror(bucket, newest.version, base)
+        # The pull has then checked by its hash that the base is what vLLM loaded.
+        self._engine_equals_mirror = newest.kind == "base" and not self._config.model_config.revision
+        return _core.CallbackFollower(bucket, self._mirror.tensors, base, self._take_weights)
+
+    def _take_weights(self, version: int, positions: Mapping[str, Any]) -> None:
+        """The mirror holds the verified version by now, and the engine still runs on the one before."""
+        try:
+            with tempfile.TemporaryFile() as changes:
+                if self._engine_equals_mirror and not positions:
+                    self.base_version = version
+                elif self._engine_equals_mirror and self._sparse:
+                    self._mirror.write_changes(positions, changes)
+                    self._on_loop(self._commit(version, "noria_patch", self._mirror.path, path_for_workers(changes)))
+                else:
+                    self._on_loop(self._commit(version, "noria_load", self._mirror.path))
+            self._engine_equals_mirror = True
+        except BaseException:
+            if not self._closed.is_set():
+                _logger.exception("Version %d may be half written, so this server ends.", version)
+                os._exit(1)
+
+    async def _commit(self, version: int, method: str, *paths: str) -> None:
+        async with self.pause_lock:
+            started, was_paused = time.monotonic(), await self._engine.is_paused()
+            # The prefix cache is emptied, and running requests are computed again under the new weights.
+            await self._engine.pause_generation(mode="keep", clear_cache=True)
+            await self._engine.collective_rpc(method, args=paths)
+            self.base_version = version
+            if not was_paused:
+                await self._engine.resume_generation()
+        _logger.info("Serving version %d after a pause of %.3f s (%s).", version, time.monotonic() - started, method)

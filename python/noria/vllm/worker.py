@@ -1,0 +1,75 @@
+"""What runs in vLLM's worker processes. vLLM's own loaders do the fusing, sharding and packing."""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+_logger = logging.getLogger("vllm.noria")
+
+# Their loaders only copy slices, and nothing is derived from their weights.
+_PLAIN_MODELS = {"LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM"}
+
+
+class WorkerExtension:
+    """vLLM mixes this into its worker class, and the middleware calls it through `collective_rpc`."""
+
+    def noria_attach(self: Any, server_pid: int) -> dict[str, bool]:
+        """Ties the worker's life to the server's, and says whether it can take only the changed values."""
+        if Path(f"/proc/{server_pid}").exists():
+            threading.Thread(target=_end_with, args=[server_pid], daemon=True).start()
+        model, config = self.get_model(), self.vllm_config
+        plain = type(model).__name__ in _PLAIN_MODELS and not config.quant_config and not config.lora_config
+        # A backend that repacks a weight leaves an empty tensor in its place.
+        return {"sparse": plain and all(parameter.numel() for parameter in model.parameters())}
+
+    def noria_load(self: Any, weights_path: str) -> None:
+        self.reload_weights(weights_iterator=_tensors(weights_path))
+
+    def noria_patch(self: Any, weights_path: str, changes_path: str) -> None:
+        """The changes name a tensor's positions and values, or have no positions if it is to be taken whole."""
+        try:
+            _patch(self.get_model(), self.device, weights_path, changes_path)
+        except Exception:
+            _logger.exception("Could not write the changes alone, so every weight is loaded.")
+            self.noria_load(weights_path)
+
+
+def _tensors(path: str) -> Iterator[tuple[str, Any]]:
+    from safetensors import safe_open
+
+    with safe_open(path, "pt") as file:
+        # In this order a layer's parts come together, so vLLM holds few unfinished layers.
+        for name in sorted(file.keys()):
+            yield name, file.get_tensor(name)
+
+
+def _patch(model: Any, device: Any, weights_path: str, changes_path: str) -> None:
+    import torch
+    from safetensors import safe_open
+    from vllm.model_executor.model_loader.checkpoint_weight_patch import (
+        CheckpointWeightPatch,
+        load_checkpoint_weight_patches,
+    )
+
+    with safe_open(weights_path, "pt") as weights:
+        for name, change in torch.load(changes_path, mmap=True, weights_only=True).items():
+            positions, values = (part.to(device) for part in change) if change else (None, weights.get_tensor(name))
+            shape = tuple(weights.get_slice(name).get_shape())
+            patch = CheckpointWeightPatch(name, shape, values.dtype, values.flatten(), positions)
+            load_checkpoint_weight_patches(model, [patch], validate_unique_indices=False)
+
+
+def _end_with(pid: int) -> None:
+    """vLLM's engine outlives a server that is killed, and would keep the device's memory."""
+    import psutil
+
+    server = psutil.Process(pid)
+    try:
+        while server.is_running() and server.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(1)
+    finally:
+        os._exit(1)
