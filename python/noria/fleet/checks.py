@@ -1,0 +1,88 @@
+"""Whether a server's settings suit a run. Each complaint says what to change."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
+
+from noria.config import Config
+from noria.vllm.command import supported_rank
+
+Json = Mapping[str, Any]
+
+VERSION_NAME = re.compile(r"v\d+-[0-9a-f]{12}")
+
+
+def objects_folder(config: Config) -> Path | None:
+    """Where a server that mounts the bucket finds its adapters, or None if the bucket is not a folder."""
+    url = config.bucket_url
+    if "://" in url and not url.startswith("file://"):
+        return None
+    return Path(url2pathname(urlsplit(url).path) if "://" in url else url).absolute() / "objects"
+
+
+def complaints(config: Config, models: Sequence[Json], info: Json) -> list[str]:
+    """`models` is the data of /v1/models, and `info` the answer to /server_info?config_format=json."""
+    found = [*_about_the_model(config, models, info["vllm_config"]), *_about_adapters(config, info["vllm_config"])]
+    if not info.get("follower"):
+        found += _about_loading_by_path(config, models, info)
+    return found
+
+
+def _about_the_model(config: Config, models: Sequence[Json], settings: Json) -> Iterator[str]:
+    model = settings["model_config"]
+    names = [card["id"] for card in models if not card.get("parent")]
+    if config.model not in names and Path(config.model).resolve() not in map(_as_folder, [*names, model["model"]]):
+        yield (
+            f"it serves {names[0]}, not {config.model}: start it with that model, or with "
+            f"--served-model-name {config.model} if it is the same one"
+        )
+    # At temperature 1 the rollout's requests leave the distribution as it is.
+    usable = ["processed_logprobs", *(["raw_logprobs"] if config.temperature == 1 else [])]
+    if model["logprobs_mode"] not in usable:
+        yield f"its {model['logprobs_mode']} would bias the importance ratios: add --logprobs-mode processed_logprobs"
+    if model["max_model_len"] <= config.max_completion_length:
+        yield (
+            f"its context of {model['max_model_len']} tokens cannot hold a prompt and max_completion_length "
+            f"({config.max_completion_length}): raise --max-model-len"
+        )
+    if (size := settings["parallel_config"]["data_parallel_size"]) > 1:
+        yield f"a version would reach only one of its {size} engines: use --data-parallel-size 1, and a URL for each"
+
+
+def _as_folder(name: str) -> Path:
+    return Path(name).resolve()
+
+
+def _about_adapters(config: Config, settings: Json) -> Iterator[str]:
+    if not config.use_peft:
+        return
+    lora, slots = settings["lora_config"], config.max_staleness + 2
+    rank = f"--max-lora-rank {supported_rank(config.lora_r)}"
+    if not lora:
+        yield f"it takes no adapters: add --enable-lora {rank} --max-loras {slots}"
+        return
+    if lora["max_lora_rank"] < config.lora_r:
+        yield f"it takes ranks up to {lora['max_lora_rank']}, and lora_r is {config.lora_r}: use {rank}"
+    if lora["max_loras"] < slots:
+        yield (
+            f"it holds {lora['max_loras']} adapters, and max_staleness = {config.max_staleness} needs {slots}: "
+            f"use --max-loras {slots}"
+        )
+
+
+def _about_loading_by_path(config: Config, models: Sequence[Json], info: Json) -> Iterator[str]:
+    folder = objects_folder(config)
+    if not config.use_peft or folder is None:
+        what = "adapters that are not in a folder" if config.use_peft else "full weights"
+        yield f"it follows no bucket, which {what} need: start it with `noria serve --bucket {config.bucket_url}`"
+        return
+    if not info["vllm_env"].get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", True):
+        yield "it neither follows a bucket nor loads adapters: set VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 for it"
+    if 0 < config.keep_versions < config.max_staleness + 2:
+        yield f"it may read an adapter again after it is pruned: set keep_versions = {config.max_staleness + 2} or more"
+    foreign = [c["id"] for c in models if VERSION_NAME.fullmatch(c["id"]) and folder not in Path(c["root"]).parents]
+    if foreign:
+        yield f"it holds {foreign[0]}, an adapter of another run: end that run, or restart the server"

@@ -1,0 +1,150 @@
+"""Replicas given by URL. None gets a request before it has passed the checks, however late it comes up."""
+
+import logging
+import threading
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlsplit
+
+from noria import _core
+from noria._core import BadInput, Error, Retryable
+from noria.buckets import open_bucket
+from noria.calls import Endpoint, Reply, upstream_token
+from noria.config import Config
+from noria.fleet.checks import complaints
+
+_logger = logging.getLogger("noria")
+
+_RETRY_S = 0.5
+# How long the start waits, once one replica has passed, for the first word from the others.
+_GRACE_S = 10
+
+
+@dataclass
+class _Replica:
+    url: str
+    # What stands in its way: None before the first look, and after it has passed.
+    obstacle: Error | None = None
+    passed: bool = False
+    follows: bool = False
+
+
+class RemoteReplicas:
+    def __init__(self, config: Config, urls: list[str]) -> None:
+        self._config = config
+        self._bucket = open_bucket(config.bucket_url)
+        self._replicas = [_Replica(url) for url in dict.fromkeys(map(_checked_url, urls))]
+        self._router_url: str | None = None
+        self._routed: list[str] = []
+        self._closed = threading.Event()
+        self.follow_the_bucket = False
+
+    def wait_for_some(self, deadline: float) -> None:
+        """Raises BadInput for a replica that is up with the wrong settings, and Error if none is ready in time."""
+        for replica in self._replicas:
+            threading.Thread(target=self._watch, args=[replica], daemon=True).start()
+        while time.monotonic() < deadline:
+            for replica in self._replicas:
+                if isinstance(replica.obstacle, BadInput):
+                    raise replica.obstacle
+            if any(replica.passed for replica in self._replicas):
+                deadline = min(deadline, time.monotonic() + _GRACE_S)
+                if all(replica.passed or replica.obstacle for replica in self._replicas):
+                    break
+            time.sleep(0.02)
+        passed = [replica for replica in self._replicas if replica.passed]
+        waiting = [str(r.obstacle or f"no answer from {r.url}") for r in self._replicas if r not in passed]
+        if not passed:
+            raise Error(f"no replica was ready within server_timeout: {'; '.join(waiting)}")
+        self.follow_the_bucket = passed[0].follows
+        for replica in passed:
+            self._check_alike(replica)
+        self._routed = [replica.url for replica in passed]
+        for cause in waiting:
+            _logger.warning("starting without a replica, which joins when it is ready: %s", cause)
+
+    def admitted(self) -> list[str]:
+        return list(self._routed)
+
+    def send_latecomers_to(self, router_url: str) -> None:
+        self._router_url = router_url
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _watch(self, replica: _Replica) -> None:
+        while replica.url not in self._routed:
+            try:
+                if not replica.passed:
+                    replica.follows = self._inspect(replica.url)
+                    replica.passed, replica.obstacle = True, None
+                if self._router_url and replica.url not in self._routed:
+                    self._check_alike(replica)
+                    Endpoint(self._router_url).post("/proxy/upstreams", url=replica.url).expect_success()
+                    self._routed.append(replica.url)
+            except Error as error:
+                if self._router_url and isinstance(error, BadInput) and str(error) != str(replica.obstacle):
+                    _logger.warning("%s", error)
+                replica.passed, replica.obstacle = False, error
+            if self._closed.wait(_RETRY_S):
+                return
+
+    def _check_alike(self, replica: _Replica) -> None:
+        if replica.follows != self.follow_the_bucket:
+            raise BadInput(f"cannot use {replica.url}: either every replica must follow the bucket, or none")
+
+    def _inspect(self, url: str) -> bool:
+        """Returns whether it follows the bucket."""
+        server = Endpoint(url, upstream_token(url))
+        listing = _authorized(url, server.get("/v1/models")).json()
+        reply = _authorized(url, server.get("/server_info?config_format=json"))
+        if reply.status == 404:
+            raise BadInput(f"cannot use {url}: it does not show its settings: set VLLM_SERVER_DEV_MODE=1 for it")
+        if reply.status == 500:
+            raise BadInput(f"cannot use {url}: its /server_info fails, as vLLM's does if its environment lacks pip")
+        info = reply.json()
+        try:
+            if found := complaints(self._config, listing["data"], info):
+                raise BadInput(f"cannot use {url}: {'; '.join(found)}")
+            if follower := info.get("follower"):
+                self._check_run(url, follower)
+        except (LookupError, TypeError, AttributeError, ValueError) as error:
+            raise BadInput(f"cannot use {url}: it does not describe itself as vLLM does ({error!r})") from None
+        return bool(follower)
+
+    def _check_run(self, url: str, follower: Mapping[str, Any]) -> None:
+        """By a version's name, which is unique to its run: one bucket can have a different URL on each machine."""
+        advice = f"restart it with --bucket {self._config.bucket_url}"
+        if follower.get("incompatible"):
+            raise BadInput(f"cannot use {url}: {follower['error']}: {advice}")
+        if not follower["name"]:
+            cause = follower["error"] or f"if it follows another bucket, {advice}"
+            raise Retryable(f"{url} has no version of this run yet: {cause}")
+        ours = _core.find_manifest(self._bucket, follower["version"])
+        if ours and ours.name == follower["name"]:
+            return
+        newest = _core.find_manifest(self._bucket)
+        if not ours and (not newest or newest.version > follower["version"]):
+            raise Retryable(f"{url} serves {follower['name']}, which this run's bucket lacks: if that lasts, {advice}")
+        raise BadInput(f"cannot use {url}: it serves {follower['name']}, a version of another run: {advice}")
+
+
+def _authorized(url: str, reply: Reply) -> Reply:
+    if reply.status in (401, 403):
+        raise BadInput(f"cannot use {url}: it answered {reply.status}: set NORIA_UPSTREAM_TOKEN to its key")
+    return reply
+
+
+def _checked_url(url: str) -> str:
+    if "@" in url:
+        raise BadInput("a URL in replicas must hold no password; put the key in NORIA_UPSTREAM_TOKEN")
+    try:
+        parts = urlsplit(url.strip())
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not parts.query:
+            # OpenAI clients are given the /v1 too.
+            return url.strip().rstrip("/").removesuffix("/v1")
+    except ValueError:
+        pass
+    raise BadInput(f"replicas must hold URLs such as http://10.0.0.5:8000, not {url.partition('?')[0]!r}")
