@@ -15,7 +15,8 @@ define build
 	cp build/dev/bindings/*.pyi python/noria/
 endef
 
-.PHONY: demo test chaos install build lint format sanitize fuzz bench bench-train bench-delta bench-sync
+.PHONY: demo test chaos interop install build lint format sanitize fuzz
+.PHONY: bench bench-train bench-delta bench-sync bench-router bench-doctor
 
 demo: install
 	@# An earlier quick start is kept under a numbered name.
@@ -30,6 +31,11 @@ test: build
 chaos: install
 	scripts/seaweedfs.sh
 	HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python tests/python/chaos.py
+
+# Against a real vLLM, in an environment of its own.
+interop: install
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) scripts/interop-env.sh
+	$(BIN)/pytest -rP --show-capture=stdout tests/interop
 
 install: .venv/ready
 	$(call build,OFF)
@@ -70,7 +76,7 @@ fuzz:
 	scripts/system-packages.sh fuzz
 	JOBS=$(JOBS) fuzz/run.sh
 
-bench: bench-train bench-delta
+bench: bench-train bench-delta bench-sync bench-router bench-doctor
 
 bench-train: install
 	$(BIN)/python benchmarks/train_vs_trl.py
@@ -78,6 +84,18 @@ bench-train: install
 bench-sync: install
 	scripts/seaweedfs.sh
 	$(BIN)/python benchmarks/sync_latency.py
+
+bench-router: build/vllm-router/bin/vllm-router | install
+	scripts/system-packages.sh bench
+	$(BIN)/python benchmarks/router.py
+
+# In an environment of its own, because it brings its own versions of web packages.
+build/vllm-router/bin/vllm-router: | .venv/ready
+	$(BIN)/uv venv --allow-existing --python $(BIN)/python build/vllm-router
+	$(BIN)/uv pip install --system-certs --python build/vllm-router/bin/python vllm-router==0.1.17
+
+bench-doctor: install
+	$(BIN)/python benchmarks/doctor.py
 
 RATES := 1e-6 3e-6 1e-5
 bench-delta: $(RATES:%=build/bench/%/model) | install

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the missing Debian or Ubuntu packages of one set: build (the default), test, lint or fuzz.
+# Installs the missing Debian or Ubuntu packages of one set: build (the default), test, lint, fuzz or bench.
 set -euo pipefail
 
 case "${1:-build}" in
@@ -13,8 +13,9 @@ case "${1:-build}" in
   # Only CI installs these by itself, because they bring services. Without them their tests skip and say why.
   test) packages=(chromium iproute2 munge slurm-client slurmctld slurmd) ;;
   lint) packages=(clang-format-22 clang-tidy-22) ;;
+  bench) packages=(nginx wrk) ;;
   fuzz) packages=(clang libclang-rt-dev) ;;
-  *) echo "usage: $0 [build|test|lint|fuzz]" >&2; exit 2 ;;
+  *) echo "usage: $0 [build|test|lint|fuzz|bench]" >&2; exit 2 ;;
 esac
 
 if ! command -v apt-get >/dev/null; then

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import threading
@@ -133,7 +134,8 @@ def test_a_run_that_fails_before_its_first_step_can_be_started_again(tiny, tmp_p
 def endless_run(tiny, tmp_path):
     """`noria train` after its first steps, and its children."""
     (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
-    config = settings(tiny, "out", max_steps=10**6, replicas=2, dataset="rows.jsonl", learning_rate=1e-5)
+    model = shutil.copytree(tiny, tmp_path / "model")
+    config = settings(model, "out", max_steps=10**6, replicas=2, dataset="rows.jsonl", learning_rate=1e-5)
     config["reward_funcs"] = [f"{Path(__file__).with_name('runs.py')}:lower_half"]
     (tmp_path / "run.toml").write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in config.items()))
     command = [*NORIA, "train", tmp_path / "run.toml"]
@@ -179,6 +181,8 @@ def test_no_child_outlives_the_run(endless_run, tmp_path, number):
 def test_the_run_survives_one_replica_and_ends_after_a_checkpoint_with_the_last(endless_run, tiny, tmp_path):
     process, children = endless_run
     first, second = (child for child in children if "serve" in child.cmdline())
+    # Without the model they cannot be started again.
+    (tmp_path / "model").rename(tmp_path / "elsewhere")
     first.kill()
     before = steps_done(tmp_path)
     wait_until(lambda: steps_done(tmp_path) > before + 20)
