@@ -1,25 +1,90 @@
 """`noria route`."""
 
+import math
+import os
+from datetime import timedelta
 from typing import Annotated
 
 import typer
 
-from noria._core import Router, RouterOptions
+from noria._core import BadInput, Router, RouterOptions
 from noria.commands.listening import announce_and_wait
 
 _DEFAULTS = RouterOptions()
 
+# The variables of the proxy in TRL's reference deployment. PROXY_BLOCK_SIZE has no counterpart.
+_COUNTS = {
+    "PROXY_MAX_TRACKED_BLOCKS": "max_tracked_prompts",
+    "PROXY_IMBALANCE": "imbalance",
+    "PROXY_CONN_LIMIT": "max_upstream_requests",
+}
+_TIMES = {
+    "PROXY_LORA_LOAD_TIMEOUT_S": "load_timeout",
+    "PROXY_LORA_RETRY_S": "load_retry",
+    "PROXY_STATS_EVERY_S": "stats_interval",
+}
+# There, 0 means no slack, no limit, no wait and no log.
+_IN_PLACE_OF_ZERO = {"imbalance": 1, "max_upstream_requests": _DEFAULTS.max_upstream_requests, "load_retry": 0.001}
+
 
 def route(
-    upstream: Annotated[list[str], typer.Option(metavar="URL", help="A replica. Repeat it for each one.")],
+    upstream: Annotated[
+        list[str] | None,
+        typer.Option(metavar="URL", help="A replica. Repeat it for each one, or list them in UPSTREAM_URLS."),
+    ] = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = _DEFAULTS.host,
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free port.")] = _DEFAULTS.port,
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, envvar="PROXY_PORT", help="0 takes a free port.")
+    ] = _DEFAULTS.port,
+    allow_upstream: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATTERN", help="Where a replica may be added later, such as 'http://gpu-*:8000'."),
+    ] = None,
 ) -> None:
     """Make several replicas look like one vLLM server."""
-    options = RouterOptions()
-    options.upstreams, options.host, options.port = upstream, host, port
+    options = _options_with_secrets()
+    options.host, options.port, options.allowed_upstreams = host, port, allow_upstream or []
+    if upstream:
+        options.upstreams = upstream
+    else:
+        options.upstreams = _variable("UPSTREAM_URLS").replace(",", " ").split()
+        options.upstream_token = options.upstream_token or options.hf_token
+    if not options.upstreams:
+        raise BadInput("name the replicas with --upstream URL, or in UPSTREAM_URLS with commas between them")
+    for name, setting in (_COUNTS | _TIMES).items():
+        if _variable(name):
+            value = _number(name) or _IN_PLACE_OF_ZERO.get(setting, 0)
+            setattr(options, setting, int(value) if name in _COUNTS else timedelta(seconds=value))
     router = Router(options)
     try:
         announce_and_wait(router.url)
     finally:
         router.stop()
+
+
+def upstream_token(url: str) -> str | None:
+    """The bearer token that `noria route --upstream URL` sends to that replica."""
+    return _options_with_secrets().token_for(url) or None
+
+
+def _options_with_secrets() -> RouterOptions:
+    options = RouterOptions()
+    options.api_key = _variable("NORIA_API_KEY")
+    options.upstream_token = _variable("NORIA_UPSTREAM_TOKEN")
+    options.hf_token = _variable("HF_TOKEN")
+    return options
+
+
+def _variable(name: str) -> str:
+    return os.environ.get(name, "").strip()
+
+
+def _number(name: str) -> float:
+    try:
+        value = float(_variable(name))
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < 2**31 or (name in _COUNTS and not value.is_integer()):
+        kind = "a whole number" if name in _COUNTS else "a number of seconds"
+        raise BadInput(f"{name} must be {kind} from 0 to {2**31 - 1}, not {_variable(name)!r}")
+    return value

@@ -1,11 +1,28 @@
 #include "noria/net/model_list.h"
 
+#include <charconv>
 #include <nlohmann/json.hpp>
 
 #include "noria/base/error.h"
 #include "noria/net/api.h"
 
 namespace noria::net {
+namespace {
+
+// A bucket names a version v<NUMBER>-<12 hex digits>, and a stock vLLM that was given it by path lists nothing else.
+std::optional<Version> version_in_name(std::string_view name) {
+  constexpr std::size_t kHashDigits = 12;
+  const std::size_t dash = name.find('-');
+  if (!name.starts_with('v') || dash == std::string_view::npos || name.size() != dash + 1 + kHashDigits ||
+      name.find_first_not_of("0123456789abcdef", dash + 1) != std::string_view::npos) {
+    return std::nullopt;
+  }
+  Version version = 0;
+  const auto [end, error] = std::from_chars(name.data() + 1, name.data() + dash, version);
+  return error == std::errc() && end == name.data() + dash ? std::optional(version) : std::nullopt;
+}
+
+}  // namespace
 
 std::vector<ListedModel> parse_model_list(std::string_view body) try {
   using nlohmann::json;
@@ -18,8 +35,8 @@ std::vector<ListedModel> parse_model_list(std::string_view body) try {
                       .json = dump_json(entry)};
     if (const json version = entry.value("version", json()); !version.is_null()) {
       model.version = version.get<Version>();
-    } else if (!model.is_adapter) {
-      model.version = 0;
+    } else {
+      model.version = model.is_adapter ? version_in_name(model.name) : 0;
     }
     models.push_back(std::move(model));
   }

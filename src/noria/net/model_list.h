@@ -13,7 +13,7 @@ namespace noria::net {
 struct ListedModel {
   std::string name{};
   bool is_adapter = false;
-  // A base model that states none is at version 0. An adapter loaded by path has none.
+  // A base model that states none is at version 0. An adapter has none unless its name is a bucket's.
   std::optional<Version> version{};
   bool on_every_replica = true;  // Only a router's list can say otherwise.
   std::string json{};            // The entry as it came.

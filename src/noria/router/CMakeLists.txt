@@ -1,4 +1,5 @@
 noria_library(router
-  SOURCES balancer.cpp broadcast.cpp fleet.cpp forwarder.cpp prefix_index.cpp router.cpp routing_key.cpp
+  SOURCES access.cpp adapters.cpp balancer.cpp broadcast.cpp exposition.cpp fields.cpp fleet.cpp forwarder.cpp
+          intent.cpp prefix_index.cpp reports.cpp router.cpp routing_key.cpp
   LINKS noria_net
   PRIVATE_LINKS simdjson::simdjson PkgConfig::xxhash)

@@ -3,44 +3,37 @@
 #include <functional>
 #include <vector>
 
-#include "noria/net/client.h"
 #include "noria/net/server.h"
 #include "noria/router/fleet.h"
 
+// Calls that concern every replica. Those that are down catch up when they return. For the loop's thread only.
 namespace noria::router {
 
-// The routes that concern every replica. Replicas that are down are skipped. For the loop's thread only.
-class Broadcast {
- public:
-  Broadcast(net::Client& client, Fleet& fleet, const Options& options)
-      : client_(client), fleet_(fleet), options_(options) {}
-
-  // 200 while at least one replica is healthy.
-  void health(const net::Responder& responder);
-  // 200 only if every replica answers 200.
-  void to_all(const net::Request& request, const net::Responder& responder);
-  // If one replica fails, the adapter is unloaded from the others before the answer.
-  void load_adapter(const net::Request& request, const net::Responder& responder);
-  // 404 only if no replica had it.
-  void unload_adapter(const net::Request& request, const net::Responder& responder);
-
- private:
-  struct Answer {
-    std::size_t replica;
-    net::Reply reply;
-  };
-  using Answers = std::vector<Answer>;
-  using OnAnswers = std::function<void(Answers)>;
-
-  void with_live_replicas(const net::Responder& responder, std::function<void(const Fleet::Replicas&)> then);
-  void gather(const Fleet::Replicas& replicas, const net::Request& request, Seconds timeout, const OnAnswers& then);
-  void finish_load(const Answers& answers, const net::Request& unload, const net::Responder& responder);
-  // The first failure, or else the first answer.
-  net::Response verdict(const Answers& answers) const;
-
-  net::Client& client_;
-  Fleet& fleet_;
-  const Options& options_;
+struct Answer {
+  Fleet::Member replica;
+  net::Reply reply;
 };
+using Answers = std::vector<Answer>;
+
+// Makes a call to each replica, and calls back with all the replies.
+void gather(const Fleet::Members& replicas, const std::function<void(const Fleet::Member&, net::Client::OnReply)>& call,
+            std::function<void(Answers)> then);
+
+// Sends a change to the replicas that are up, and notes that the others have missed it. It calls back with the table
+// refreshed, and without the failures of replicas that have died.
+void apply_to_all(Fleet& fleet, const Change& change, Seconds timeout, std::function<void(Answers)> then);
+
+// Refreshes the table after a change, with a health check if the change has failed anywhere.
+void look_again(Fleet& fleet, const Answers& answers, std::function<void()> then);
+
+// A replica that dies during a change does not fail it: it serves nothing until it has caught up. One that ran out of
+// time does. For use after look_again().
+void drop_the_dead(Answers& answers);
+
+// The first failure, or else the first answer. With no answers, the fleet's 503.
+net::Response verdict(const Fleet& fleet, const Answers& answers);
+
+// Pauses, resumes or resets the prefix cache.
+void broadcast(Fleet& fleet, Change change, Seconds timeout, const net::Responder& responder);
 
 }  // namespace noria::router

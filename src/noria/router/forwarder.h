@@ -1,9 +1,11 @@
 #pragma once
 
+#include <functional>
+#include <list>
+#include <map>
 #include <memory>
 #include <optional>
 
-#include "noria/net/client.h"
 #include "noria/net/server.h"
 #include "noria/router/balancer.h"
 #include "noria/router/fleet.h"
@@ -14,26 +16,48 @@ namespace noria::router {
 // For the loop's thread only.
 class Forwarder {
  public:
-  Forwarder(net::Client& client, Fleet& fleet, const Options& options);
+  struct Counts {
+    std::map<int, std::size_t> answers_by_status;
+    std::size_t retries = 0;
+    std::size_t cancelled = 0;
+  };
+
+  Forwarder(Fleet& fleet, const Options& options);
+  Forwarder(const Forwarder&) = delete;
+  Forwarder& operator=(const Forwarder&) = delete;
 
   // With a key, only replicas that have its model qualify, and the request counts as load. Without, any that is up.
   void forward(net::Request request, std::optional<RoutingKey> key, const net::Responder& responder);
 
-  // The body of /proxy/stats.
-  net::Response stats() const;
+  // Calls back once the requests for a model that are open now have ended.
+  void after_requests_for(const std::string& model, const std::function<void()>& then);
+
+  const Balancer& balancer() const { return balancer_; }
+  const Counts& counts() const { return counts_; }
+  std::size_t waiting() const { return waiting_.size(); }
 
  private:
   struct Job;
+  using Handle = std::shared_ptr<Job>;
+  using Jobs = std::list<Handle>;
 
-  void attempt(const std::shared_ptr<Job>& job);
-  void settle(const std::shared_ptr<Job>& job, net::Reply reply);
+  Fleet::Members candidates(const Job& job) const;
+  void attempt(const Handle& job);
+  void send(const Handle& job, const Fleet::Members& candidates);
+  void settle(const Handle& job, net::Reply reply);
+  void take_requests_from(const Replica& replica);
   void release(Job& job);
+  void answer(const Handle& job, net::Response response);
+  void finish(const Handle& job);
   net::Response refusal(const Job& job) const;
 
-  net::Client& client_;
   Fleet& fleet_;
   const Options& options_;
   Balancer balancer_;
+  Counts counts_;
+  Jobs active_;
+  Jobs waiting_;  // Past max_upstream_requests.
+  bool admitting_ = false;
   std::size_t unkeyed_requests_ = 0;
 };
 

@@ -10,6 +10,7 @@ namespace noria::router {
 struct RoutingKey {
   std::string model{};  // Empty for the base model.
   Version min_version = 0;
+  std::string cache_salt{};
   std::string prompt{};  // Token ids, text or messages, as bytes in which a longer prompt extends a shorter one.
 };
 

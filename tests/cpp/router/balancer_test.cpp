@@ -85,12 +85,38 @@ TEST(Balancer, ANextTurnFollowsItsLongestEarlierPrompt) {
   EXPECT_EQ(balancer.acquire(key(first + "second third"), kBoth).replica, 1 - home);
 }
 
+// Whether the second prompt follows the first, which has been answered.
+bool follows(const std::string& first, const std::string& second, const std::vector<std::string>& before = {}) {
+  Balancer balancer(2, 8, 1000);
+  const Balancer::Ticket ticket = balancer.acquire(key(first), kBoth);
+  for (const std::string& other : before) balancer.acquire(key(other), kBoth);
+  balancer.release(ticket);
+  const std::size_t hits = balancer.counts().affinity;
+  return balancer.acquire(key(second), kBoth).replica == ticket.replica && balancer.counts().affinity > hits;
+}
+
+TEST(Balancer, ATurnThatWasRenderedAnewFollowsButAnotherQuestionDoesNot) {
+  for (std::size_t length = 40; length < 400; ++length) {
+    const std::string system(length, 's');
+    const std::string cue = "<assistant><think>";
+    const std::string first = system + "2+2?" + cue;
+    const std::string answered = system + "2+2?<assistant>It is four.<user>Are you sure?";
+    const std::string other = system + "3+3?" + cue;
+    EXPECT_TRUE(follows(first, answered + cue, {other})) << length;
+    EXPECT_TRUE(follows(first, answered + "<tool>")) << length;
+    EXPECT_FALSE(follows(first, other)) << length;
+    EXPECT_FALSE(follows(first, system + "What is the capital of France?" + cue, {other})) << length;
+    EXPECT_FALSE(follows(system + std::string(100, 'a'), system + std::string(200, 'b'))) << length;
+  }
+}
+
 TEST(Balancer, AffinityIsKeyedByModelAndVersion) {
   Balancer balancer(2, 8, 1000);
   balancer.acquire(key("p", "a"), kBoth);
   balancer.acquire(key("p", "b"), kBoth);
   balancer.acquire({.model = "a", .min_version = 1, .prompt = "p"}, kBoth);
-  EXPECT_EQ(balancer.counts().unmatched, 3);
+  balancer.acquire({.model = "a", .cache_salt = "v2", .prompt = "p"}, kBoth);
+  EXPECT_EQ(balancer.counts().unmatched, 4);
 }
 
 TEST(Balancer, ForgetsTheLeastRecentlyUsedPrompt) {
@@ -107,6 +133,17 @@ TEST(RoutingKey, ALongerConversationExtendsAShorterOne) {
   const std::string one_turn = prompt(R"({"messages": [{"content": "Q1"}]})");
   EXPECT_TRUE(prompt(R"({"messages": [{"content": "Q1"}, {"content": "A"}]})").starts_with(one_turn));
   EXPECT_FALSE(prompt(R"({"messages": [{"content": "Q10"}]})").starts_with(one_turn));
+}
+
+TEST(RoutingKey, FindsThePromptsIdsWhereverTheyAre) {
+  for (const char* body : {R"({"prompt": [1, 22], "model": "m"})", R"({"model":"m","prompt":[[1,22]]})",
+                           R"({"extra": {"prompt": [9]}, "model": "m", "prompt": [1, 22]})",
+                           R"({"user": "\"prompt\": [9]", "model": "m", "token_ids": [ 1,22 ]})",
+                           R"({"stop": ["prompt"], "model": "m", "pro\u006dpt": [1, 22]})"}) {
+    const RoutingKey parsed = parse_routing_key(body);
+    EXPECT_EQ(parsed.prompt, "1,22,") << body;
+    EXPECT_EQ(parsed.model, "m") << body;
+  }
 }
 
 TEST(RoutingKey, RefusesWhatItCannotRoute) {

@@ -19,7 +19,7 @@ namespace noria::testing {
 class FakeReplica {
  public:
   using json = nlohmann::json;
-  // Sees each request but those for /v1/models first, on the server's thread. True means that it took the request.
+  // Sees each request but a router's probes first, on the server's thread. True means that it took the request.
   using Fault = std::function<bool(const net::Request&, const net::Responder&)>;
 
   FakeReplica() { start(); }
@@ -32,6 +32,28 @@ class FakeReplica {
         [this](const net::Request& request, const net::Responder& responder) { handle(request, responder); });
     port_ = server_->port();
     url_ = server_->url();
+  }
+
+  // As a new process: without its adapters, and with no memory of requests.
+  void restart() {
+    loop_.run([&] {
+      kill();
+      std::erase_if(models_, [](const auto& model) { return model.first != "base"; });
+      paths_.clear();
+      received_.clear();
+      start();
+    });
+  }
+
+  // Answers nothing more, probes included, like a machine that has lost power.
+  void fall_silent() {
+    loop_.run([&] { silent_ = true; });
+  }
+  void set_health(int status) {
+    loop_.run([&] { health_ = status; });
+  }
+  void set_metrics(const std::string& text) {
+    loop_.run([&] { metrics_ = text; });
   }
 
   // Without a version, it is listed as vLLM lists it.
@@ -65,6 +87,10 @@ class FakeReplica {
     return read([&] { return received_[path]; });
   }
 
+  std::vector<std::string> paths() {
+    return read([&] { return paths_; });
+  }
+
   static json completion(const json& prompt, Version version) {
     const json choice{{"token_ids", {7, 7, version}},
                       {"prompt_token_ids", prompt},
@@ -83,9 +109,13 @@ class FakeReplica {
   }
 
   void handle(const net::Request& request, const net::Responder& responder) {
+    if (silent_) return static_cast<void>(hold(responder));
     if (request.path == "/v1/models") return responder.send(list());
     if (request.path == "/proxy/upstreams") return responder.send(net::error_response(404, "not a router"));
+    if (request.path == "/health") return responder.send({.status = health_});
+    if (request.path == "/metrics") return responder.send(net::text_response(metrics_));
     received_[request.path].push_back(request);
+    paths_.push_back(request.path);
     if (fault_ && fault_(request, responder)) return;
     responder.send(request.body.empty() ? net::text_response(request.path)
                                         : answer(request.path, json::parse(request.body)));
@@ -122,6 +152,10 @@ class FakeReplica {
   Fault fault_;
   std::vector<net::Responder> held_;
   std::map<std::string, std::vector<net::Request>> received_;
+  std::vector<std::string> paths_;
+  bool silent_ = false;
+  int health_ = 200;
+  std::string metrics_;
   int port_ = 0;
   std::string url_;
   net::EventLoop loop_;
