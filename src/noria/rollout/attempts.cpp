@@ -17,10 +17,8 @@ bool Attempts::is_open(SampleKey key) const {
 
 void Attempts::add(SampleKey key) { waiting_.emplace(samples_[key].due, key); }
 
-std::optional<SampleKey> Attempts::open_next(Seconds now) {
-  if (waiting_.empty() || waiting_.begin()->first > now ||
-      std::cmp_greater_equal(open_count(), options_.max_inflight_tasks))
-    return std::nullopt;
+std::optional<SampleKey> Attempts::open_next(int limit, Seconds now) {
+  if (!any_due(now) || std::cmp_greater_equal(open_count(), limit)) return std::nullopt;
   return waiting_.extract(waiting_.begin()).value().second;
 }
 

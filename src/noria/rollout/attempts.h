@@ -19,20 +19,21 @@ struct SampleKey {
   auto operator<=>(const SampleKey&) const = default;
 };
 
-// The samples that still need a completion: at most max_inflight_tasks open, and each retried up to max_retries times.
+// The samples that still need a completion: at most `limit` open, and each retried up to max_retries times.
 class Attempts {
  public:
   explicit Attempts(const Options& options) : options_(options) {}
 
   // A sample that waits to be retried keeps its slot, so that an outage does not burn through the prompts.
-  bool has_room() const { return std::cmp_less(samples_.size(), options_.max_inflight_tasks); }
+  bool has_room(int limit) const { return std::cmp_less(samples_.size(), limit); }
+  bool any_due(Seconds now) const { return !waiting_.empty() && waiting_.begin()->first <= now; }
   bool empty() const { return samples_.empty(); }
   std::size_t open_count() const { return samples_.size() - waiting_.size(); }
   bool is_open(SampleKey key) const;
 
   void add(SampleKey key);
   // The sample to request now, which then counts as open.
-  std::optional<SampleKey> open_next(Seconds now);
+  std::optional<SampleKey> open_next(int limit, Seconds now);
   // For an open sample whose request failed. False, and the sample is removed, if it has no retry left.
   bool retry(SampleKey key, Seconds now);
   void remove(SampleKey key);

@@ -5,13 +5,23 @@
 #include "noria/rollout/tally.h"
 
 namespace noria::rollout {
+namespace {
+
+bool has_signal(const LiveGroup& group) {
+  return std::ranges::any_of(group.samples, [](const Sample& sample) { return sample.advantage != 0; });
+}
+
+}  // namespace
 
 metrics::Record batch_metrics(std::span<const LiveGroup> groups, const Ledger& ledger, Version trainer, Seconds now) {
   std::map<std::string, Tally> means;
   Tally length;
   Tally staleness;
+  Tally request;
   for (const LiveGroup& group : groups) {
     means["reward_std"].add(group.reward_std);
+    means["frac_zero_std_groups"].add(has_signal(group) ? 0 : 1);
+    request.add(group.slowest_request.count());
     means["rollout/duration_s"].add((group.generated_at - group.admitted_at).count());
     means["rollout/score_wait_s"].add((group.taken_for_scoring_at - group.generated_at).count());
     means["rollout/score_s"].add((group.ready_at - group.taken_for_scoring_at).count());
@@ -30,6 +40,7 @@ metrics::Record batch_metrics(std::span<const LiveGroup> groups, const Ledger& l
   metrics::Record record{{"completions/mean_length", length.mean()},
                          {"completions/min_length", length.min()},
                          {"completions/max_length", length.max()},
+                         {"rollout/request_max_s", request.max()},
                          {"sample/staleness_mean", staleness.mean()},
                          {"sample/staleness_max", staleness.max()},
                          {"tokens/generated_total", ledger.generated},

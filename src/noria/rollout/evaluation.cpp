@@ -39,8 +39,8 @@ std::optional<Target> Evaluation::target(const ServedVersions& served, Seconds n
   return offered;
 }
 
-std::optional<Task> Evaluation::next_task(Seconds now) {
-  const auto key = attempts_.open_next(now);
+std::optional<Task> Evaluation::next_task(int limit, Seconds now) {
+  const auto key = attempts_.open_next(limit, now);
   if (!key) return std::nullopt;
   return Task{.key = *key,
               .prompt = {key->group, prompts_[key->group]},

@@ -23,7 +23,7 @@ class Evaluation {
   std::optional<Target> target(const ServedVersions& served, Seconds now);
   void finish(SampleKey key, Outcome outcome, Seconds now);
 
-  std::optional<Task> next_task(Seconds now);
+  std::optional<Task> next_task(int limit, Seconds now);
 
  private:
   std::vector<Tokens> prompts_;

@@ -25,6 +25,7 @@ struct LiveGroup {
   double reward_std = 0;
   std::map<std::string, std::vector<double>> rewards_by_function{};
 
+  Seconds slowest_request{};
   Seconds admitted_at{};
   Seconds generated_at{};
   Seconds taken_for_scoring_at{};

@@ -23,6 +23,7 @@ class Lookahead {
   // Asked when nothing else keeps another group from starting. `behind` says that the trainer's version is not
   // served yet.
   bool admits(std::int64_t live_groups, bool behind, Seconds now);
+  bool has_room(std::int64_t live_groups) const { return live_groups < limit_; }
 
   void record(const Visit& visit, Seconds now);
 

@@ -28,7 +28,8 @@ void Options::validate() const {
   at_least("start_version", start_version, 0);
   at_least("weight_sync_steps", weight_sync_steps, 1);
   at_least("max_staleness", max_staleness, 0);
-  at_least("max_inflight_tasks", max_inflight_tasks, 1);
+  if (max_inflight_tasks < 1 && max_inflight_tasks != kSelfTuning)
+    throw BadInput("max_inflight_tasks must be at least 1, or -1 to tune itself, not {}", max_inflight_tasks);
   if (queue_maxsize / num_generations < groups_per_step) {
     throw BadInput("queue_maxsize is {}, too small for one step of {} groups of {} samples", queue_maxsize,
                    groups_per_step, num_generations);

@@ -9,6 +9,8 @@
 namespace noria::rollout {
 
 struct Options {
+  static constexpr int kSelfTuning = -1;
+
   std::string url{};  // A router or a single replica.
 
   int num_generations = 8;
@@ -26,7 +28,7 @@ struct Options {
   // A sample is trained only if the trainer's version minus its oldest token's is at most this. 0 is on-policy.
   int max_staleness = 4;
 
-  int max_inflight_tasks = 128;  // Open requests.
+  int max_inflight_tasks = kSelfTuning;  // Open requests.
   int queue_maxsize = 1024;      // Samples. A group holds its place from admission until the trainer takes it.
 
   int max_retries = 3;           // For each sample.

@@ -43,13 +43,21 @@ std::vector<LiveGroup*> without_a_place(std::span<LiveGroup* const> groups, cons
 }  // namespace
 
 Pipeline::Pipeline(const Options& options)
-    : options_(options), schedule_(options), lookahead_(options.groups_per_step), attempts_(options) {}
-
-std::size_t Pipeline::prompts_wanted() const {
-  // Enough to fill every slot at once, and to refill a batch's worth of places.
-  const std::size_t prefetch = options_.groups_per_step + options_.max_inflight_tasks / options_.num_generations;
-  return prefetch - prompts_.size();
+    : options_(options),
+      schedule_(options),
+      lookahead_(options.groups_per_step),
+      attempts_(options),
+      limit_(options),
+      lag_(options.start_version) {
+  size_prefetch();
 }
+
+// Enough to fill every slot at once, and to refill a batch's worth of places.
+void Pipeline::size_prefetch() {
+  prefetch_ = std::max(prefetch_, std::size_t{0} + options_.groups_per_step + limit_.value() / options_.num_generations);
+}
+
+std::size_t Pipeline::prompts_wanted() const { return prefetch_ - prompts_.size(); }
 
 void Pipeline::add_prompt(Prompt prompt) {
   if (prompt.tokens.empty()) throw BadInput("prompt {} has no tokens", prompt.id);
@@ -59,22 +67,31 @@ void Pipeline::add_prompt(Prompt prompt) {
 
 std::optional<Task> Pipeline::next_task(Version served, Seconds now) {
   if (!interval_.start) interval_.start = now;
-  auto key = attempts_.open_next(now);
-  if (!key && attempts_.has_room() && admit(served, now)) key = attempts_.open_next(now);
-  note_backpressure(!key && attempts_.has_room() && count(Stage::kReady) >= options_.groups_per_step, now);
-  if (!key) return std::nullopt;
+  lag_.observe(version(), served, now);
+  size_prefetch();
+  const int limit = limit_.value();
+  auto key = attempts_.open_next(limit, now);
+  if (!key && attempts_.has_room(limit) && admit(served, now)) key = attempts_.open_next(limit, now);
+  request_seconds_.set(attempts_.open_count(), now);
+  if (!key) {
+    note_why_idle(served, now);
+    return std::nullopt;
+  }
+  open_requests_[*key] = {now, request_seconds_.total(now)};
   return Task{.key = *key,
               .prompt = groups_.at(key->group).prompt,
               .temperature = options_.temperature,
               .max_tokens = options_.max_completion_length};
 }
 
+std::int64_t Pipeline::places(Version served) const {
+  return std::min<std::int64_t>(schedule_.places_for(served), options_.queue_maxsize / options_.num_generations);
+}
+
 bool Pipeline::admit(Version served, Seconds now) {
   auto& source = dropped_prompts_.empty() ? prompts_ : dropped_prompts_;
   const std::int64_t live = std::ssize(groups_);
-  const std::int64_t places =
-      std::min<std::int64_t>(schedule_.places_for(served), options_.queue_maxsize / options_.num_generations);
-  if (source.empty() || live >= places || !lookahead_.admits(live, served < version(), now)) return false;
+  if (source.empty() || live >= places(served) || !lookahead_.admits(live, served < version(), now)) return false;
 
   const GroupId id = next_id_++;
   groups_[id] = {.id = id,
@@ -88,9 +105,27 @@ bool Pipeline::admit(Version served, Seconds now) {
   return true;
 }
 
-void Pipeline::note_backpressure(bool blocked, Seconds now) {
-  if (blocked_since_) interval_.backpressure += now - *blocked_since_;
-  blocked_since_ = blocked ? std::optional(now) : std::nullopt;
+void Pipeline::note_why_idle(Version served, Seconds now) {
+  const std::int64_t live = std::ssize(groups_);
+  const bool has_room = attempts_.has_room(limit_.value());
+  const bool has_place = live < places(served);
+  const bool held_by_limit = attempts_.any_due(now) || (!has_room && has_place && lookahead_.has_room(live));
+  if (held_by_limit) limit_.held_back();
+  held_by_limit_.set(held_by_limit, now);
+  held_by_staleness_.set(!held_by_limit && !has_place, now);
+  backpressure_.set(has_room && count(Stage::kReady) >= options_.groups_per_step, now);
+  saturated_.set(limit_.saturated(attempts_.open_count()), now);
+}
+
+void Pipeline::observe(std::span<const ReplicaLoad> replicas, Seconds now) {
+  limit_.observe(FleetLoad::of(replicas), attempts_.open_count());
+  if (!replicas.empty()) replica_metrics_.observe(replicas, now);
+}
+
+TimedRequest Pipeline::close_request(SampleKey key, std::int64_t tokens, Seconds now) {
+  const OpenRequest request = open_requests_.extract(key).mapped();
+  const Seconds duration = now - request.since;
+  return {tokens, duration, (request_seconds_.total(now) - request.request_seconds_before) / duration.count()};
 }
 
 void Pipeline::finish(SampleKey key, Outcome outcome, Seconds now) {
@@ -102,8 +137,11 @@ void Pipeline::finish(SampleKey key, Outcome outcome, Seconds now) {
   const std::int64_t tokens = std::ssize(outcome.sample.tokens);
   ledger_.generated += tokens;
   interval_.generated_tokens += tokens;
+  const TimedRequest request = close_request(key, tokens, now);
 
   if (outcome.kind == Outcome::Kind::kComplete) {
+    limit_.answered(request);
+    group.slowest_request = std::max(group.slowest_request, request.duration);
     attempts_.remove(key);
     group.samples[key.index] = std::move(outcome.sample);
   } else {
@@ -226,6 +264,7 @@ void Pipeline::drop(LiveGroup& group) {
   for (int index = 0; index < options_.num_generations; ++index) {
     if (attempts_.is_open({group.id, index})) cancellation.open_requests.push_back({group.id, index});
     attempts_.remove({group.id, index});
+    open_requests_.erase({group.id, index});
   }
   ledger_.stale += group.tokens();
   unseen_stale_tokens_ += most_tokens_unseen(group);
@@ -235,7 +274,7 @@ void Pipeline::drop(LiveGroup& group) {
 }
 
 Batch Pipeline::hand_over(std::vector<LiveGroup> groups, Seconds now) {
-  note_backpressure(false, now);
+  backpressure_.set(0, now);
   const Interval interval = std::exchange(interval_, {.start = now});
   const Seconds ready_at = std::ranges::max_element(groups, {}, &LiveGroup::ready_at)->ready_at;
   lookahead_.record(
@@ -249,10 +288,18 @@ Batch Pipeline::hand_over(std::vector<LiveGroup> groups, Seconds now) {
   for (const auto& [id, group] : groups_) queued_samples += group.ready() ? group.samples.size() : 0;
 
   Batch batch{.metrics = batch_metrics(groups, ledger(), version(), now)};
+  const double elapsed = (now - *interval.start).count();
+  batch.metrics.merge(replica_metrics_.take());
   batch.metrics.insert({{"perf/rollout_wait_s", (now - *interval.asked_at).count()},
-                        {"rollout/backpressure_s", interval.backpressure.count()},
-                        {"rollout/generated_tok_s", interval.generated_tokens / (now - *interval.start).count()},
+                        {"rollout/backpressure_s", backpressure_.take(now)},
+                        {"rollout/generated_tok_s", interval.generated_tokens / elapsed},
                         {"rollout/inflight", attempts_.open_count()},
+                        {"rollout/inflight_cap", limit_.value()},
+                        {"rollout/inflight_mean", request_seconds_.take(now) / elapsed},
+                        {"rollout/inflight_block_s", held_by_limit_.take(now)},
+                        {"rollout/staleness_block_s", held_by_staleness_.take(now)},
+                        {"rollout/saturated_s", saturated_.take(now)},
+                        {"sync/lag_s", lag_.take()},
                         {"rollout/score_queue_size", count(Stage::kUnscored)},
                         {"rollout/vllm_retry_total", interval.retries},
                         {"sample/dropped_failed_total", interval.failed_samples},

@@ -9,8 +9,10 @@
 
 #include "noria/rollout/attempts.h"
 #include "noria/rollout/completion.h"
+#include "noria/rollout/inflight_limit.h"
 #include "noria/rollout/live_group.h"
 #include "noria/rollout/lookahead.h"
+#include "noria/rollout/meters.h"
 #include "noria/rollout/schedule.h"
 
 namespace noria::rollout {
@@ -40,6 +42,10 @@ class Pipeline {
   // The groups dropped since the last call.
   std::vector<Cancellation> take_cancellations() { return std::exchange(cancellations_, {}); }
 
+  // The replicas that are up, or none if that is not known.
+  void observe(std::span<const ReplicaLoad> replicas, Seconds now);
+  const InflightLimit& limit() const { return limit_; }
+
   std::optional<UnscoredGroup> take_unscored(Seconds now);
   void score(GroupId id, Scores scores, Seconds now);
 
@@ -60,15 +66,22 @@ class Pipeline {
     std::optional<Seconds> start{};
     std::optional<Seconds> asked_at{};
     bool starved = false;
-    Seconds backpressure{};
     std::int64_t generated_tokens = 0;
     std::int64_t retries = 0;
     std::int64_t failed_samples = 0;
     std::int64_t stale_samples = 0;
   };
 
+  struct OpenRequest {
+    Seconds since{};
+    double request_seconds_before = 0;
+  };
+
+  std::int64_t places(Version served) const;
   bool admit(Version served, Seconds now);
-  void note_backpressure(bool blocked, Seconds now);
+  void note_why_idle(Version served, Seconds now);
+  TimedRequest close_request(SampleKey key, std::int64_t tokens, Seconds now);
+  void size_prefetch();
   void finish_generating(LiveGroup& group, Seconds now);
   std::vector<LiveGroup*> oldest_first();
   std::int64_t most_tokens_unseen(const LiveGroup& group) const;
@@ -81,7 +94,10 @@ class Pipeline {
   Schedule schedule_;
   Lookahead lookahead_;
   Attempts attempts_;
+  InflightLimit limit_;
+  std::map<SampleKey, OpenRequest> open_requests_;
 
+  std::size_t prefetch_ = 0;  // It never falls, so that a prompt which was wanted is still taken.
   std::deque<Prompt> prompts_;
   std::deque<Prompt> dropped_prompts_;  // They go again, first, or slow prompts would be trained less than others.
   std::map<GroupId, LiveGroup> groups_;
@@ -91,7 +107,13 @@ class Pipeline {
   Ledger ledger_;
   std::int64_t unseen_stale_tokens_ = 0;  // The most that cancelled requests can have generated.
   Interval interval_;
-  std::optional<Seconds> blocked_since_;
+  Integral request_seconds_;
+  Integral backpressure_;
+  Integral held_by_limit_;
+  Integral held_by_staleness_;
+  Integral saturated_;
+  VersionLag lag_;
+  ReplicaMetrics replica_metrics_;
   Seconds last_progress_{};
 };
 

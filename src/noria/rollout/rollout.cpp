@@ -19,6 +19,8 @@ namespace {
 constexpr Seconds kTick{0.01};
 constexpr Seconds kSlowestPoll{0.5};
 constexpr Seconds kPollTimeout{30};
+constexpr Seconds kLoadPoll{0.25};
+constexpr Seconds kLoadPollAfterFailure{5};
 constexpr Seconds kHeartbeat{0.1};
 
 using Calls = std::map<SampleKey, net::Client::CallId>;
@@ -162,6 +164,7 @@ class Rollout::Impl {
     react([this](Seconds now) {
       pipeline_.check_stall(now);
       if (!polling_ && now >= next_poll_) poll();
+      if (now >= next_load_poll_) poll_load();
       loop_.after(kTick, [this] { tick(); });
     });
   }
@@ -184,11 +187,30 @@ class Rollout::Impl {
     });
   }
 
+  // Only Noria's router has this route. Without it the limit goes by throughput alone.
+  void poll_load() {
+    next_load_poll_ = Seconds::max();
+    client_.send(url_, {.path = "/proxy/upstreams"}, kPollTimeout, [this](const net::Reply& reply) {
+      react([&](Seconds now) {
+        std::vector<ReplicaLoad> replicas;
+        try {
+          if (!reply.ok()) throw Retryable("{}", net::describe_failure(reply));
+          replicas = parse_upstreams(reply.response.body);
+          next_load_poll_ = now + kLoadPoll;
+        } catch (const Error& error) {
+          spdlog::debug("the replicas' load is not known: {}", error.what());
+          next_load_poll_ = now + kLoadPollAfterFailure;
+        }
+        pipeline_.observe(replicas, now);
+      });
+    });
+  }
+
   void poll_soon() { next_poll_ = news_expected_ = monotonic_now(); }
 
   void advance_training(Seconds now) {
     for (const auto& [keys, reason] : pipeline_.take_cancellations()) {
-      spdlog::info("dropping a group with {} open requests: {}", keys.size(), reason);
+      spdlog::debug("dropping a group with {} open requests: {}", keys.size(), reason);
       for (const SampleKey key : keys) {
         if (const auto call = calls_.extract(key)) client_.cancel(call.mapped());
       }
@@ -214,7 +236,7 @@ class Rollout::Impl {
     if (job->evaluation.done()) return finish(*job, std::nullopt);
     const std::optional<Target> target = job->evaluation.target(served_, now);
     if (!target) return;
-    while (auto task = job->evaluation.next_task(now)) {
+    while (auto task = job->evaluation.next_task(pipeline_.limit().for_fleet(), now)) {
       send(*task, *target, job->calls,
            [this, job, task = *task, version = target->version](const net::Reply& reply, Seconds at) {
              guard(*job, [&] { job->evaluation.finish(task.key, read_completion(reply, task, version, version), at); });
@@ -274,6 +296,7 @@ class Rollout::Impl {
   bool polling_ = false;
   Seconds next_poll_ = monotonic_now();
   Seconds news_expected_ = next_poll_;
+  Seconds next_load_poll_ = next_poll_;
 
   net::EventLoop loop_;
   net::Client client_{loop_};

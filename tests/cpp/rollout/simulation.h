@@ -10,6 +10,7 @@
 #include <set>
 
 #include "noria/rollout/pipeline.h"
+#include "rollout/simulated_fleet.h"
 
 namespace noria::rollout {
 
@@ -32,6 +33,13 @@ struct World {
   double length_sigma = 1;  // Lengths are log-normal around 100 tokens.
   double failure_rate = 0;
   unsigned seed = 1;
+
+  // With no replicas, every request gets a token each `token` seconds, however many are open.
+  int replicas = 0;
+  Hardware hardware{};
+  bool reports_load = true;
+  std::map<std::int64_t, int> replicas_from_step{};
+  int rewards_at_once = 1;
 };
 
 // A whole run of the real Pipeline on simulated time, which checks the invariants at each step.
@@ -39,6 +47,10 @@ class Simulation {
  public:
   Simulation(Options options, const World& world) : options_(std::move(options)), world_(world) {
     options_.validate();
+    if (world_.replicas > 0) {
+      resize_fleet(world_.replicas);
+      run_fleet(0);
+    }
     advance();
     while (!events_.empty()) {
       const auto event = events_.extract(events_.begin());
@@ -65,50 +77,110 @@ class Simulation {
   std::multiset<std::int64_t> trained_prompts;
 
  private:
+  struct Request {
+    int tokens = 0;
+    Version version = 0;
+    bool fails = false;
+  };
+
+  static std::uint32_t scramble(std::uint64_t value) {
+    value *= 0x9E3779B97F4A7C15;
+    return (value ^ (value >> 31)) * 0x9E3779B97F4A7C15 >> 32;
+  }
+
   void after(double delay, std::function<void()> event) { events_.emplace(now + Seconds(delay), std::move(event)); }
   double uniform() { return std::uniform_real_distribution<>()(random_); }
 
   void advance() {
     if (!training_) train();
     for (const auto& cancellation : pipeline_.take_cancellations()) {
-      for (const SampleKey key : cancellation.open_requests) cancelled_tokens += open_.extract(key).mapped();
+      for (const SampleKey key : cancellation.open_requests) {
+        cancelled_tokens += open_.extract(key).mapped().tokens;
+        for (SimulatedReplica& replica : fleet_) replica.cancel(key);
+      }
     }
     for (;;) {
       while (pipeline_.prompts_wanted() > 0) pipeline_.add_prompt({next_prompt_++, {1}});
       const auto task = pipeline_.next_task(served_, now);
       if (!task) break;
-      generate(task->key);
+      generate(*task);
+      EXPECT_LE(std::ssize(open_), pipeline_.limit().value());
     }
-    EXPECT_LE(std::ssize(open_), options_.max_inflight_tasks);
-    if (!scoring_) score();
+    if (options_.max_inflight_tasks > 0) {
+      EXPECT_LE(std::ssize(open_), options_.max_inflight_tasks);
+    }
+    while (scoring_ < world_.rewards_at_once && score()) ++scoring_;
     // Stands in for the real loop's tick, which ends waits that no event does.
     if (events_.empty() && !pipeline_.finished() && ++idle_ticks_ < 100'000) after(0.01, [] {});
   }
 
-  void generate(SampleKey key) {
-    const double length = std::lognormal_distribution(std::log(100.0), world_.length_sigma)(random_);
+  void generate(const Task& task) {
+    const SampleKey key = task.key;
+    // As with a real seed, a sample has the same length under any limit.
+    std::minstd_rand own(scramble(world_.seed + (task.prompt.id * options_.num_generations + key.index) * 1'000'003));
+    std::lognormal_distribution lengths(std::log(100.0), world_.length_sigma);
+    const double length = fleet_.empty() ? lengths(random_) : lengths(own);
     const int tokens = std::clamp(static_cast<int>(length), 1, options_.max_completion_length);
-    Outcome outcome = completed(tokens, served_);
-    const bool fails = uniform() < world_.failure_rate;
-    if (fails) outcome.kind = Outcome::Kind::kFailed;
-    open_[key] = tokens;
-    after(tokens * world_.token, [this, key, outcome, fails] {
-      open_.erase(key);
-      pipeline_.finish(key, outcome, now);
-      if (fails) after(options_.retry_delay.count() * 4, [] {});
-    });
+    open_[key] = {tokens, served_, uniform() < world_.failure_rate};
+    if (fleet_.empty()) return after(tokens * world_.token, [this, key] { answer(key); });
+    route(key, tokens);
   }
 
-  void score() {
+  // A group stays on one replica, for its prompt's cache, unless that replica is far busier than the idlest.
+  void route(SampleKey key, int tokens) {
+    if (key.index == 0 || home_ >= fleet_.size() || fleet_[home_].inflight() > least_inflight_ + 8) {
+      home_ = std::ranges::min_element(fleet_, {}, &SimulatedReplica::inflight) - fleet_.begin();
+      least_inflight_ = fleet_[home_].inflight();
+    }
+    fleet_[home_].add(key, tokens);
+  }
+
+  void answer(SampleKey key) {
+    const auto request = open_.extract(key);
+    if (!request) return;
+    Outcome outcome = completed(request.mapped().tokens, request.mapped().version);
+    if (request.mapped().fails) {
+      outcome.kind = Outcome::Kind::kFailed;
+      after(options_.retry_delay.count() * 4, [] {});
+    }
+    pipeline_.finish(key, std::move(outcome), now);
+  }
+
+  // The requests of a replica that leaves go to the others, as the router's failover sends them.
+  void resize_fleet(int replicas) {
+    std::vector<SampleKey> orphans;
+    for (; std::ssize(fleet_) > replicas; fleet_.pop_back()) {
+      while (fleet_.back().inflight() > 0) fleet_.back().run(1, orphans);
+    }
+    while (std::ssize(fleet_) < replicas) fleet_.emplace_back(world_.hardware);
+    for (const SampleKey key : orphans) route(key, open_.at(key).tokens);
+  }
+
+  void run_fleet(std::int64_t tick) {
+    constexpr double kStepsPerTick = 8;
+    constexpr int kTicksPerReading = 8;
+    std::vector<SampleKey> finished;
+    for (SimulatedReplica& replica : fleet_) replica.run(kStepsPerTick, finished);
+    for (const SampleKey key : finished) answer(key);
+    // The router's figures are one reading old.
+    if (world_.reports_load && tick % kTicksPerReading == 0) {
+      pipeline_.observe(std::exchange(reading_, {}), now);
+      for (const SimulatedReplica& replica : fleet_) reading_.push_back(replica.load(std::to_string(reading_.size())));
+    }
+    if (!pipeline_.finished() && tick < 10'000'000)
+      after(kStepsPerTick * world_.token, [this, tick] { run_fleet(tick + 1); });
+  }
+
+  bool score() {
     const auto group = pipeline_.take_unscored(now);
-    if (!group) return;
-    scoring_ = true;
+    if (!group) return false;
     std::vector<double> rewards(group->completions.size());
     for (double& reward : rewards) reward = uniform() < 0.05 ? NAN : std::round(uniform());
     after(world_.reward, [this, id = group->id, rewards] {
       pipeline_.score(id, {.rewards = rewards}, now);
-      scoring_ = false;
+      --scoring_;
     });
+    return true;
   }
 
   void train() {
@@ -125,7 +197,8 @@ class Simulation {
     training_ = true;
     after(world_.step, [this] {
       training_ = false;
-      if (++step_ % options_.weight_sync_steps != 0) return;
+      if (world_.replicas_from_step.contains(++step_)) resize_fleet(world_.replicas_from_step.at(step_));
+      if (step_ % options_.weight_sync_steps != 0) return;
       pipeline_.set_version(++version_);
       publish();
     });
@@ -145,14 +218,18 @@ class Simulation {
   Pipeline pipeline_{options_};
   std::mt19937 random_{world_.seed};
   std::multimap<Seconds, std::function<void()>> events_;
-  std::map<SampleKey, int> open_;
+  std::map<SampleKey, Request> open_;
+  std::vector<SimulatedReplica> fleet_;
+  std::vector<ReplicaLoad> reading_;
+  std::size_t home_ = 0;
+  std::size_t least_inflight_ = 0;
   std::int64_t next_prompt_ = 0;
   std::int64_t step_ = options_.start_step;
   Version version_ = options_.start_version;
   Version served_ = version_;
   int idle_ticks_ = 0;
   bool training_ = false;
-  bool scoring_ = false;
+  int scoring_ = 0;
   bool publishing_ = false;
 };
 

@@ -1,0 +1,105 @@
+#include "noria/rollout/inflight_limit.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+namespace noria::rollout {
+namespace {
+
+constexpr double kFirstPerReplica = 32;
+constexpr double kLeastPerReplica = 2;
+constexpr double kMost = 1 << 16;
+constexpr double kFewestAnswers = 16;
+
+// Waiting requests for each running one. A short queue covers the router's imbalance and the refill of a free slot.
+constexpr double kShortQueue = 0.08;
+constexpr double kLongQueue = 0.25;
+// Above this use of the KV cache, replicas preempt requests and compute them again.
+constexpr double kFullCache = 0.92;
+constexpr double kRoomyCache = 0.88;
+
+constexpr double kFlatShare = 0.98;
+constexpr double kSaturatedShare = 0.8;
+// Completions change in length as the model learns, so the curve is measured again after this many rounds.
+constexpr int kCurveLifetime = 64;
+
+double samples_per_step(const Options& options) { return 1.0 * options.groups_per_step * options.num_generations; }
+
+}  // namespace
+
+InflightLimit::InflightLimit(const Options& options)
+    : fixed_(options.max_inflight_tasks != Options::kSelfTuning),
+      budget_(std::min<double>(options.queue_maxsize,
+                               samples_per_step(options) * (options.max_staleness + 1.0) * options.weight_sync_steps)),
+      limit_(fixed_ ? options.max_inflight_tasks : std::clamp(samples_per_step(options), kFirstPerReplica, 128.0)) {}
+
+int InflightLimit::value() const { return static_cast<int>(fixed_ ? limit_ : std::min(std::ceil(limit_), budget_)); }
+
+int InflightLimit::for_fleet() const { return static_cast<int>(std::ceil(limit_)); }
+
+void InflightLimit::answered(const TimedRequest& request) {
+  curve_.add(request);
+  // The router's figures lag, so one reading may be from before the last change.
+  const bool blind = std::isnan(load_.running);
+  const double turnovers = blind ? 2 : 0.5;
+  if (++round_.answered >= std::max(kFewestAnswers, turnovers * value()) && (blind || round_.readings >= 2)) end_round();
+}
+
+void InflightLimit::observe(const FleetLoad& load, std::size_t open_requests) {
+  if (load.replicas == 0) {
+    load_ = {.replicas = load_.replicas};
+    return;
+  }
+  const int before = std::exchange(load_, load).replicas;
+  if (load.replicas != before) {
+    if (!fixed_) {
+      limit_ = before == 0 ? std::max(limit_, kFirstPerReplica * load.replicas) : limit_ * load.replicas / before;
+      limit_ = std::min(limit_, kMost);
+    }
+    round_ = {};
+    curve_ = {};
+    curve_rounds_ = 0;
+    saturating_requests_.reset();
+    return;
+  }
+  ++round_.readings;
+  if (open_requests < 0.9 * value()) return;
+  round_.running.add(load.running);
+  round_.surplus.add(load.surplus);
+  round_.kv_cache_usage.add(load.kv_cache_usage);
+}
+
+bool InflightLimit::saturated(std::size_t open_requests) const {
+  if (open_requests == 0) return false;
+  return load_.surplus >= 1 || load_.kv_cache_usage >= kRoomyCache - 0.1 ||
+         open_requests >= saturating_requests_.value_or(INFINITY);
+}
+
+double InflightLimit::follow_load(const Round& round) const {
+  const double queue = round.surplus.mean() / std::max(1.0, round.running.mean());
+  const double cache = round.kv_cache_usage.mean();
+  if (queue > kLongQueue) return std::max(value() - round.surplus.mean() * (1 - kShortQueue / queue), value() / 2.0);
+  if (cache > kFullCache) return 0.93 * value();
+  if (!round.held_back || queue > kShortQueue || cache > kRoomyCache || limit_ >= budget_) return limit_;
+  const double growth = queue > kShortQueue / 4 ? 1.1 : 2;
+  return limit_ * std::fmin(growth, kFullCache / cache);
+}
+
+void InflightLimit::end_round() {
+  const Round round = std::exchange(round_, {});
+  if (const auto knee = curve_.knee(kSaturatedShare)) saturating_requests_ = 1.5 * *knee;
+  const std::optional<double> knee = curve_.knee(kFlatShare);
+  const bool expired = ++curve_rounds_ % kCurveLifetime == 0;
+  if (expired) {
+    curve_ = {};
+    saturating_requests_.reset();
+  }
+  if (fixed_) return;
+  limit_ = follow_load(round);
+  // A new curve starts at the knee, or it would hold nothing lower to compare with and the limit would creep up.
+  if (knee) limit_ = std::min(limit_, *knee * (expired ? 1 : 2));
+  limit_ = std::min(std::max(limit_, kLeastPerReplica * std::max(1, load_.replicas)), kMost);
+}
+
+}  // namespace noria::rollout

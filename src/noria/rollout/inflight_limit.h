@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "noria/rollout/fleet_load.h"
+#include "noria/rollout/options.h"
+#include "noria/rollout/throughput_curve.h"
+
+namespace noria::rollout {
+
+// How many requests may be open. Unless max_inflight_tasks fixes that, it is what keeps the replicas busy and no more,
+// since a request that waits on a replica only gets older. How much work there is to send is Lookahead's decision.
+//
+// It moves once a round, which lasts until half as many requests as the limit have been answered. It grows if it held
+// requests back while the replicas had room, and shrinks if they queued, their caches were full, or half the requests
+// gave the same throughput. It scales at once with the number of replicas.
+class InflightLimit {
+ public:
+  explicit InflightLimit(const Options& options);
+
+  // For training, where more requests than the staleness budget or the queue has places for can never be open.
+  int value() const;
+  // What the fleet can take, whatever the requests are for.
+  int for_fleet() const;
+
+  void held_back() { round_.held_back = true; }
+  void answered(const TimedRequest& request);
+  void observe(const FleetLoad& load, std::size_t open_requests);
+
+  // Whether there is evidence that more requests than these would not give more tokens a second.
+  bool saturated(std::size_t open_requests) const;
+
+ private:
+  struct Round {
+    std::int64_t answered = 0;
+    bool held_back = false;
+    int readings = 0;
+    // Of the readings taken at the limit, since the others say nothing about it.
+    Tally running{};
+    Tally surplus{};
+    Tally kv_cache_usage{};
+  };
+
+  void end_round();
+  double follow_load(const Round& round) const;
+
+  const bool fixed_;
+  const double budget_;
+  double limit_;
+  Round round_;
+  FleetLoad load_;
+  ThroughputCurve curve_;
+  int curve_rounds_ = 0;
+  std::optional<double> saturating_requests_;
+};
+
+}  // namespace noria::rollout
