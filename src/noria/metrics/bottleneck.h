@@ -1,0 +1,26 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "noria/metrics/figures.h"
+
+namespace noria::metrics {
+
+enum class Bottleneck { kTrainer, kGeneration, kInflightCap, kReward, kSync, kStaleness, kBalanced, kUnknown };
+
+// As `noria doctor --json` spells it.
+std::string_view name(Bottleneck bottleneck);
+
+// Whether the trainer waits for samples, or nothing if the figures do not tell.
+std::optional<bool> starved(const Figures& figures);
+bool pinned(const Figures& figures);
+bool saturated(const Figures& figures);
+bool sync_blocks_trainer(const Figures& figures);
+bool rewards_pile_up(const Figures& figures);
+
+Bottleneck judge(const Figures& figures);
+
+}  // namespace noria::metrics

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "noria/metrics/advice.h"
+
+namespace noria::metrics {
+
+// A stretch of steps with one bottleneck.
+struct Phase {
+  Bottleneck bottleneck = Bottleneck::kUnknown;
+  double first_step = NAN;
+  double last_step = NAN;
+};
+
+struct Diagnosis {
+  Bottleneck bottleneck = Bottleneck::kUnknown;  // Of the latest phase.
+  std::string summary{};
+  std::vector<Phase> phases{};
+  std::vector<std::string> evidence{};
+  std::vector<Advice> advice{};
+  std::vector<std::string> warnings{};
+  std::vector<std::string> missing{};
+  Record figures{};  // The main ones of the steps that were judged.
+};
+
+// Judges blocks of a few steps, long enough to hold a whole cycle of syncs. A bottleneck counts once it has held for
+// three blocks in a row, so that a slow step or a short outage changes nothing.
+Diagnosis diagnose(const History& history, const Setup& setup);
+
+}  // namespace noria::metrics

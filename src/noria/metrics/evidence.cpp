@@ -1,0 +1,154 @@
+#include "noria/metrics/evidence.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+namespace noria::metrics {
+namespace {
+
+using enum Bottleneck;
+
+// Sampled from the server's own distribution, the ratio's expectation is 1 however stale the samples are.
+constexpr double kRatioDrift = 0.01;
+constexpr double kHighKl = 0.05;
+constexpr double kNoSignalShare = 0.5;
+constexpr std::size_t kLatestRecords = 16;
+
+// The text, or nothing if any of its figures is not known.
+template <class... Numbers>
+std::string if_known(fmt::format_string<Numbers...> format, Numbers... numbers) {
+  return (known(numbers) && ...) ? fmt::format(format, std::move(numbers)...) : std::string();
+}
+
+double percent(double share) { return 100 * std::clamp(share, 0.0, 1.0); }
+
+std::string requests(const Figures& f) {
+  if (!known(f.inflight)) return {};
+  return fmt::format("{:.0f} requests are in flight", f.inflight) + if_known(", under a cap of {:.0f}", f.cap) +
+         (f.self_tuning ? " that tunes itself" : "") + (f.cap_inferred ? " (inferred: the count never moves)" : "") +
+         (pinned(f) ? if_known(", pinned there {:.0f}% of the time", percent(f.pinned_share)) : "") + ".";
+}
+
+std::string staleness(const Figures& f, const Figures& early, const Setup& setup) {
+  if (!known(f.staleness)) return {};
+  const bool rose = f.staleness >= early.staleness + 0.25;
+  return fmt::format("Mean staleness is {:.1f} versions", f.staleness) +
+         (rose ? fmt::format(", up from {:.1f}: samples have become staler", early.staleness) : "") +
+         if_known(" (max_staleness is {:.0f})", setup.max_staleness) + ".";
+}
+
+}  // namespace
+
+std::string summary(Bottleneck bottleneck, const Figures& f) {
+  switch (bottleneck) {
+    case kTrainer:
+      return "The trainer is the bottleneck: samples are ready before it needs them.";
+    case kGeneration:
+      return saturated(f) ? "Generation is the bottleneck: the trainer waits, and the replicas are saturated."
+                          : "Generation is the bottleneck: the trainer waits for the replicas.";
+    case kInflightCap:
+      return pinned(f) ? "The in-flight cap is the bottleneck: the trainer waits while requests are pinned at the cap."
+                       : "The cap on admitted samples is the bottleneck: the trainer waits while queue_maxsize is used up.";
+    case kReward:
+      return "The rewards are the bottleneck: the trainer waits for finished completions to be scored.";
+    case kSync:
+      return sync_blocks_trainer(f) ? "Weight sync is the bottleneck: the trainer stands still for it."
+                                    : "Weight sync is the bottleneck: generation waits for new versions to be served.";
+    case kStaleness:
+      return f.dropped_share >= 0.1 || !f.explains_admission
+                 ? "The staleness limit is the bottleneck: generated samples are thrown away as too old."
+                 : "The staleness limit is the bottleneck: generation may not run far enough ahead of the trainer.";
+    case kBalanced:
+      return "The run is balanced: generation just keeps up with the trainer.";
+    case kUnknown:
+      break;
+  }
+  return "The bottleneck is unknown: the log holds too little to judge.";
+}
+
+std::vector<std::string> evidence(const Figures& f, const Figures& early, const Setup& setup) {
+  const bool scoring_matters = f.score + known_or(f.score_wait, 0) >= 0.1 * f.step || f.score_queue >= 2;
+  std::vector<std::string> lines{
+      if_known("The trainer waits {:.3g} s for samples in a step of {:.3g} s ({:.0f}%).", f.wait, f.step,
+               percent(f.wait / f.step)),
+      if_known("Forward and backward take {:.3g} s ({:.0f}% of a step).", f.fwd_bwd, percent(f.fwd_bwd / f.step)),
+      f.samples_per_row < 2 ? if_known("A row holds {:.2g} samples.", f.samples_per_row) : "",
+      if_known("MFU is {:.3g}%.", f.mfu),
+      f.checkpointing ? if_known("That is {:.1f} times the forward pass, with gradient checkpointing.", f.fwd_bwd / f.fwd)
+                      : "",
+      f.sync >= 0.05 * f.step
+          ? if_known("A sync holds the trainer for {:.3g} s, which is {:.3g} s a step.", f.sync_each, f.sync)
+          : "",
+      f.checkpoint >= 0.05 * f.step ? if_known("Checkpoints take {:.3g} s a step.", f.checkpoint) : "",
+      known(f.queue) ? fmt::format("The queue holds {:.0f} samples", f.queue) +
+                           (f.explains_admission ? "" : if_known(" of {:.0f}", setup.queue_maxsize)) + "."
+                     : "",
+      f.backpressure >= 0.05 * f.step ? if_known("Generation waits {:.3g} s a step for the trainer.", f.backpressure) : "",
+      requests(f),
+      if_known("The replicas generate {:.0f} tokens a second.", f.tokens_per_s),
+      if_known("They run {:.0f} requests and queue {:.0f}.", f.running, f.queued),
+      f.kv_cache_usage >= 0.01 ? if_known("Their KV cache is {:.0f}% full.", percent(f.kv_cache_usage)) : "",
+      saturated(f) && f.explains_admission
+          ? if_known("For {:.0f}% of the time, more requests would not have given more tokens.", percent(f.saturated_share))
+          : "",
+      scoring_matters ? if_known("Scoring a group takes {:.3g} s.", f.score) : "",
+      scoring_matters ? if_known("A group waits {:.3g} s to be scored.", f.score_wait) : "",
+      f.score_queue >= 2 ? if_known("{:.0f} groups wait to be scored.", f.score_queue) : "",
+      f.score_block > 0 ? if_known("Scoring stalls generation for {:.3g} s.", f.score_block) : "",
+      starved(f) == true && f.staleness_share >= 0.3
+          ? if_known("For {:.0f}% of the time no sample may start. A version takes {:.3g} s to be served, and a "
+                     "step's slowest request {:.3g} s.",
+                     percent(f.staleness_share), f.lag, f.slowest_request)
+          : "",
+      f.dropped >= 0.5 ? if_known("{:.0f} samples a step are dropped as stale.", f.dropped) : "",
+      staleness(f, early, setup)};
+  std::erase(lines, "");
+  return lines;
+}
+
+std::vector<std::string> missing(Bottleneck bottleneck, const Figures& f, const Setup& setup) {
+  std::vector<std::string> names;
+  const auto need = [&](bool absent, const char* name) {
+    if (absent) names.emplace_back(name);
+  };
+  const bool unknown = bottleneck == kUnknown;
+  need(!known(f.wait), "perf/rollout_wait_s");
+  need(!known(f.step), "perf/step_s or perf/fwd_bwd_s");
+  need(unknown && !known(f.queue), "sample/rollout_queue_size");
+  need(known(f.queue) && !known(setup.queue_maxsize), "the queue's size (--queue-maxsize)");
+  if (starved(f) == false) return names;
+  need(!known(f.inflight), "rollout/inflight");
+  need(!known(f.cap) && !f.self_tuning, "the in-flight cap (--max-inflight)");
+  need(!known(f.replicas), "the number of replicas (--replicas)");
+  need(!known(f.saturated_share), "the replicas' load (rollout/vllm_queued_requests or rollout/kv_cache_usage)");
+  return names;
+}
+
+std::vector<std::string> warnings(Window steps) {
+  const Window latest = steps.last(std::min(steps.size(), kLatestRecords));
+  const auto typical = [&](const char* metric) {
+    const std::vector<double> all = values(latest, metric);
+    return all.size() >= 3 ? median(all) : NAN;
+  };
+  std::vector<std::string> lines;
+  const double ratio = typical("ratio");
+  if (std::abs(ratio - 1) >= kRatioDrift || typical("kl") >= kHighKl) {
+    lines.push_back("Ratio drift: the trainer and the sampler disagree" + if_known(", with a ratio of {:.4g}", ratio) +
+                    if_known(" (KL {:.2g})", typical("kl")) +
+                    ". Check that the replicas serve the trainer's weights with its temperature, and no top-p or "
+                    "top-k. If they do, lower learning_rate or max_staleness.");
+  }
+  const std::vector<double> spreads = values(latest, "reward_std");
+  const double flat_steps = 1.0 * std::ranges::count_if(spreads, [](double std) { return std < 1e-6; });
+  const double share = known_or(typical("frac_zero_std_groups"), spreads.size() >= 3 ? flat_steps / spreads.size() : NAN);
+  if (share >= kNoSignalShare) {
+    lines.push_back(fmt::format("No reward signal in {:.0f}% of groups: their rewards are all equal", percent(share)) +
+                    if_known(" (the mean reward is {:.3g})", mean(latest, "reward")) +
+                    ", so they give no gradient. The prompts are too easy or too hard, or the reward is too coarse. "
+                    "Filter the prompts or raise num_generations.");
+  }
+  return lines;
+}
+
+}  // namespace noria::metrics
