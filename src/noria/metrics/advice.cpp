@@ -18,7 +18,7 @@ constexpr double kMostFromPacking = 4;
 constexpr double kUsualTokenBudget = 16384;
 
 double power_of_two_from(double least) { return std::exp2(std::ceil(std::log2(std::max(1.0, least)))); }
-std::string whole(double number) { return fmt::format("{:.0f}", number); }
+std::string whole(double number) { return known(number) ? fmt::format("{:.0f}", number) : "null"; }
 
 // The seconds a step that each stage needs. They run side by side, so the slowest sets the pace. A change is predicted
 // by scaling the stage that it touches.
@@ -258,7 +258,7 @@ class Adviser {
   Advice another_replica() const {
     const bool helps = bottleneck_ == kGeneration;
     const double replicas = f_.replicas + (helps ? 1 : 0);
-    Advice advice{"replicas", known(replicas) ? whole(replicas) : "null", 1, false, bottleneck_,
+    Advice advice{"replicas", whole(replicas), 1, false, bottleneck_,
                   "Would another replica help? "};
     if (!helps) {
       advice.text += bottleneck_ == kInflightCap ? "No: the same requests would be spread thinner. Raise the cap first."

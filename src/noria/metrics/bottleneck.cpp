@@ -13,10 +13,11 @@ constexpr double kStarvedShare = 0.05;
 constexpr double kStarvedShareByDesign = 0.1;
 constexpr double kFullQueue = 0.7;
 constexpr double kEmptyQueue = 0.25;
-constexpr double kWastedShare = 0.2;
+constexpr double kWastedShare = 0.1;
 
 bool drops_much(const Figures& f) {
-  return known(f.dropped_share) ? f.dropped_share >= kWastedShare : f.dropped >= 1 && starved(f) == true;
+  if (starved(f) != true) return f.dropped_share >= 2 * kWastedShare;
+  return known(f.dropped_share) ? f.dropped_share >= kWastedShare : f.dropped >= 1;
 }
 
 // Samples go round a loop: a version is served, requests are answered, scored and trained. Only so many steps' worth

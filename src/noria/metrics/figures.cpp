@@ -14,14 +14,19 @@ double last(Window window, const std::string& name) {
   return all.empty() ? NAN : all.back();
 }
 
+// For what is logged only when it happens.
+double mean_of_events(Window window, const std::string& name) {
+  const std::vector<double> events = values(window, name);
+  return known_or(mean(events) * std::ssize(events) / std::ssize(window), 0);
+}
+
 void read_times(Figures& f, Window window) {
   const double logged_step = mean(window, "perf/step_s");
   f.wait = mean(window, "perf/rollout_wait_s");
   f.fwd_bwd = mean(window, "perf/fwd_bwd_s");
   f.fwd = mean(window, "perf/fwd_s");
   f.compute = f.fwd_bwd + known_or(mean(window, "perf/optimizer_s"), 0);
-  const std::vector<double> checkpoints = values(window, "perf/checkpoint_s");
-  f.checkpoint = known_or(mean(checkpoints) * std::ssize(checkpoints) / std::ssize(window), 0);
+  f.checkpoint = mean_of_events(window, "perf/checkpoint_s");
 
   std::vector<double> syncs = values(window, "perf/weight_sync_s");
   std::erase_if(syncs, [](double seconds) { return seconds <= 0; });
@@ -78,7 +83,7 @@ void read_staleness(Figures& f, Window window, const Setup& setup) {
   f.staleness_max = median(values(window, "sample/staleness_max"));
   // A record sums the drops of all the steps that it stands for.
   const double steps_a_record = std::fmax(1, (f.last_step - f.first_step) / (std::ssize(window) - 1));
-  f.dropped = mean(window, "sample/dropped_stale_total") / known_or(steps_a_record, 1);
+  f.dropped = mean_of_events(window, "sample/dropped_stale_total") / known_or(steps_a_record, 1);
   // A step seldom trains more samples than can be in flight.
   f.dropped_share = f.dropped / (f.dropped + known_or(f.samples, known_or(f.inflight, f.cap)));
 
@@ -109,7 +114,7 @@ Figures Figures::of(Window window, const Setup& setup, double sync_steps) {
   f.score = mean(window, "rollout/score_s");
   f.score_wait = mean(window, "rollout/score_wait_s");
   f.score_queue = mean(window, "rollout/score_queue_size");
-  f.score_block = mean(window, "rollout/score_block_s");
+  f.score_block = mean_of_events(window, "rollout/score_block_s");
   return f;
 }
 

@@ -16,11 +16,14 @@ constexpr double kFewestAnswers = 16;
 constexpr double kShortQueue = 0.08;
 constexpr double kLongQueue = 0.25;
 // Above this use of the KV cache, replicas preempt requests and compute them again.
-constexpr double kFullCache = 0.92;
-constexpr double kRoomyCache = 0.88;
+constexpr double kFullCache = 0.97;
+constexpr double kRoomyCache = 0.92;
+constexpr double kBusyCache = 0.8;
 
 constexpr double kFlatShare = 0.98;
-constexpr double kSaturatedShare = 0.8;
+constexpr double kSaturatedShare = 0.85;
+constexpr double kBurstyShare = 0.75;
+constexpr double kRecentDecay = 0.8;
 // Completions change in length as the model learns, so the curve is measured again after this many rounds.
 constexpr int kCurveLifetime = 64;
 
@@ -38,12 +41,13 @@ int InflightLimit::value() const { return static_cast<int>(fixed_ ? limit_ : std
 
 int InflightLimit::for_fleet() const { return static_cast<int>(std::ceil(limit_)); }
 
-void InflightLimit::answered(const TimedRequest& request) {
+void InflightLimit::answered(const TimedRequest& request, Seconds now) {
   curve_.add(request);
+  recent_tokens_ += request.tokens;
+  recent_time_ += now - std::exchange(last_answer_, now).value_or(now);
   // The router's figures lag, so one reading may be from before the last change.
-  const bool blind = std::isnan(load_.running);
-  const double turnovers = blind ? 2 : 0.5;
-  if (++round_.answered >= std::max(kFewestAnswers, turnovers * value()) && (blind || round_.readings >= 2)) end_round();
+  const double turnovers = blind() ? 2 : 0.5;
+  if (++round_.answered >= std::max(kFewestAnswers, turnovers * value()) && (blind() || round_.readings >= 2)) end_round();
 }
 
 void InflightLimit::observe(const FleetLoad& load, std::size_t open_requests) {
@@ -58,9 +62,8 @@ void InflightLimit::observe(const FleetLoad& load, std::size_t open_requests) {
       limit_ = std::min(limit_, kMost);
     }
     round_ = {};
-    curve_ = {};
-    curve_rounds_ = 0;
-    saturating_requests_.reset();
+    forget_curve();
+    saturating_requests_ = INFINITY;
     return;
   }
   ++round_.readings;
@@ -72,8 +75,8 @@ void InflightLimit::observe(const FleetLoad& load, std::size_t open_requests) {
 
 bool InflightLimit::saturated(std::size_t open_requests) const {
   if (open_requests == 0) return false;
-  return load_.surplus >= 1 || load_.kv_cache_usage >= kRoomyCache - 0.1 ||
-         open_requests >= saturating_requests_.value_or(INFINITY);
+  return load_.surplus >= 1 || load_.kv_cache_usage >= kBusyCache ||
+         open_requests >= saturating_requests_;
 }
 
 double InflightLimit::follow_load(const Round& round) const {
@@ -86,20 +89,39 @@ double InflightLimit::follow_load(const Round& round) const {
   return limit_ * std::fmin(growth, kFullCache / cache);
 }
 
+double InflightLimit::ceiling_by_throughput() const {
+  // The staleness budget lets work through in bursts. If the fleet has time between them, the last few percent of
+  // throughput are worth less than finishing the oldest groups first, which the trainer needs first.
+  if (const auto nearly = curve_.plateau(kSaturatedShare);
+      nearly && recent_tokens_ < kBurstyShare * curve_.best() * recent_time_.count())
+    return nearly->first;
+  const auto plateau = curve_.plateau(kFlatShare);
+  if (!plateau) return kMost;
+  // With no report of the replicas' queues, only trying fewer requests shows how many are needed.
+  if (blind() && plateau->may_start_lower) return plateau->first / 2;
+  return std::min(2 * plateau->first, 1.2 * plateau->last);
+}
+
 void InflightLimit::end_round() {
   const Round round = std::exchange(round_, {});
-  if (const auto knee = curve_.knee(kSaturatedShare)) saturating_requests_ = 1.5 * *knee;
-  const std::optional<double> knee = curve_.knee(kFlatShare);
-  const bool expired = ++curve_rounds_ % kCurveLifetime == 0;
-  if (expired) {
-    curve_ = {};
-    saturating_requests_.reset();
+  const auto saturation = curve_.plateau(kSaturatedShare);
+  saturating_requests_ = saturation ? 0.9 * saturation->first : INFINITY;
+  if (!fixed_) {
+    const double least = kLeastPerReplica * std::max(1, load_.replicas);
+    limit_ = std::max(std::min(follow_load(round), ceiling_by_throughput()), least);
   }
-  if (fixed_) return;
-  limit_ = follow_load(round);
-  // A new curve starts at the knee, or it would hold nothing lower to compare with and the limit would creep up.
-  if (knee) limit_ = std::min(limit_, *knee * (expired ? 1 : 2));
-  limit_ = std::min(std::max(limit_, kLeastPerReplica * std::max(1, load_.replicas)), kMost);
+  recent_tokens_ *= kRecentDecay;
+  recent_time_ *= kRecentDecay;
+  if (++curve_rounds_ < kCurveLifetime) return;
+  // A new curve starts low, or it would hold nothing to compare with and the limit would creep up.
+  if (const auto plateau = curve_.plateau(kFlatShare); plateau && !fixed_)
+    limit_ = std::min(limit_, std::max(plateau->first, limit_ / 2));
+  forget_curve();
+}
+
+void InflightLimit::forget_curve() {
+  curve_ = {};
+  curve_rounds_ = 0;
 }
 
 }  // namespace noria::rollout

@@ -12,8 +12,8 @@ namespace noria::rollout {
 // How many requests may be open. Unless max_inflight_tasks fixes that, it is what keeps the replicas busy and no more,
 // since a request that waits on a replica only gets older. How much work there is to send is Lookahead's decision.
 //
-// It moves once a round, which lasts until half as many requests as the limit have been answered. It grows if it held
-// requests back while the replicas had room, and shrinks if they queued, their caches were full, or half the requests
+// It moves once a round, which lasts until enough requests have been answered to show the last move. It grows if it
+// held requests back while the replicas had room, and shrinks if they queued, their caches were full, or half the requests
 // gave the same throughput. It scales at once with the number of replicas.
 class InflightLimit {
  public:
@@ -25,7 +25,7 @@ class InflightLimit {
   int for_fleet() const;
 
   void held_back() { round_.held_back = true; }
-  void answered(const TimedRequest& request);
+  void answered(const TimedRequest& request, Seconds now);
   void observe(const FleetLoad& load, std::size_t open_requests);
 
   // Whether there is evidence that more requests than these would not give more tokens a second.
@@ -42,7 +42,10 @@ class InflightLimit {
     Tally kv_cache_usage{};
   };
 
+  bool blind() const { return std::isnan(load_.running); }
   void end_round();
+  void forget_curve();
+  double ceiling_by_throughput() const;
   double follow_load(const Round& round) const;
 
   const bool fixed_;
@@ -52,7 +55,11 @@ class InflightLimit {
   FleetLoad load_;
   ThroughputCurve curve_;
   int curve_rounds_ = 0;
-  std::optional<double> saturating_requests_;
+  // Over the last few rounds, idle time included.
+  double recent_tokens_ = 0;
+  Seconds recent_time_{};
+  std::optional<Seconds> last_answer_;
+  double saturating_requests_ = INFINITY;
 };
 
 }  // namespace noria::rollout

@@ -140,7 +140,7 @@ void Pipeline::finish(SampleKey key, Outcome outcome, Seconds now) {
   const TimedRequest request = close_request(key, tokens, now);
 
   if (outcome.kind == Outcome::Kind::kComplete) {
-    limit_.answered(request);
+    limit_.answered(request, now);
     group.slowest_request = std::max(group.slowest_request, request.duration);
     attempts_.remove(key);
     group.samples[key.index] = std::move(outcome.sample);

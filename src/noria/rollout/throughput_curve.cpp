@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <vector>
 
 namespace noria::rollout {
 namespace {
@@ -23,19 +24,24 @@ void ThroughputCurve::add(const TimedRequest& request) {
   level.fleet_tokens += request.concurrency * request.tokens;
 }
 
-std::optional<double> ThroughputCurve::knee(double share) const {
+double ThroughputCurve::best() const {
   double best = 0;
-  double highest = 0;
+  for (const auto& [index, level] : levels_) best = std::max(best, level.measured() ? level.throughput() : 0);
+  return best;
+}
+
+std::optional<ThroughputCurve::Plateau> ThroughputCurve::plateau(double share) const {
+  std::vector<Level> measured;
   for (const auto& [index, level] : levels_) {
-    if (!level.measured()) continue;
-    best = std::max(best, level.throughput());
-    highest = level.concurrency();
+    if (level.measured()) measured.push_back(level);
   }
-  for (const auto& [index, level] : levels_) {
-    if (level.measured() && level.throughput() >= share * best && kAboutTwice * level.concurrency() <= highest)
-      return level.concurrency();
-  }
-  return std::nullopt;
+  if (measured.empty()) return std::nullopt;
+  const double enough = share * best();
+  const auto good = [&](const Level& level) { return level.throughput() >= enough; };
+  const double first = std::ranges::find_if(measured, good)->concurrency();
+  if (measured.back().concurrency() < kAboutTwice * first) return std::nullopt;
+  return Plateau{first, std::find_if(measured.rbegin(), measured.rend(), good)->concurrency(),
+                 measured.front().concurrency() > 0.8 * first};
 }
 
 }  // namespace noria::rollout

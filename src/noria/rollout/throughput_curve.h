@@ -24,9 +24,16 @@ class ThroughputCurve {
  public:
   void add(const TimedRequest& request);
 
-  // The least concurrency that gives this share of the best throughput, once about twice as much has been measured.
-  // Nothing while the curve still rises.
-  std::optional<double> knee(double share) const;
+  double best() const;  // 0 until something has been measured.
+
+  // The concurrencies that give a share of the best throughput.
+  struct Plateau {
+    double first = 0;
+    double last = 0;
+    bool may_start_lower = false;  // Nothing well below it has been measured.
+  };
+  // Nothing until about twice the first has been measured, since the curve may still rise.
+  std::optional<Plateau> plateau(double share) const;
 
  private:
   struct Level {

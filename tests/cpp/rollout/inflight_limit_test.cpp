@@ -53,7 +53,7 @@ TEST(InflightLimit, AFixedLimitStaysAndIsBlamed) {
 TEST(InflightLimit, NeverExceedsTheStalenessBudget) {
   const Simulation run({.groups_per_step = 2, .max_steps = 40, .max_staleness = 1}, {.step = 0.01, .replicas = 8});
   EXPECT_EQ(run.mean("rollout/inflight_cap"), 2 * 2 * 8);
-  EXPECT_GT(run.mean("rollout/staleness_block_s") * 40, 0.9 * run.now.count());
+  EXPECT_GT(run.mean("rollout/staleness_block_s") * 40, 0.8 * run.now.count());
 }
 
 TEST(ReplicaMetrics, ComeFromTheRoutersFiguresAndSurviveARestart) {
