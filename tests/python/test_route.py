@@ -1,19 +1,21 @@
 """`noria route` as a process, and the rollout's bindings through it."""
 
 import json
+import os
 import signal
 import socket
 import subprocess
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from clients import NORIA, Client, server_process
 from noria._core import Error, Rollout, RolloutOptions
 
-ROUTE = [sys.executable, "-m", "noria", "route"]
+ROUTE = [*NORIA, "route"]
 
 
 class EchoReplica(BaseHTTPRequestHandler):
@@ -41,15 +43,8 @@ def upstream() -> Iterator[str]:
         server.shutdown()
 
 
-@contextmanager
-def running_router(upstream: str) -> Iterator[tuple[subprocess.Popen[str], str]]:
-    with subprocess.Popen([*ROUTE, "--upstream", upstream, "--port", "0"], stdout=subprocess.PIPE, text=True) as child:
-        try:
-            line = child.stdout.readline()
-            assert line.startswith("listening on http://127.0.0.1:")
-            yield child, line.split()[-1]
-        finally:
-            child.kill()
+def running_router(upstream: str) -> AbstractContextManager[Client]:
+    return server_process("route", "--upstream", upstream)
 
 
 def rollout_on(url: str) -> Rollout:
@@ -60,10 +55,31 @@ def rollout_on(url: str) -> Rollout:
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_prints_one_line_and_exits_cleanly_on_a_signal(upstream: str, number: signal.Signals) -> None:
-    with running_router(upstream) as (child, _):
-        child.send_signal(number)
-        assert child.stdout.read() == ""
-        assert child.wait() == 0
+    with running_router(upstream) as router:
+        assert router.url.startswith("http://127.0.0.1:")
+        router.process.send_signal(number)
+        assert router.process.stdout.read() == ""
+        assert router.process.wait() == 0
+
+
+def test_takes_its_replicas_and_port_from_the_environment(upstream: str) -> None:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    environment = os.environ | {"UPSTREAM_URLS": upstream, "PROXY_PORT": str(port)}
+    with subprocess.Popen(ROUTE, env=environment, stdout=subprocess.PIPE, text=True) as child:
+        line = child.stdout.readline()
+        child.terminate()
+    assert line == f"listening on http://127.0.0.1:{port}\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("UPSTREAM_URLS", " , "), ("PROXY_IMBALANCE", "1.5"), ("PROXY_LORA_RETRY_S", "soon")]
+)
+def test_a_bad_variable_is_bad_usage(upstream: str, name: str, value: str) -> None:
+    environment = os.environ | {"UPSTREAM_URLS": upstream, name: value}
+    result = subprocess.run(ROUTE, env=environment, capture_output=True, text=True)
+    assert result.returncode == 2
+    assert name in result.stderr
 
 
 def test_a_busy_port_is_bad_usage(upstream: str) -> None:
@@ -85,8 +101,8 @@ def test_refuses_a_bad_url_without_loading_torch() -> None:
 
 
 def test_a_group_goes_through_the_router_into_a_batch(upstream: str) -> None:
-    with running_router(upstream) as (_, url):
-        rollout = rollout_on(url)
+    with running_router(upstream) as router:
+        rollout = rollout_on(router.url)
         rollout.add_prompt(5, [1, 2])
         group = rollout.take_unscored(60.0)
         assert (group.prompt_id, group.completions) == (5, [[1, 2]] * 3)
