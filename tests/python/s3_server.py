@@ -1,6 +1,7 @@
 """A real S3 server, SeaweedFS, that checks signatures and can be killed and restarted."""
 
 import contextlib
+import functools
 import json
 import os
 import random
@@ -55,6 +56,15 @@ def _free_ports(count: int) -> list[int]:
             probe.bind(("127.0.0.1", random.SystemRandom().randrange(12000, 32000)))
             ports.add(probe.getsockname()[1])
     return list(ports)
+
+
+@functools.cache
+def _client(endpoint: str):
+    import boto3
+    from botocore.config import Config
+
+    session = boto3.Session(*WRITER, region_name="us-east-1")
+    return session.client("s3", endpoint_url=endpoint, config=Config(s3={"addressing_style": "path"}))
 
 
 class S3Server:
@@ -138,11 +148,7 @@ class S3Server:
 
     def client(self):
         """A boto3 client, which works where this process can reach the server."""
-        import boto3
-        from botocore.config import Config
-
-        session = boto3.Session(*WRITER, region_name="us-east-1")
-        return session.client("s3", endpoint_url=self.endpoint, config=Config(s3={"addressing_style": "path"}))
+        return _client(self.endpoint)
 
     def _request(self, method: str, path: str, body: str = "") -> int:
         """By curl under the prefix, since this process may have no route to the server."""

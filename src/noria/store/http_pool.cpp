@@ -26,6 +26,13 @@ struct Exchange {
   const HttpRequest& request;
   HttpResponse response{};
   std::exception_ptr thrown{};
+  // libcurl sends a request again by itself if a kept connection closes without an answer.
+  int times_sent = 0;
+
+  static int count_sending(void* self, char*, char*, int, int) {
+    ++static_cast<Exchange*>(self)->times_sent;
+    return CURL_PREREQFUNC_OK;
+  }
 
   void add_header(std::string_view line) {
     if (line.starts_with("HTTP/")) {
@@ -80,6 +87,8 @@ HeaderList describe(CURL* easy, Exchange& exchange) {
   HeaderList list;
   for (const std::string& header : headers) list.reset(curl_slist_append(list.release(), header.c_str()));
   curl_easy_setopt(easy, CURLOPT_HTTPHEADER, list.get());
+  curl_easy_setopt(easy, CURLOPT_PREREQFUNCTION, &Exchange::count_sending);
+  curl_easy_setopt(easy, CURLOPT_PREREQDATA, &exchange);
   curl_easy_setopt(easy, CURLOPT_HEADERFUNCTION, &Exchange::receive<&Exchange::add_header>);
   curl_easy_setopt(easy, CURLOPT_HEADERDATA, &exchange);
   curl_easy_setopt(easy, CURLOPT_WRITEFUNCTION, &Exchange::receive<&Exchange::add_body>);
@@ -150,6 +159,7 @@ HttpResponse HttpPool::send(const HttpRequest& request, const std::stop_token& s
   const char* location = nullptr;
   curl_easy_getinfo(easy, CURLINFO_REDIRECT_URL, &location);
   if (location != nullptr) exchange.response.location = location;
+  exchange.response.repeated = exchange.times_sent > 1;
   curl_easy_reset(easy);
   if (const std::lock_guard lock(mutex_); idle_.size() < kMaxIdleConnections) idle_.push_back(std::move(connection));
 

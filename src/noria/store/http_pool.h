@@ -24,6 +24,8 @@ struct HttpResponse {
   std::string location;
   // Why the exchange broke off, if it did.
   std::string failure;
+  // Whether an earlier attempt may have taken effect, with its acknowledgement lost.
+  bool repeated = false;
 
   std::string header(const std::string& name) const { return headers.contains(name) ? headers.at(name) : ""; }
   bool ok() const { return failure.empty() && status / 100 == 2; }

@@ -11,6 +11,7 @@ namespace {
 constexpr Seconds kFirstPause{0.05};
 constexpr Seconds kLongestPause{3};
 constexpr Seconds kMostGranted{600};
+constexpr double kReservedCalls = 200;
 
 }  // namespace
 
@@ -30,6 +31,8 @@ std::optional<Quota> Quota::parse(std::string_view header) {
   return Quota{*remaining, std::min(Seconds(*seconds), kMostGranted)};
 }
 
-Seconds Quota::poll_interval() const { return renewed_in / std::max(1.0, static_cast<double>(remaining) / 10); }
+Seconds Quota::poll_interval() const {
+  return renewed_in / std::max(1.0, (static_cast<double>(remaining) - kReservedCalls) / 10);
+}
 
 }  // namespace noria::store

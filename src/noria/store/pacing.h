@@ -35,7 +35,7 @@ struct Quota {
   Seconds renewed_in{};
 
   static std::optional<Quota> parse(std::string_view header);
-  // At this interval one poller takes a tenth of what is left, so that any number of them leave some for the trainer.
+  // At this interval one poller takes a tenth of what is left above a reserve, which is for the trainer.
   Seconds poll_interval() const;
 };
 

@@ -157,7 +157,7 @@ S3Response S3Client::repeat(const S3Request& request, const Attempt& attempt, co
     const auto used = identity();
     bool progressed = false;
     S3Response response = attempt(progressed);
-    response.repeated = repeated;
+    repeated = response.repeated = repeated || response.repeated;
     if (!is_passing(request, response)) {
       adapt_to(response);
       if (response.ok() || identity() == used || adaptations++ == kMaxAdaptations) return response;

@@ -29,8 +29,6 @@ struct S3Response : HttpResponse {
   // From an error document, which a 200 may hold too.
   std::string code;
   std::string message;
-  // Whether an earlier attempt may have taken effect, with its acknowledgement lost.
-  bool repeated = false;
 
   bool ok() const { return HttpResponse::ok() && code.empty(); }
   pugi::xml_document document() const;

@@ -82,10 +82,12 @@ TEST_F(BucketTest, RefusesKeysThatAreNotPlain) {
   }
 }
 
-TEST_F(BucketTest, RefusesOtherSchemesWithoutQuotingTheUrl) {
+TEST_F(BucketTest, RefusesBadPlacesWithoutQuotingTheUrl) {
   EXPECT_THAT([] { open_bucket("s3://key:secret@name/run"); }, Fails<BadInput>("s3://"));
   EXPECT_THAT([] { open_bucket("s3://key:secret@name/run"); }, Not(Fails<BadInput>("secret")));
+  EXPECT_THAT([] { open_bucket("gs://name/run"); }, Fails<BadInput>("gs:// buckets are not supported"));
   write_file(dir / "file", "x");
+  EXPECT_THAT([&] { open_bucket(dir / "file/below")->check_writable(); }, Fails<BadInput>("is a file"));
   EXPECT_THAT([&] { open_bucket(dir / "file"); }, Fails<BadInput>("not a folder"));
 }
 
