@@ -1,13 +1,13 @@
 """`noria verify`."""
 
 from noria import _core
-from noria._core import Corrupt
+from noria._core import Corrupt, NotFound
 from noria.buckets import open_bucket
 from noria.commands.pull import Base, Bucket, base_resolver
 
 
 def verify(bucket: Bucket, base: Base = None) -> None:
-    """Replay and check every version that a bucket keeps."""
+    """Replay and check every version and checkpoint that a bucket keeps."""
     versions: set[int] = set()
     failed: set[int] = set()
 
@@ -18,7 +18,28 @@ def verify(bucket: Bucket, base: Base = None) -> None:
         outcome = f"FAILED: {verdict.problem}" if verdict.problem else f"ok {verdict.weights_hash}".rstrip()
         print(f"version {verdict.version:<6} {verdict.kind:<7} {verdict.bytes:>15,} bytes  {outcome}", flush=True)
 
-    _core.verify(open_bucket(bucket), base_resolver(base), report)
+    opened = open_bucket(bucket)
+    _core.verify(opened, base_resolver(base), report)
+    damaged_steps = _check_checkpoints(opened)
     if failed:
         raise Corrupt(f"{len(failed)} of {len(versions)} versions failed, the first being version {min(failed)}")
+    if damaged_steps:
+        raise Corrupt(f"the checkpoint of step {damaged_steps[0]} failed")
     print(f"all {len(versions)} versions are sound")
+
+
+def _check_checkpoints(bucket: _core.Bucket) -> list[int]:
+    """Returns the steps of those that fail."""
+    failed = []
+    for checkpoint in _core.list_checkpoints(bucket):
+        outcome = "ok"
+        try:
+            _core.read_checkpoint(bucket, checkpoint)
+        except (Corrupt, NotFound) as error:
+            # A live run may prune what was listed at the start.
+            if all(kept.step != checkpoint.step for kept in _core.list_checkpoints(bucket)):
+                continue
+            failed.append(checkpoint.step)
+            outcome = f"FAILED: {error}"
+        print(f"checkpoint of step {checkpoint.step}  {outcome}", flush=True)
+    return failed

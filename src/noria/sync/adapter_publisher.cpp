@@ -14,21 +14,20 @@ struct AdapterPublisher::State {
   State(const std::shared_ptr<Bucket>& bucket, const PublisherOptions& options)
       : writer(bucket, options),
         head(writer.inherited()),
-        uploader("uploading to " + bucket->url(), options.timeout,
-                 [this](const Upload& upload) { write(ManifestKind::kAdapter, upload); }) {
+        uploader(
+            "uploading to " + bucket->url(), options.timeout,
+            [this](Upload upload) { write(ManifestKind::kAdapter, std::move(upload)); }, options.scheduler) {
     if (head && head->weights_hash) throw BadInput("the run in {} has full weights, not adapters", bucket->url());
-    if (!head) write(ManifestKind::kBase, {{0, writer.name_for(0), {}}, {}});
-    handed_over = head->version;
+    if (writer.published() < 0) write(ManifestKind::kBase, {{0, writer.name_for(0), {}}, {}});
+    handed_over = writer.published();
   }
 
-  void write(ManifestKind kind, const Upload& upload) {
+  void write(ManifestKind kind, Upload upload) {
     Manifest manifest;
     manifest.kind = kind;
     manifest.id = upload.id;
     manifest.parent = head;
-    std::map<std::string, Bytes> objects;
-    for (const auto& [file, content] : upload.files) objects.emplace(file, bytes_of(content));
-    writer.write(std::move(manifest), objects);
+    writer.write(std::move(manifest), contents_of(std::make_shared<const Files>(std::move(upload.files))));
     head = upload.id;
   }
 
@@ -36,6 +35,7 @@ struct AdapterPublisher::State {
   std::optional<VersionId> head;  // The uploader's, once there is a job.
   Version handed_over = 0;
   Worker<Upload> uploader;
+  RunWriter::Closer closer{writer};
 };
 
 AdapterPublisher::AdapterPublisher(const std::shared_ptr<Bucket>& bucket, const PublisherOptions& options)
@@ -56,7 +56,10 @@ std::string AdapterPublisher::publish(Version version, Files files) {
   return name;
 }
 
-void AdapterPublisher::flush() { state_->uploader.wait_idle(); }
+void AdapterPublisher::flush() {
+  state_->uploader.wait_idle();
+  state_->writer.wait_until_tidy();
+}
 
 Version AdapterPublisher::published() const { return state_->writer.published(); }
 

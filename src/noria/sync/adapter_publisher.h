@@ -16,13 +16,13 @@ class AdapterPublisher {
  public:
   // Claims the bucket and publishes version 0, the base model. Throws BadInput if the bucket holds another run.
   AdapterPublisher(const std::shared_ptr<Bucket>& bucket, const PublisherOptions& options);
-  // Finishes the upload in progress and drops a waiting version, so call flush() first.
+  // Breaks off an upload to the network and drops a waiting version, so call flush() first.
   ~AdapterPublisher();
 
   // Takes the files of a PEFT folder and returns at once, with the name that replicas will serve them under.
   // Versions must rise. One that still waits for the bucket when the next arrives is never published.
   std::string publish(Version version, Files files);
-  // Waits until the last version handed over is in the bucket.
+  // Waits until the last version handed over is in the bucket and has been read back.
   void flush();
   // The newest version in the bucket.
   Version published() const;

@@ -69,8 +69,11 @@ const Manifest* ChainReader::usable(const std::string& key, const VersionId& id)
   const Manifest* manifest = nullptr;
   const bool sound = attempt(key, [&] {
     const std::string origin = url_of(catalog_.bucket(), key);
-    if (!catalog_.lists(key)) throw NotFound("version {} is missing: there is no {}", id.version, origin);
-    manifest = &catalog_.read(key);
+    try {
+      manifest = &catalog_.read(key);
+    } catch (const NotFound&) {
+      throw NotFound("version {} is missing: there is no {}", id.version, origin);
+    }
     if (manifest->id != id) throw Corrupt("{} does not describe {}, which a later manifest builds on", origin, id.name);
   });
   return sound ? manifest : nullptr;

@@ -3,85 +3,151 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
-#include <condition_variable>
 #include <mutex>
-#include <thread>
 #include <utility>
 
 #include "noria/base/error.h"
 #include "noria/sync/catalog.h"
 #include "noria/sync/chain.h"
 #include "noria/sync/objects.h"
+#include "noria/sync/scheduler.h"
 
 namespace noria {
 namespace {
 
-using Clock = std::chrono::steady_clock;
+// Looks between full listings, which drop pruned versions from the catalog.
+constexpr int kPartialLooks = 64;
+// A mount may show a version this long after its nudge. Until then it is asked for by name.
+constexpr Seconds kNudgeLifetime{60};
+constexpr Seconds kFirstProbePause{0.05};
+constexpr Seconds kLongestBackoff{1};
 
-constexpr Clock::duration kLongestBackoff = std::chrono::seconds(1);
+struct Problem {
+  Problem() = default;
+  explicit Problem(const std::exception& error)
+      : text(error.what()), incompatible(dynamic_cast<const BadInput*>(&error) != nullptr) {}
+
+  std::string text;
+  bool incompatible = false;
+};
 
 }  // namespace
 
 struct Follower::State {
-  State(std::shared_ptr<Bucket> bucket, FollowerTarget target, FollowerOptions options)
+  State(const std::shared_ptr<Bucket>& source, FollowerTarget target, FollowerOptions options)
       : target(std::move(target)),
-        poll_interval(options.poll_interval.value_or(std::chrono::milliseconds(20))),
-        catalog(std::move(bucket)),
-        thread([this](const std::stop_token& stop) { follow(stop); }) {}
+        options(options),
+        scheduler(Scheduler::or_threads(options.scheduler)),
+        bucket(stoppable(source, stop.get_token())),
+        catalog(bucket),
+        task(scheduler.add([this] { return step(); })) {}
+  ~State() { stop.request_stop(); }
 
-  void follow(const std::stop_token& stop) {
-    Clock::duration backoff = poll_interval;
-    Clock::time_point retry_at;
-    bool behind = false;
-    while (!stop.stop_requested()) {
-      const Clock::time_point start = Clock::now();
-      std::string problem;
-      bool tried = true;
-      bool incompatible = false;
-      try {
-        tried = catalog.refresh() || (behind && start >= retry_at);
-        if (tried) problem = advance();
-      } catch (const std::exception& error) {
-        problem = error.what();
-        incompatible = dynamic_cast<const BadInput*>(&error) != nullptr;
-      }
-      if (tried) {
-        behind = !problem.empty();
-        if (!stop.stop_requested()) report(problem, incompatible);
-        // A large object that stays broken must not keep the link and the cores busy.
-        backoff = behind ? std::min(2 * backoff, kLongestBackoff) : Clock::duration(poll_interval);
-        retry_at = Clock::now() + std::max(backoff, 4 * (Clock::now() - start));
-      }
-      std::unique_lock lock(mutex);
-      wake.wait_for(lock, stop, poll_interval, [&] { return nudged; });
-      if (std::exchange(nudged, false)) retry_at = {};
+  Seconds poll_interval() const {
+    return options.poll_interval ? Seconds(*options.poll_interval) : bucket->poll_interval();
+  }
+
+  Seconds step() {
+    const Seconds start = scheduler.now();
+    take_nudges(start);
+    std::optional<Problem> outcome;
+    try {
+      if (look(start) || (behind && start >= retry_at)) outcome = advance();
+      // What is missing may have been pruned, and an anchor may have appeared among older versions.
+      if (outcome && !outcome->text.empty() && partial_looks > 0 && list_all()) outcome = advance();
+    } catch (const OtherRun& error) {
+      outcome = Problem(error);
+      // A run that ended before its first step gives its bucket to the next, and nothing of it has been served.
+      if (current <= 0 && !std::exchange(changing_run, true)) return start_afresh();
+    } catch (const std::exception& error) {
+      outcome = Problem(error);
     }
+    const Seconds now = scheduler.now();
+    if (outcome) {
+      behind = !outcome->text.empty();
+      changing_run = changing_run && behind;
+      if (!stop.stop_requested()) report(*outcome);
+      // A large object that stays broken must not keep the link and the cores busy.
+      backoff = behind ? std::min(std::max(2 * backoff, poll_interval()), kLongestBackoff) : Seconds(0);
+      retry_at = now + std::max(backoff, 4 * (now - start));
+    }
+    if (poll_at <= start && (behind || partial_looks < kPartialLooks)) poll_at = now + poll_interval();
+    if (expected && (*expected <= current || now > expected_since + kNudgeLifetime)) expected.reset();
+    if (!expected || catalog.lists(manifest_key(*expected))) return poll_at;
+    return std::min(poll_at, now + std::max(kFirstProbePause, (now - expected_since) / 2));
+  }
+
+  void take_nudges(Seconds now) {
+    const std::lock_guard lock(mutex);
+    const std::optional<Version> version = std::exchange(nudged_version, std::nullopt);
+    if (version > current) {
+      expected = version;
+      expected_since = now;
+    }
+    if (std::exchange(nudged, false) || version > current) poll_at = retry_at = now;
+  }
+
+  // Returns whether there is something new, by the fewest requests that can tell.
+  bool look(Seconds now) {
+    const bool is_level = current >= 0 && !behind;
+    if (expected && is_level && catalog.discover(*expected)) {
+      ++partial_looks;
+      return true;
+    }
+    bool changed = false;
+    if (now >= poll_at) changed = behind || ++partial_looks > kPartialLooks ? list_all() : catalog.look_for_newer();
+    return (expected && !is_level && catalog.discover(*expected)) || changed;
+  }
+
+  bool list_all() {
+    const bool changed = catalog.refresh(expected);
+    partial_looks = 0;
+    return changed;
+  }
+
+  Seconds start_afresh() {
+    catalog = Catalog(bucket);
+    current = -1;
+    behind = true;
+    return poll_at = retry_at = scheduler.now();
   }
 
   // Moves to the newest version that can be had. Returns why that is not the newest one listed.
-  std::string advance() {
+  Problem advance() {
+    const Version newest = catalog.newest().value_or(0);
     {
       const std::lock_guard lock(mutex);
-      status.newest = catalog.newest().value_or(0);
+      status.newest = newest;
     }
-    std::string problem;
+    Problem problem;
+    const auto note = [&](const Error& error) {
+      if (problem.text.empty()) problem = Problem(error);
+    };
     ChainReader chain(catalog, [this](const std::string& model) {
       if (target.base_folder.empty()) throw BadInput("these weights are not those of the base model, {}", model);
       return target.base_folder;
     });
     for (auto key = catalog.keys().rbegin(); key != catalog.keys().rend(); ++key) {
+      const Manifest* manifest = nullptr;
       try {
-        const Manifest& manifest = catalog.read(*key);
-        if (manifest.id.version <= current) break;
-        manifest.id.weights_hash ? take_weights(manifest.id, chain) : take_adapter(manifest);
+        manifest = &catalog.read(*key);
+        if (manifest->id.version <= current) break;
+        manifest->id.weights_hash ? take_weights(manifest->id, chain) : take_adapter(*manifest);
         break;
       } catch (const NotFound& error) {
-        if (problem.empty()) problem = error.what();
+        note(error);
       } catch (const Corrupt& error) {
-        if (problem.empty()) problem = error.what();
+        note(error);
+      } catch (const OtherRun&) {
+        throw;
+      } catch (const BadInput& error) {
+        // A manifest of an unknown format may be a damaged one, with a sound anchor beside it.
+        if (manifest != nullptr) throw;
+        note(error);
       }
+      if (version_of_key(*key) <= current) break;
     }
-    return problem;
+    return current >= newest ? Problem() : problem;
   }
 
   void take_adapter(const Manifest& manifest) {
@@ -125,32 +191,47 @@ struct Follower::State {
     status.weights_hash = id.weights_hash;
   }
 
-  void report(const std::string& problem, bool incompatible) {
+  void report(const Problem& problem) {
     const std::lock_guard lock(mutex);
-    if (!problem.empty()) {
+    if (!problem.text.empty()) {
       ++status.failures;
-      if (problem != status.error) spdlog::warn("staying on version {}: {}", status.version, problem);
+      if (problem.text != status.error) spdlog::warn("staying on version {}: {}", status.version, problem.text);
     }
-    status.error = problem;
-    status.incompatible = incompatible;
+    status.error = problem.text;
+    status.incompatible = problem.incompatible;
   }
 
   const FollowerTarget target;
-  const std::chrono::milliseconds poll_interval;
+  const FollowerOptions options;
+  Scheduler& scheduler;
+  std::stop_source stop;
+  const std::shared_ptr<Bucket> bucket;
+
+  // The task's.
   const LiveWeights live{target.weights};
   std::optional<Hash> live_hash;
   Catalog catalog;
   Version current = -1;
+  bool behind = false;
+  bool changing_run = false;
+  int partial_looks = 0;
+  std::optional<Version> expected;
+  Seconds expected_since{};
+  Seconds poll_at = -kNever;
+  Seconds retry_at{};
+  Seconds backoff{};
 
   std::mutex mutex;
-  std::condition_variable_any wake;
   FollowerStatus status;
   bool nudged = false;
-  std::jthread thread;
+  std::optional<Version> nudged_version;
+  std::unique_ptr<Scheduler::Task> task;
 };
 
 Follower::Follower(std::shared_ptr<Bucket> bucket, FollowerTarget target, FollowerOptions options)
-    : state_(std::make_unique<State>(std::move(bucket), std::move(target), options)) {}
+    : state_(std::make_unique<State>(std::move(bucket), std::move(target), options)) {
+  state_->task->wake();
+}
 
 Follower::~Follower() = default;
 
@@ -159,12 +240,17 @@ FollowerStatus Follower::status() const {
   return state_->status;
 }
 
-void Follower::nudge(Version) { nudge(); }
+void Follower::nudge(Version version) {
+  const std::lock_guard lock(state_->mutex);
+  if (version > kMaxVersion) return;
+  state_->nudged_version = std::max(state_->nudged_version, std::optional(version));
+  state_->task->wake();
+}
 
 void Follower::nudge() {
   const std::lock_guard lock(state_->mutex);
   state_->nudged = true;
-  state_->wake.notify_all();
+  state_->task->wake();
 }
 
 }  // namespace noria

@@ -3,42 +3,29 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
-#include <nlohmann/json.hpp>
 #include <set>
 
 #include "noria/base/error.h"
-#include "noria/store/bucket.h"
+#include "noria/sync/record.h"
 #include "noria/weights/checkpoint.h"
 
 namespace noria {
 namespace {
 
-using nlohmann::json;
+using record::json;
+using record::read_count;
+using record::read_hash;
+using record::read_name;
 
-constexpr std::uint64_t kFormatVersion = 1;
-// Far above any real object, and low enough that sums of sizes cannot overflow.
-constexpr std::uint64_t kMaxObjectBytes = std::uint64_t{1} << 46;
 constexpr std::array<std::string_view, 4> kKindNames = {"base", "adapter", "delta", "anchor"};
+// What stands in the place of a manifest's checksum while that is computed.
+constexpr std::string_view kBlankChecksum = "00000000000000000000000000000000";
 
-std::uint64_t read_count(const json& object, const char* key, std::uint64_t limit) {
-  const json& value = object.at(key);
-  if (!value.is_number_unsigned() || value.get<std::uint64_t>() > limit) {
-    throw Corrupt("its {} is not a whole number from 0 to {}", key, limit);
-  }
-  return value.get<std::uint64_t>();
-}
-
-Hash read_hash(const json& value) {
-  const std::optional<Hash> hash = Hash::parse(value.get<std::string>());
-  if (!hash) throw Corrupt("it has a malformed hash");
-  return *hash;
-}
-
-// Names become parts of keys and paths, so none may lead out of its folder.
-std::string read_name(const json& value) {
-  auto name = value.get<std::string>();
-  if (!is_plain_name(name)) throw Corrupt("'{}' is not a plain name", name);
-  return name;
+std::string with_checksum(std::string text, std::string_view from, std::string_view to) {
+  const std::string field = fmt::format(R"("checksum": "{}")", from);
+  const std::size_t place = text.find(field);
+  if (place == std::string::npos) return text;
+  return text.replace(place, field.size(), fmt::format(R"("checksum": "{}")", to));
 }
 
 VersionId read_id(const json& object) {
@@ -87,37 +74,9 @@ Manifest read_manifest(const json& record) {
   if (!record.at("parent").is_null()) manifest.parent = read_id(record.at("parent"));
   manifest.base_model = record.at("base_model").get<std::string>();
   manifest.omitted_tensors = record.value("omitted_tensors", std::vector<std::string>());
-  for (const json& object : record.at("objects").get_ref<const json::array_t&>()) {
-    manifest.objects.push_back(
-        {read_name(object.at("file")), read_count(object, "size", kMaxObjectBytes), read_hash(object.at("hash"))});
-  }
+  manifest.objects = record::read_objects(record.at("objects"));
   check_consistent(manifest);
   return manifest;
-}
-
-template <class Read>
-auto parse_record(std::string_view text, const std::string& origin, const Read& read) {
-  try {
-    const json record = json::parse(text);
-    const std::uint64_t format = read_count(record, "format_version", UINT32_MAX);
-    if (format > kFormatVersion) {
-      throw BadInput("{} has format version {}, and this Noria reads up to {}; upgrade it", origin, format,
-                     kFormatVersion);
-    }
-    return read(record);
-  } catch (const json::parse_error& error) {
-    // The library's message quotes the bytes, which may not be text.
-    throw Corrupt("{} is cut or malformed at byte {}", origin, error.byte);
-  } catch (const json::exception& error) {
-    throw Corrupt("{} is malformed: {}", origin, error.what());
-  } catch (const Corrupt& error) {
-    throw Corrupt("{} is malformed: {}", origin, error.what());
-  }
-}
-
-std::string serialize_record(json record) {
-  record["format_version"] = kFormatVersion;
-  return record.dump(2) + '\n';
 }
 
 }  // namespace
@@ -147,15 +106,23 @@ std::string Manifest::serialize() const {
   record["parent"] = parent ? write_id(*parent) : json();
   record["base_model"] = base_model;
   if (!omitted_tensors.empty()) record["omitted_tensors"] = omitted_tensors;
-  record["objects"] = json::array();
-  for (const ObjectRef& object : objects) {
-    record["objects"].push_back({{"file", object.file}, {"size", object.size}, {"hash", object.hash.hex()}});
-  }
-  return serialize_record(std::move(record));
+  record["objects"] = record::write_objects(objects);
+  record["checksum"] = kBlankChecksum;
+  const std::string blank = record::serialize(std::move(record));
+  return with_checksum(blank, kBlankChecksum, hash_bytes(bytes_of(blank)).hex());
 }
 
 Manifest Manifest::parse(std::string_view text, const std::string& origin) {
-  return parse_record(text, origin, read_manifest);
+  return record::parse(text, origin, [&](const json& record) {
+    Manifest manifest = read_manifest(record);
+    if (record.contains("checksum")) {
+      const Hash checksum = read_hash(record.at("checksum"));
+      if (hash_bytes(bytes_of(with_checksum(std::string(text), checksum.hex(), kBlankChecksum))) != checksum) {
+        throw Corrupt("it does not match its checksum");
+      }
+    }
+    return manifest;
+  });
 }
 
 std::optional<Version> version_of_key(std::string_view key) {
@@ -171,10 +138,10 @@ std::optional<Version> version_of_key(std::string_view key) {
   return static_cast<Version>(version);
 }
 
-std::string serialize_claim(const std::string& run_id) { return serialize_record({{"run_id", run_id}}); }
+std::string serialize_claim(const std::string& run_id) { return record::serialize({{"run_id", run_id}}); }
 
 std::string parse_claim(std::string_view text, const std::string& origin) {
-  return parse_record(text, origin, [](const json& record) { return record.at("run_id").get<std::string>(); });
+  return record::parse(text, origin, [](const json& record) { return record.at("run_id").get<std::string>(); });
 }
 
 }  // namespace noria

@@ -31,6 +31,9 @@ struct VersionId {
   std::string name;
   // Absent in runs that publish adapters.
   std::optional<Hash> weights_hash;
+
+  // The part of the name that all of one publisher's versions share.
+  std::string publisher_tag() const { return name.substr(name.find('-') + 1); }
   bool operator==(const VersionId&) const = default;
 };
 

@@ -1,5 +1,8 @@
 #include "noria/sync/objects.h"
 
+#include <atomic>
+#include <future>
+
 #include "noria/base/error.h"
 
 namespace noria {
@@ -30,13 +33,49 @@ void fetch_object(Bucket& bucket, const Manifest& manifest, const ObjectRef& obj
   if (hasher.finish() != object.hash) throw Corrupt("{} does not match its manifest's hash", url_of(bucket, key));
 }
 
+bool holds(Bucket& bucket, const std::string& key, Bytes content) {
+  try {
+    bucket.get(key, [&](Bytes piece) {
+      if (!text_of(content).starts_with(text_of(piece))) throw Corrupt("it differs");
+      content = content.subspan(piece.size());
+    });
+    return content.empty();
+  } catch (const NotFound&) {
+    return false;
+  } catch (const Corrupt&) {
+    return false;
+  }
+}
+
+// These wait for the network, so they have threads of their own rather than those of parallel_for.
+void side_by_side(const Bucket& bucket, std::size_t count, const std::function<void(std::size_t)>& request) {
+  std::atomic<std::size_t> next = 0;
+  const auto work = [&] {
+    try {
+      for (std::size_t i = next++; i < count; i = next++) request(i);
+    } catch (...) {
+      next = count;
+      throw;
+    }
+  };
+  std::vector<std::future<void>> helpers;
+  while (helpers.size() + 1 < std::min(count, bucket.parallelism())) {
+    helpers.push_back(std::async(std::launch::async, work));
+  }
+  work();
+  for (std::future<void>& helper : helpers) helper.get();
+}
+
 Files fetch_files(Bucket& bucket, const Manifest& manifest, std::string_view except) {
   Files files;
   for (const ObjectRef& object : manifest.objects) {
-    if (object.file == except) continue;
-    std::string& content = files[object.file];
-    fetch_object(bucket, manifest, object, [&](Bytes piece) { content += text_of(piece); });
+    if (object.file != except) files.try_emplace(object.file);
   }
+  side_by_side(bucket, manifest.objects.size(), [&](std::size_t i) {
+    const auto file = files.find(manifest.objects[i].file);
+    if (file == files.end()) return;
+    fetch_object(bucket, manifest, manifest.objects[i], [&](Bytes piece) { file->second += text_of(piece); });
+  });
   return files;
 }
 

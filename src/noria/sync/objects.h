@@ -18,6 +18,12 @@ std::string fetch_record(Bucket& bucket, const std::string& key);
 // What the sink has received is right only if this returns.
 void fetch_object(Bucket& bucket, const Manifest& manifest, const ObjectRef& object, const ByteSink& sink);
 
+// Whether the object is there with just these bytes.
+bool holds(Bucket& bucket, const std::string& key, Bytes content);
+
+// Calls request(0) to request(count - 1), as many at once as suits the bucket, and rethrows the first exception.
+void side_by_side(const Bucket& bucket, std::size_t count, const std::function<void(std::size_t)>& request);
+
 // The manifest's objects in memory, without the one named `except`.
 Files fetch_files(Bucket& bucket, const Manifest& manifest, std::string_view except = {});
 

@@ -1,5 +1,7 @@
 #include "noria/sync/verify.h"
 
+#include <spdlog/spdlog.h>
+
 #include "noria/base/error.h"
 #include "noria/sync/objects.h"
 #include "noria/weights/patch.h"
@@ -27,14 +29,44 @@ class Verifier {
  private:
   void check_delta(const Manifest& manifest) {
     const Delta delta = fetch_delta(catalog_.bucket(), manifest);
-    if (replayed_ && replayed_->weights_hash == manifest.parent->weights_hash) {
-      const LiveWeights weights(copy_->tensors());
-      Patch::stage(weights, weights, {&delta, 1}, *manifest.id.weights_hash).commit();
-      replayed_ = manifest.id;
-    } else if (catalog_.keys().front() != manifest_key(manifest.id.version, true)) {
+    if (!replayed_ || replayed_->weights_hash != manifest.parent->weights_hash) {
       // Pruning keeps the delta that leads to the oldest anchor, for replicas that are one version behind it.
-      throw NotFound("it cannot be replayed without its parent, version {}", manifest.parent->version);
+      if (!replayed_ && catalog_.lists(manifest_key(manifest.id.version, true)) &&
+          !catalog_.lists(manifest_key(manifest.parent->version))) {
+        return;
+      }
+      go_back_to(*manifest.parent, manifest.id);
     }
+    apply({&delta, 1}, manifest.id);
+  }
+
+  // A resumed trainer's first delta can branch off before the last version of the trainer that it has fenced off.
+  void go_back_to(const VersionId& parent, const VersionId& child) {
+    std::optional<Route> route;
+    try {
+      if (child.publisher_tag() != parent.publisher_tag() || (replayed_ && replayed_->version > parent.version)) {
+        route = ChainReader(catalog_, resolve_base_).fetch(parent, {});
+      }
+    } catch (const Retryable&) {
+      throw;
+    } catch (const Error& error) {
+      spdlog::debug("version {} cannot be rebuilt: {}", parent.version, error.what());
+    }
+    if (!route) throw NotFound("it cannot be replayed without its parent, version {}", parent.version);
+    copy(route->start->weights);
+    apply(route->deltas, parent);
+  }
+
+  void copy(const Weights& weights) {
+    replayed_.reset();
+    copy_.emplace();
+    for (const TensorView& tensor : weights.tensors()) copy_->add(tensor);
+  }
+
+  void apply(std::span<const Delta> deltas, const VersionId& result) {
+    const LiveWeights weights(copy_->tensors());
+    if (!deltas.empty()) Patch::stage(weights, weights, deltas, *result.weights_hash).commit();
+    replayed_ = result;
   }
 
   void check_starting_point(const Manifest& manifest) {
@@ -43,9 +75,7 @@ class Verifier {
       if (replayed_ != manifest.id) throw Corrupt("it does not agree with the delta of the same version");
       return;
     }
-    replayed_.reset();
-    copy_.emplace();
-    for (const TensorView& tensor : start.weights.tensors()) copy_->add(tensor);
+    copy(start.weights);
     replayed_ = manifest.id;
   }
 
@@ -61,6 +91,19 @@ bool has_been_pruned(Bucket& bucket, Version version) {
   return !keys.empty() && version_of_key(keys.front()) > version;
 }
 
+// A fenced trainer can land one version and one anchor after its successor has pruned what they need. They then come
+// first in the bucket, with another trainer's versions right after them. Returns how many of the keys may be such.
+std::size_t count_strays(Catalog& catalog, const std::vector<std::string>& keys) {
+  const auto tag = [&](std::size_t i) { return catalog.read(keys[std::min(i, keys.size() - 1)]).id.publisher_tag(); };
+  std::size_t count = 0;
+  try {
+    while (tag(count) != tag(count + 1) || tag(count) != tag(count + 2)) ++count;
+  } catch (const Error& error) {
+    spdlog::debug("the manifests from {} on are checked like any other: {}", keys[count], error.what());
+  }
+  return count;
+}
+
 }  // namespace
 
 void verify(std::shared_ptr<Bucket> bucket, const BaseResolver& resolve_base,
@@ -70,7 +113,9 @@ void verify(std::shared_ptr<Bucket> bucket, const BaseResolver& resolve_base,
   // A version's delta goes before its anchor, which is then compared with it.
   std::ranges::sort(keys, {}, [](const std::string& key) { return std::pair(*version_of_key(key), key.size()); });
   Verifier verifier(catalog, resolve_base);
-  for (const std::string& key : keys) {
+  const std::size_t strays = count_strays(catalog, keys);
+  for (std::size_t i = 0; i < keys.size(); ++i) {
+    const std::string& key = keys[i];
     Verdict verdict;
     verdict.version = *version_of_key(key);
     try {
@@ -82,6 +127,7 @@ void verify(std::shared_ptr<Bucket> bucket, const BaseResolver& resolve_base,
                  {}};
       verifier.check(manifest);
     } catch (const Error& error) {
+      if (i < strays && dynamic_cast<const NotFound*>(&error) != nullptr) continue;
       if (has_been_pruned(catalog.bucket(), verdict.version)) continue;
       verdict.problem = error.what();
     }

@@ -2,7 +2,7 @@
 
 #include <spdlog/spdlog.h>
 
-#include <atomic>
+#include <mutex>
 #include <utility>
 
 #include "noria/base/mapping.h"
@@ -61,7 +61,8 @@ class AnchorSchedule {
 // weights while the trainer leaves them alone, and hands scratch files to an uploader of versions and one of anchors.
 struct WeightPublisher::State {
   struct Request {
-    Version version;
+    // Without one, it asks for an anchor of the last version.
+    std::optional<Version> version;
     bool anchor;
   };
   struct Upload {
@@ -77,20 +78,29 @@ struct WeightPublisher::State {
         const WeightPublisherOptions& options)
       : live(weights),
         log(live),
-        model_files(options.base_folder.empty() ? Files() : read_model_files(options.base_folder)),
+        model_files(std::make_shared<const Files>(options.base_folder.empty() ? Files()
+                                                                              : read_model_files(options.base_folder))),
         schedule(options.anchor_interval, live.bytes()),
         first_hash(live.hash()),
         base_extras(match_base(options, live, first_hash)),
-        writer(bucket, options),
-        anchor_uploader("uploading an anchor to " + bucket->url(), options.timeout,
-                        [this](const Upload& job) { upload_anchor(job); }),
-        uploader("uploading to " + bucket->url(), options.timeout, [this](Upload job) { upload(std::move(job)); }),
-        encoder("encoding the weights", options.timeout, [this](Request request) { encode(request); }) {
+        writer(bucket, options, [this] { request_rescue(); }),
+        inherited(writer.published() < 0 ? std::nullopt : std::optional(writer.published())),
+        anchor_uploader(
+            "uploading an anchor to " + bucket->url(), options.timeout,
+            [this](const Upload& job) { upload_anchor(job); }, options.scheduler),
+        uploader(
+            "uploading to " + bucket->url(), options.timeout, [this](Upload job) { upload(std::move(job)); },
+            options.scheduler),
+        encoder(
+            "encoding the weights", options.timeout,
+            [this](Request request) { request.version ? encode(*request.version, request.anchor) : rescue(); },
+            options.scheduler) {
     for (const MutableTensorView& tensor : weights) sorted_index.push_back(live.index_of(tensor.name));
-    if (const std::optional<VersionId>& inherited = writer.inherited()) {
-      if (!inherited->weights_hash) throw BadInput("the run in {} has adapters, not full weights", bucket->url());
-      handed_over = inherited->version;
-      if (inherited->weights_hash == first_hash) head = inherited;
+    if (inherited) {
+      const std::optional<VersionId>& id = writer.inherited();
+      if (id && !id->weights_hash) throw BadInput("the run in {} has adapters, not full weights", bucket->url());
+      handed_over = *inherited;
+      if (id && id->weights_hash == first_hash) head = id;
       // Otherwise a run that is restarted often enough would never get one.
       schedule.request();
     } else if (base_extras) {
@@ -114,10 +124,9 @@ struct WeightPublisher::State {
     return manifest;
   }
 
-  void encode(Request request) {
+  void encode(Version version, bool anchor) {
     const Seconds start = monotonic_now();
-    Upload job{
-        {request.version, writer.name_for(request.version), {}}, head, {}, {}, std::exchange(log, ChangeLog(live))};
+    Upload job{{version, writer.name_for(version), {}}, head, {}, {}, std::exchange(log, ChangeLog(live))};
     if (head) {
       encode_delta(job);
     } else {
@@ -131,15 +140,37 @@ struct WeightPublisher::State {
     }
     last.encode_time = monotonic_now() - start;
 
-    if (request.anchor) schedule.request();
+    if (anchor) schedule.request();
     // With one anchor under way at most, and every other waiting version merged, two versions wait at most.
-    if (!head || (schedule.is_due(request.version) && !anchor_under_way)) {
-      anchor_under_way = true;
-      job.anchor = spool([&](const ByteSink& sink) { write_safetensors(live.tensors(), {{"format", "pt"}}, sink); });
-      job.changes.reset();
-      schedule.add_anchor(request.version);
-    }
+    if (!head || (schedule.is_due(version) && anchor_under_way.expired())) add_anchor(job);
     head = job.id;
+    newest = {job.id, job.parent, {}, {}, {}};
+    uploader.push(std::move(job));
+  }
+
+  void add_anchor(Upload& job) {
+    job.anchor = spool([&](const ByteSink& sink) { write_safetensors(live.tensors(), {{"format", "pt"}}, sink); });
+    job.changes.reset();
+    anchor_under_way = job.anchor->owner;
+    schedule.add_anchor(job.id.version);
+  }
+
+  // Replicas that are stuck can leave the trainer without samples, so the anchor does not wait for the next version
+  // unless the weights are being written.
+  void request_rescue() {
+    const std::lock_guard lock(turn);
+    if (trainers_turn) {
+      rescue_wanted = true;
+    } else {
+      encoder.push({std::nullopt, true});
+    }
+  }
+
+  void rescue() {
+    schedule.request();
+    if (!newest || !anchor_under_way.expired()) return;
+    Upload job{newest->id, newest->parent, {}, {}, {}};
+    add_anchor(job);
     uploader.push(std::move(job));
   }
 
@@ -159,16 +190,18 @@ struct WeightPublisher::State {
 
   void upload(Upload job) {
     job.changes.reset();
-    if (!job.delta) return upload_anchor(job);
-    writer.write(manifest_of(ManifestKind::kDelta, job), {{kDeltaFile, job.delta->bytes()}});
+    if (!job.parent) return upload_anchor(job);
+    if (job.delta) {
+      const auto delta = std::make_shared<const Delta>(*std::exchange(job.delta, std::nullopt));
+      writer.write(manifest_of(ManifestKind::kDelta, job), {{kDeltaFile, {delta->bytes(), delta}}});
+    }
     if (job.anchor) anchor_uploader.push(std::move(job));
   }
 
   void upload_anchor(const Upload& job) {
-    std::map<std::string, Bytes> objects = {{std::string(kWeightsFile), job.anchor->bytes}};
-    for (const auto& [file, content] : model_files) objects.emplace(file, bytes_of(content));
-    writer.write(manifest_of(ManifestKind::kAnchor, job), objects);
-    anchor_under_way = false;
+    Contents contents = contents_of(model_files);
+    contents[std::string(kWeightsFile)] = *job.anchor;
+    writer.write(manifest_of(ManifestKind::kAnchor, job), std::move(contents));
   }
 
   void wait_for_encoder() {
@@ -185,7 +218,7 @@ struct WeightPublisher::State {
   const LiveWeights live;
   std::vector<std::size_t> sorted_index;
   ChangeLog log;
-  const Files model_files;
+  const std::shared_ptr<const Files> model_files;
   Version handed_over = 0;
   bool writable = false;
 
@@ -193,16 +226,26 @@ struct WeightPublisher::State {
   std::optional<VersionId> head;
   AnchorSchedule schedule;
   EncodedVersion last;
+  // The last version that it has encoded, without its data.
+  std::optional<Upload> newest;
+  // Until it has been read back.
+  std::weak_ptr<const void> anchor_under_way;
 
-  std::atomic<bool> anchor_under_way = false;
+  // Whether the trainer may be writing, or else the janitor may have the encoder read the weights.
+  std::mutex turn;
+  bool trainers_turn = false;
+  bool rescue_wanted = false;
+
   // These come before the writer, so that a base that cannot be read leaves the bucket unclaimed.
   const Hash first_hash;
   const std::optional<std::vector<std::string>> base_extras;
   RunWriter writer;
+  const std::optional<Version> inherited;
   // Each feeds the one above it, and so must stop first.
   Worker<Upload> anchor_uploader;
   Worker<Upload> uploader;
   Worker<Request> encoder;
+  RunWriter::Closer closer{writer};
 };
 
 WeightPublisher::WeightPublisher(const std::shared_ptr<Bucket>& bucket, const std::vector<MutableTensorView>& weights,
@@ -212,6 +255,10 @@ WeightPublisher::WeightPublisher(const std::shared_ptr<Bucket>& bucket, const st
 WeightPublisher::~WeightPublisher() = default;
 
 void WeightPublisher::begin_writes() {
+  {
+    const std::lock_guard lock(state_->turn);
+    state_->trainers_turn = true;
+  }
   state_->wait_for_encoder();
   state_->writable = true;
 }
@@ -228,7 +275,9 @@ std::string WeightPublisher::publish(Version version, bool anchor) {
   check_next_version(version, state_->handed_over);
   state_->wait_for_encoder();
   state_->writable = false;
-  state_->encoder.push({version, anchor});
+  const std::lock_guard lock(state_->turn);
+  state_->encoder.push({version, std::exchange(state_->rescue_wanted, false) || anchor});
+  state_->trainers_turn = false;
   state_->handed_over = version;
   return state_->writer.name_for(version);
 }
@@ -239,16 +288,17 @@ EncodedVersion WeightPublisher::encoded() {
 }
 
 void WeightPublisher::flush() {
-  state_->encoder.wait_idle();
-  state_->uploader.wait_idle();
-  state_->anchor_uploader.wait_idle();
+  // The second round is for an anchor that the janitor has asked for in the first.
+  for (int round = 0; round < 2; ++round) {
+    state_->encoder.wait_idle();
+    state_->uploader.wait_idle();
+    state_->anchor_uploader.wait_idle();
+    state_->writer.wait_until_tidy();
+  }
 }
 
 Version WeightPublisher::published() const { return state_->writer.published(); }
 
-std::optional<Version> WeightPublisher::inherited() const {
-  const std::optional<VersionId>& id = state_->writer.inherited();
-  return id ? std::optional(id->version) : std::nullopt;
-}
+std::optional<Version> WeightPublisher::inherited() const { return state_->inherited; }
 
 }  // namespace noria

@@ -51,7 +51,7 @@ class WeightPublisher {
   // The weights must outlive this object. Throws BadInput if the bucket holds another run.
   WeightPublisher(const std::shared_ptr<Bucket>& bucket, const std::vector<MutableTensorView>& weights,
                   const WeightPublisherOptions& options);
-  // Finishes the work in progress and drops what waits, so call flush() first.
+  // Breaks off an upload to the network and drops what waits, so call flush() first.
   ~WeightPublisher();
 
   // Waits until the background has read the weights. It never waits for the bucket.
@@ -64,11 +64,11 @@ class WeightPublisher {
 
   // Returns the version's name at once and encodes it in the background. The weights are read-only until
   // begin_writes() returns. Versions must rise. One that still waits for the bucket is merged into the next.
-  // `anchor` asks for an anchor too, which rescues replicas from a delta that has been damaged in the bucket.
+  // `anchor` asks for an anchor too.
   std::string publish(Version version, bool anchor = false);
   // The last version handed over, once it is encoded. Waits as begin_writes() does.
   EncodedVersion encoded();
-  // Waits until the last version handed over, and any anchor, is in the bucket.
+  // Waits until the last version handed over, and any anchor, is in the bucket and has been read back.
   void flush();
   // The newest version in the bucket, or -1 while an anchor for version 0 is on its way.
   Version published() const;

@@ -8,28 +8,30 @@
 #include <mutex>
 #include <optional>
 #include <string>
-#include <thread>
 
 #include "noria/base/error.h"
+#include "noria/sync/scheduler.h"
 
 namespace noria {
 
-// Runs jobs in order on a thread of its own. Its owner bounds the queue by taking waiting jobs back. The first failure
+// Runs jobs in order in the background. Its owner bounds the queue by taking waiting jobs back. The first failure
 // stops it, and every later call throws that failure. Destruction waits for the running job and drops the others.
 template <class Job>
 class Worker {
  public:
   // `activity` completes the sentence "timed out while ...".
-  Worker(std::string activity, std::chrono::milliseconds timeout, std::function<void(Job)> run)
+  Worker(std::string activity, std::chrono::milliseconds timeout, std::function<void(Job)> run,
+         Scheduler* scheduler = nullptr)
       : activity_(std::move(activity)),
         timeout_(timeout),
         run_(std::move(run)),
-        thread_([this](const std::stop_token& stop) { work(stop); }) {}
+        scheduler_(Scheduler::or_threads(scheduler)),
+        task_(scheduler_.add([this] { return run_next(); })) {}
 
   void push(Job job) {
     const auto lock = lock_healthy();
     waiting_.push_back(std::move(job));
-    changed_.notify_all();
+    task_->wake();
   }
 
   // Removes the newest job, if it has not started and `wanted` accepts it.
@@ -44,7 +46,7 @@ class Worker {
 
   void wait_idle() {
     std::unique_lock lock(mutex_);
-    if (!changed_.wait_for(lock, timeout_, [&] { return failure_ || (waiting_.empty() && !busy_); })) {
+    if (!scheduler_.wait(lock, changed_, timeout_, [&] { return failure_ || (waiting_.empty() && !busy_); })) {
       throw Error("timed out after {} s while {}", std::chrono::duration<double>(timeout_).count(), activity_);
     }
     if (failure_) std::rethrow_exception(failure_);
@@ -59,9 +61,9 @@ class Worker {
     return lock;
   }
 
-  void work(const std::stop_token& stop) {
+  Seconds run_next() {
     std::unique_lock lock(mutex_);
-    while (!failure_ && changed_.wait(lock, stop, [&] { return !waiting_.empty(); }) && !stop.stop_requested()) {
+    if (!failure_ && !waiting_.empty()) {
       Job job = std::move(waiting_.front());
       waiting_.pop_front();
       busy_ = true;
@@ -75,19 +77,21 @@ class Worker {
       lock.lock();
       busy_ = false;
       failure_ = failure;
-      changed_.notify_all();
     }
+    changed_.notify_all();
+    return failure_ || waiting_.empty() ? kNever : scheduler_.now();
   }
 
   const std::string activity_;
   const std::chrono::milliseconds timeout_;
   const std::function<void(Job)> run_;
   std::mutex mutex_;
-  std::condition_variable_any changed_;
+  std::condition_variable changed_;
   std::deque<Job> waiting_;
   bool busy_ = false;
   std::exception_ptr failure_;
-  std::jthread thread_;
+  Scheduler& scheduler_;
+  std::unique_ptr<Scheduler::Task> task_;
 };
 
 }  // namespace noria

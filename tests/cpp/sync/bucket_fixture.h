@@ -27,7 +27,7 @@ bool eventually(const Condition& holds) {
   return true;
 }
 
-// A real bucket whose uploads can stall, fail or lose their acknowledgement, and whose downloads are counted.
+// A real bucket whose uploads can stall, fail, be cut or lose their acknowledgement, and whose reads are counted.
 class FaultyBucket final : public Bucket {
  public:
   explicit FaultyBucket(const std::string& url) : real_(open_bucket(url)) {}
@@ -40,6 +40,7 @@ class FaultyBucket final : public Bucket {
       --stalled;
     }
     if (full) throw Error("no space left");
+    if (writes_to_cut > 0 && writes_to_cut-- > 0) return real_->put(key, source_of(bytes_of("cut")));
     return real_->put(key, content) && !loses_acknowledgements;
   }
   void get(const std::string& key, const ByteSink& sink) override {
@@ -47,8 +48,23 @@ class FaultyBucket final : public Bucket {
     if (key.find("/delta/") != std::string::npos) ++deltas_fetched;
     real_->get(key, sink);
   }
-  std::vector<std::string> list(const std::string& folder) override { return real_->list(folder); }
-  void remove(const std::string& key) override { real_->remove(key); }
+  std::vector<std::string> list(const std::string& folder) override { return list_after(folder, ""); }
+  std::vector<std::string> list_after(const std::string& folder, const std::string& key) override {
+    std::vector<std::string> keys = lists_nothing ? std::vector<std::string>() : real_->list_after(folder, key);
+    ++(folder == kObjectFolder ? object_listings : listings);
+    keys_listed += static_cast<int>(keys.size());
+    return keys;
+  }
+  void remove(const std::string& key) override {
+    if (stalls_removal) {
+      ++stalled;
+      eventually([&] { return !stalls_removal; });
+      --stalled;
+    }
+    real_->remove(key);
+  }
+  void discard_unfinished(const std::string& folder) override { real_->discard_unfinished(folder); }
+  std::size_t parallelism() const override { return requests_at_once; }
 
   // Uploads wait while their key contains this text.
   std::atomic<const char*> stall = nullptr;
@@ -57,6 +73,13 @@ class FaultyBucket final : public Bucket {
   std::atomic<bool> loses_acknowledgements = false;
   std::atomic<int> anchors_fetched = 0;
   std::atomic<int> deltas_fetched = 0;
+  std::atomic<bool> stalls_removal = false;
+  std::atomic<int> writes_to_cut = 0;
+  std::atomic<bool> lists_nothing = false;
+  std::atomic<int> listings = 0;
+  std::atomic<int> object_listings = 0;
+  std::atomic<int> keys_listed = 0;
+  std::size_t requests_at_once = 1;
 
  private:
   bool stalls(const std::string& key) const {
@@ -100,6 +123,8 @@ class BucketFixture : public ::testing::Test {
 
   TempDir dir;
   std::shared_ptr<FaultyBucket> bucket = std::make_shared<FaultyBucket>(dir / "bucket");
+  // The same folder, for counting what followers fetch apart from what the publisher reads back.
+  std::shared_ptr<FaultyBucket> reader = std::make_shared<FaultyBucket>(dir / "bucket");
   std::shared_ptr<FaultyBucket> mount = std::make_shared<FaultyBucket>(dir / "mount");
   PublisherOptions options;
 };

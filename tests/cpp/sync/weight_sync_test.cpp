@@ -123,18 +123,18 @@ class WeightSync : public testing::BucketFixture {
 
 TEST_F(WeightSync, After200VersionsEveryReplicaHasTheTrainersWeights) {
   settings.keep_versions = 4;
-  const Replica& early = join(bucket);
+  const Replica& early = join(reader);
   for (Version version = 1; version <= 200; ++version) {
     train_through(version);
     ASSERT_TRUE(early.reaches(version));
   }
-  EXPECT_EQ(bucket->anchors_fetched, 0);
-  EXPECT_EQ(bucket->deltas_fetched, 200);
+  EXPECT_EQ(reader->anchors_fetched, 0);
+  EXPECT_EQ(reader->deltas_fetched, 200);
   EXPECT_EQ(early.follower->status().failures, 0);
 
-  const Replica& late = join(bucket);
+  const Replica& late = join(reader);
   ASSERT_TRUE(late.reaches(200));
-  EXPECT_EQ(bucket->anchors_fetched, 1);
+  EXPECT_EQ(reader->anchors_fetched, 1);
   EXPECT_THAT(late.served, ElementsAre(200));
   for (const Replica& replica : replicas) {
     EXPECT_TRUE(replica.weights == optimizer);
@@ -163,14 +163,14 @@ TEST_F(WeightSync, AnAnchorComesWhenReplayingCostsMore) {
 TEST_F(WeightSync, ALateReplicaTakesTheCheaperPath) {
   settings.anchor_interval = 5;
   train_through(6);
-  ASSERT_TRUE(join(bucket).reaches(6));
-  EXPECT_EQ(bucket->anchors_fetched, 0);
+  ASSERT_TRUE(join(reader).reaches(6));
+  EXPECT_EQ(reader->anchors_fetched, 0);
   replicas.clear();
   train_through(21, 0.4);
-  bucket->deltas_fetched = 0;
-  ASSERT_TRUE(join(bucket).reaches(21));
-  EXPECT_EQ(bucket->anchors_fetched, 1);
-  EXPECT_EQ(bucket->deltas_fetched, 1);
+  reader->deltas_fetched = 0;
+  ASSERT_TRUE(join(reader).reaches(21));
+  EXPECT_EQ(reader->anchors_fetched, 1);
+  EXPECT_EQ(reader->deltas_fetched, 1);
 }
 
 TEST_F(WeightSync, PruningKeepsEveryKeptVersionWhole) {
@@ -192,21 +192,21 @@ TEST_F(WeightSync, AfterPruningAReplicaJoinsAndTheTrainerResumes) {
   settings.anchor_interval = 4;
   settings.keep_versions = 2;
   train_through(10);
-  const Replica& replica = join(bucket);
+  const Replica& replica = join(reader);
   ASSERT_TRUE(replica.reaches(10));
   start();
   EXPECT_EQ(publisher->encoded().weights_hash, replica.follower->status().weights_hash);
   train_through(11);
   ASSERT_TRUE(replica.reaches(11));
   EXPECT_TRUE(replica.weights == optimizer);
-  EXPECT_EQ(bucket->anchors_fetched, 1);
+  EXPECT_EQ(reader->anchors_fetched, 1);
 }
 
 TEST_F(WeightSync, ATrainerThatResumesFromOlderWeightsStartsFromAnAnchor) {
   train_through(5);
   const RandomWeights checkpoint = trained;
   train_through(7);
-  const Replica& replica = join(bucket);
+  const Replica& replica = join(reader);
   ASSERT_TRUE(replica.reaches(7));
   publisher.reset();
   trained = checkpoint;
@@ -303,13 +303,13 @@ TEST_F(WeightSync, ADamagedAnchorIsBypassed) {
 
 TEST_F(WeightSync, WeightsThatMatchNoVersionAreRestoredFromTheBaseOrLeftAlone) {
   train_through(2);
-  const Replica& stranger = join(bucket, model(2));
+  const Replica& stranger = join(reader, model(2));
   ASSERT_TRUE(stranger.reports("not those of the base model, org/model"));
   EXPECT_TRUE(stranger.weights == model(2));
-  ASSERT_TRUE(join(bucket, RandomWeights({{"embed", Dtype::kBF16, {4}}}, 1), dir / "base")
+  ASSERT_TRUE(join(reader, RandomWeights({{"embed", Dtype::kBF16, {4}}}, 1), dir / "base")
                   .reports("tensor embed is BF16 [77, 33]"));
 
-  Replica& replica = join(bucket, model(2), dir / "base");
+  Replica& replica = join(reader, model(2), dir / "base");
   ASSERT_TRUE(replica.reaches(2));
   replica.weights[0][1001] ^= 4;
   train_through(3);
@@ -319,7 +319,7 @@ TEST_F(WeightSync, WeightsThatMatchNoVersionAreRestoredFromTheBaseOrLeftAlone) {
 }
 
 TEST_F(WeightSync, AnUncommittedVersionIsReportedAndOfferedAgain) {
-  Replica& replica = join(bucket);
+  Replica& replica = join(reader);
   replica.refusing = true;
   train_through(1);
   ASSERT_TRUE(replica.reports("version 1 was staged but not committed"));
