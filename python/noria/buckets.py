@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from concurrent.futures import Future
 
 from noria import _core
 
@@ -14,7 +15,18 @@ _RELAY_PART_BYTES = 32 << 20
 
 def open_bucket(url: str) -> _core.Bucket:
     """Raises BadInput for wrong credentials, or for a bucket on the network that does not exist."""
-    return _open_through_relay(url) if _needs_relay(url) else _core.open_bucket(url)
+    opened: Future[_core.Bucket] = Future()
+
+    def attempt() -> None:
+        try:
+            opened.set_result(_open_through_relay(url) if _needs_relay(url) else _core.open_bucket(url))
+        except Exception as error:
+            opened.set_exception(error)
+
+    # An endpoint that is down is tried for minutes, during which this thread must be free to see Ctrl-C.
+    (opener := threading.Thread(target=attempt, daemon=True)).start()
+    opener.join()
+    return opened.result()
 
 
 def bucket_environment(url: str) -> dict[str, str]:

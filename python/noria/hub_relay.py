@@ -135,6 +135,13 @@ class _Handler(BaseHTTPRequestHandler):
         try:
             if not (taken := self._exists()):
                 relay.api.batch_bucket_files(self.bucket, add=[(content, self.key)])
+        except HfHubHTTPError:
+            raise
+        except Exception:
+            # Xet's errors carry no status, so the Hub is asked whether it was the one that refused.
+            url = f"{relay.api.endpoint}/api/buckets/{self.bucket}/xet-write-token"
+            hf_raise_for_status(self.session.get(url, headers=build_hf_headers(token=relay.api.token)))
+            raise
         finally:
             with relay.created:
                 relay.creating.remove(self.key)

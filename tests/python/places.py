@@ -7,10 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from noria.buckets import open_bucket
 from s3_server import aws_environment
 from stand_ins import Gateway, Hub, LaxS3, S3Proxy
-
-from noria.buckets import open_bucket
 
 PART_BYTES = 5 << 20
 
@@ -20,7 +19,7 @@ class Place:
     url: str
     read: Callable[[str], bytes]
     write: Callable[[str, bytes], Any]
-    keys: Callable[[], list[str]]
+    stored: Callable[[], list[str]]
     # The proxy or stand-in, if there is one.
     server: Any = None
 

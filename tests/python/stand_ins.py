@@ -51,7 +51,7 @@ def s3_error(status: int, code: str, headers=None) -> Response:
 
 
 class Server:
-    """Answers by `answer`, unless a rule given to `intercept` applies. `requests` has them all, without their bodies."""
+    """Answers by `answer`, unless a rule given to `intercept` applies. `requests` has them all, without bodies."""
 
     def __init__(self, answer=None, tls=None) -> None:
         self.requests: list[Request] = []

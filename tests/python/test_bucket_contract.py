@@ -35,7 +35,7 @@ def test_objects_of_any_size_are_created_once_and_read_back(place):
 def test_keys_are_listed_in_byte_order_and_removed(place):
     bucket = place.open()
     bucket.check_writable()
-    assert bucket.keys("a") == place.keys() == []
+    assert bucket.keys("a") == place.stored() == []
     inside = ["a/B", "a/b-1/x", "a/b.json", "a/b/c/10", "a/b/c/2", "a/z"]
     for key in ["ab/1", "a.json", *reversed(inside)]:
         place.write(key, b"x")
@@ -45,7 +45,7 @@ def test_keys_are_listed_in_byte_order_and_removed(place):
     assert bucket.keys("a", after="a/z") == []
     for key in "a/b/c/2", "a/b/c/10", "a/b/c/10":
         bucket.remove(key)
-    assert place.keys() == ["a.json", *inside[:3], "a/z", "ab/1"]
+    assert place.stored() == ["a.json", *inside[:3], "a/z", "ab/1"]
     assert bucket.put("a/b/c/2", b"again")
     assert bucket.get("a/b/c/2") == b"again"
     for key in "", "/a", "a/", "a//b", "../a", "a/.b", "a b", "a?acl":
@@ -79,5 +79,5 @@ def test_a_run_is_published_followed_pruned_and_verified(place):
     while (commit := follower.commit(120, [])).version < 3:
         pass
     assert commit.version == 3 and served[3] == 200 and (served == trained).all()
-    assert [key.split("/")[1][:2] for key in place.keys() if key.startswith("objects")] == ["v2", "v2", "v3"]
+    assert [key.split("/")[1][:2] for key in place.stored() if key.startswith("objects")] == ["v2", "v2", "v3"]
     assert "all 2 versions are sound" in succeed("verify", place.url)

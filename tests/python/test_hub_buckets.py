@@ -7,11 +7,11 @@ import numpy as np
 import psutil
 import pytest
 from commands import fail
+from noria.buckets import bucket_environment
 from places import PART_BYTES, make_place
 from stand_ins import Hub, Response
 
 from noria import BadInput, Retryable, _core
-from noria.buckets import bucket_environment
 
 
 @pytest.fixture

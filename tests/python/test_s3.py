@@ -15,12 +15,12 @@ import pytest
 import trustme
 from botocore.credentials import Credentials
 from commands import fail
+from noria.buckets import bucket_environment, open_bucket
 from places import PART_BYTES, make_place, set_environment
 from s3_server import READER, WRITER, S3Server, aws_environment
 from stand_ins import Response, S3Proxy, s3_error
 
 from noria import BadInput, Corrupt, Error, Retryable, _core
-from noria.buckets import bucket_environment, open_bucket
 
 LARGE = random.Random(0).randbytes(2 * PART_BYTES + 1000)
 
@@ -77,7 +77,7 @@ def test_wrong_credentials_a_missing_bucket_and_a_read_only_one_fail_at_once(s3,
         _core.WeightPublisher(place.open(), [("w", "U8", [1], np.zeros(1, np.uint8))], options)
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     assert "no credentials for s3://runs" in fail(2, "verify", place.url)
-    assert place.keys() == []
+    assert place.stored() == []
 
 
 def test_a_profile_gives_session_credentials_region_endpoint_and_style_and_is_renewed(
@@ -168,7 +168,7 @@ while flusher.is_alive():
 print(peak - before)
 """
     growth = int(subprocess.run([sys.executable, "-c", script, place.url], stdout=subprocess.PIPE, check=True).stdout)
-    assert len(place.keys()) == 3
+    assert len(place.stored()) == 3
     assert PART_BYTES < growth < 80 << 20
 
 
@@ -246,7 +246,7 @@ def test_a_store_that_refuses_conditions_is_written_without_them(place, proxy):
     proxy.intercept(lambda request: "If-None-Match" in request.headers, s3_error(501, "NotImplemented"), times=99)
     bucket = place.open()
     assert [bucket.put("key", content) for content in (b"first", b"second")] == [True, False]
-    assert (place.keys(), place.read("key")) == (["key"], b"first")
+    assert (place.stored(), place.read("key")) == (["key"], b"first")
 
 
 def test_failed_and_abandoned_uploads_leave_nothing(s3, place, proxy, monkeypatch):
@@ -255,7 +255,7 @@ def test_failed_and_abandoned_uploads_leave_nothing(s3, place, proxy, monkeypatc
     proxy.intercept(is_part, s3_error(503, "SlowDown"), times=99)
     with pytest.raises(Retryable, match="HTTP 503 SlowDown"):
         bucket.put("key", LARGE)
-    assert place.keys() == unfinished(s3, place) == []
+    assert place.stored() == unfinished(s3, place) == []
     for key in "objects/1", "objects/2", "others/1":
         s3.client().create_multipart_upload(Bucket="runs", Key=f"{place.url.removeprefix('s3://runs/')}/{key}")
     bucket.discard_unfinished("objects")
