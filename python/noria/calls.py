@@ -2,7 +2,6 @@
 
 import http.client
 import json
-import os
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -12,12 +11,6 @@ from noria._core import Error, Retryable
 
 _MAX_REPLY_BYTES = 16 << 20
 _MAX_QUOTED = 300
-
-
-def upstream_token(url: str) -> str | None:
-    parts = urlsplit(url)
-    is_hf_job = parts.scheme == "https" and (parts.hostname or "").endswith(".hf.jobs")
-    return os.environ.get("NORIA_UPSTREAM_TOKEN") or (os.environ.get("HF_TOKEN") if is_hf_job else None)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 import torch
-from clients import replica, server_process, wait_until
+from clients import Client, replica, server_process, wait_until
 from tiny import EOS, assert_same, load, logprobs, make_adapter, make_model, make_tokenizer
 
 PROMPT = list(range(10, 50))
@@ -223,3 +223,12 @@ def test_the_command_serves_text_and_streams_whole_characters(tiny):
 
         server.process.send_signal(signal.SIGTERM)
         assert server.process.wait(30) == 0
+
+
+def test_the_command_takes_its_key_from_the_environment(tiny, monkeypatch):
+    monkeypatch.setenv("NORIA_API_KEY", "open-sesame")
+    with server_process("serve", tiny) as stranger:
+        assert stranger.get("/health") == stranger.get("/ping") == ""
+        assert stranger.post("/noria/nudge", {"version": 1})[0] == 401
+        owner = Client(stranger.url, "open-sesame")
+        assert [owner.post("/noria/nudge", {"version": version})[0] for version in (1, -1, "1")] == [200, 400, 400]

@@ -59,8 +59,8 @@ class Fleet:
         log = self._config.output_dir / "logs" / f"{name}.log"
         return self._started.enter_context(closing(ServerProcess(name, arguments, log, self._config.server_timeout)))
 
-    def _start_router(self, upstreams: Callable[[], list[str]]) -> None:
-        self._router = self._start("router", lambda: ["route", *(f"--upstream={url}" for url in upstreams())])
+    def _start_router(self, flags: Callable[[], list[str]]) -> None:
+        self._router = self._start("router", lambda: ["route", *flags()])
         self.url = self._router.wait_for_url(time.monotonic() + self._config.server_timeout)
 
     def _start_replicas(self, count: int, deadline: float) -> None:
@@ -76,13 +76,13 @@ class Fleet:
             *serve_arguments(config),
         ]
         self._replicas = [self._start(f"replica-{i}", lambda: arguments) for i in range(count)]
-        urls = [replica.wait_for_url(deadline) for replica in self._replicas]
-        self._start_router(lambda: urls)
+        upstreams = [f"--upstream={replica.wait_for_url(deadline)}" for replica in self._replicas]
+        self._start_router(lambda: upstreams)
 
     def _join_replicas(self, urls: list[str], deadline: float) -> None:
         remote = self._started.enter_context(closing(RemoteReplicas(self._config, urls)))
         remote.wait_for_some(deadline)
-        self._start_router(remote.admitted)
+        self._start_router(remote.router_flags)
         remote.send_latecomers_to(self.url)
         if not remote.follow_the_bucket:
             self._loader = self._started.enter_context(closing(AdapterLoader(self._config, self.url)))

@@ -1,5 +1,6 @@
 """Replicas given by URL. None gets a request before it has passed the checks, however late it comes up."""
 
+import glob
 import logging
 import threading
 import time
@@ -11,7 +12,8 @@ from urllib.parse import urlsplit
 from noria import _core
 from noria._core import BadInput, Error, Retryable
 from noria.buckets import open_bucket
-from noria.calls import Endpoint, Reply, upstream_token
+from noria.calls import Endpoint, Reply
+from noria.commands.route import upstream_token
 from noria.config import Config
 from noria.fleet.checks import complaints
 
@@ -65,8 +67,11 @@ class RemoteReplicas:
         for cause in waiting:
             _logger.warning("starting without a replica, which joins when it is ready: %s", cause)
 
-    def admitted(self) -> list[str]:
-        return list(self._routed)
+    def router_flags(self) -> list[str]:
+        """For the replicas that have passed so far. The router sends its token only where it is told at its start."""
+        sites = (urlsplit(replica.url)._replace(path="").geturl() for replica in self._replicas)
+        allowed = (f"--allow-upstream={glob.escape(site)}" for site in sites)
+        return [*(f"--upstream={url}" for url in self._routed), *allowed]
 
     def send_latecomers_to(self, router_url: str) -> None:
         self._router_url = router_url

@@ -68,6 +68,7 @@ class Following:
         """The first manifest tells whether the run has adapters or full weights, which need a mirror."""
         assert self._bucket
         while not self._closed.is_set():
+            started = time.monotonic()
             try:
                 if newest := _core.find_manifest(self._bucket):
                     follow = self._follow_weights if newest.has_weights else self._follow_adapters
@@ -78,7 +79,8 @@ class Following:
                 if str(error) != self._status["error"]:
                     _logger.warning("Cannot follow the bucket yet: %s", error)
                 self._status |= {"error": str(error), "incompatible": isinstance(error, BadInput)}
-                self._closed.wait(_RETRY_S)
+                # An attempt may have read a whole model.
+                self._closed.wait(max(_RETRY_S, 4 * (time.monotonic() - started)))
 
     def _on_loop(self, work: Coroutine[Any, Any, None]) -> None:
         asyncio.run_coroutine_threadsafe(work, self._loop).result()

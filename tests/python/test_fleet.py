@@ -1,0 +1,166 @@
+"""A run's fleet: replicas given by URL, their start-up checks, and local servers that die."""
+
+import contextlib
+import shutil
+import socket
+
+import psutil
+import pytest
+from clients import Client, replica, wait_until
+from noria.config_file import make_config
+from noria.fleet import Fleet
+from noria.fleet.checks import complaints
+from noria.fleet.process import RestartBudget
+from runs import ROWS, lower_half, read_metrics, settings
+from tiny import load
+
+import noria
+
+
+@contextlib.contextmanager
+def reserved_port():
+    """Refuses connections, and a server that allows reuse can still take it."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
+def remote(tiny, **options):
+    return replica(tiny, served_model_name=str(tiny), **options)
+
+
+def train(tiny, folder, urls, **changes):
+    return noria.train(settings(tiny, folder, replicas=urls, **changes), dataset=ROWS, reward_funcs=lower_half)
+
+
+def test_a_run_starts_with_one_replica_and_only_a_sound_latecomer_joins(tiny, tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("NORIA_API_KEY", "meant-for-other-servers")
+    monkeypatch.setenv("NORIA_UPSTREAM_TOKEN", "open-sesame")
+    options = {"bucket": str(tmp_path / "bucket"), "api_key": "open-sesame"}
+    with contextlib.ExitStack() as stack:
+        first = stack.enter_context(remote(tiny, **options))
+        good, bad = stack.enter_context(reserved_port()), stack.enter_context(reserved_port())
+        late = []
+
+        def reward(**keywords):
+            if not late:
+                late.append(stack.enter_context(remote(tiny, port=good, **options)))
+                late.append(stack.enter_context(remote(tiny, port=bad, max_loras=2, **options)))
+            if late[0].metric("vllm:generation_tokens_total") > 0 and "use --max-loras 6" in caplog.text:
+                raise EOFError("both have been seen")
+            return lower_half(**keywords)
+
+        urls = [first.url + "/v1/", f"http://127.0.0.1:{good}", f"http://127.0.0.1:{bad}"]
+        with pytest.raises(noria.Error, match="both have been seen"):
+            noria.train(settings(tiny, tmp_path, replicas=urls, max_steps=5000), dataset=ROWS, reward_funcs=reward)
+        assert late[1].metric("vllm:generation_tokens_total") == 0
+
+
+def test_replicas_that_follow_no_bucket_are_given_each_adapter_by_path(tiny, tmp_path):
+    with remote(tiny) as one, remote(tiny) as two:
+        held = []
+
+        def reward(**keywords):
+            held.append(len(one.get("/v1/models")["data"]) - 1)
+            return lower_half(**keywords)
+
+        config = settings(tiny, tmp_path, replicas=[one.url, two.url], max_steps=8, max_staleness=0, temperature=0.7)
+        noria.train(config, dataset=ROWS, reward_funcs=reward)
+        assert [record["ratio"] for record in read_metrics(tmp_path)] == pytest.approx([1] * 8, abs=1e-5)
+        assert 1 <= max(held) <= 3
+        for server in (one, two):
+            assert server.metric("vllm:generation_tokens_total") > 0
+            wait_until(lambda server=server: len(server.get("/v1/models")["data"]) == 1)
+
+
+def test_a_replica_of_another_run_or_without_the_key_is_refused_before_any_rollout(tiny, tmp_path):
+    with noria.Publisher(tmp_path / "other", base=tiny) as publisher:
+        publisher.publish(load(tiny).named_parameters())
+    with remote(tiny, bucket=str(tmp_path / "other")) as foreign, remote(tiny, api_key="key") as locked:
+        with pytest.raises(noria.BadInput, match=f"another run: restart it with --bucket {tmp_path}/a/bucket"):
+            train(tiny, tmp_path / "a", [foreign.url])
+        with pytest.raises(noria.BadInput, match="401: set NORIA_UPSTREAM_TOKEN"):
+            train(tiny, tmp_path / "b", [locked.url])
+        assert foreign.metric("vllm:generation_tokens_total") == 0
+
+
+def test_urls_that_are_wrong_or_never_answer(tiny, tmp_path):
+    with reserved_port() as port, pytest.raises(noria.Error, match=f"no replica was ready.*127.0.0.1:{port}"):
+        train(tiny, tmp_path / "a", [f"http://127.0.0.1:{port}"], server_timeout=1.0)
+    for url in ["127.0.0.1:1", "http://127.0.0.1:port", "http://me:hunter2@127.0.0.1:1"]:
+        with pytest.raises(noria.BadInput, match="replicas") as refusal:
+            train(tiny, tmp_path / "b", [url])
+        assert "hunter2" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("server", "run", "advice"),
+    [
+        ({}, {}, None),
+        ({"logprobs_mode": "raw_logprobs"}, {}, None),
+        ({"logprobs_mode": "raw_logprobs"}, {"temperature": 0.7}, "--logprobs-mode processed_logprobs"),
+        ({"logprobs_mode": "processed_logits"}, {}, "--logprobs-mode processed_logprobs"),
+        ({}, {"lora_r": 24}, "--max-lora-rank 32"),
+        ({}, {"max_staleness": 5}, "--max-loras 7"),
+        ({"lora": None}, {"lora_r": 8}, "--enable-lora --max-lora-rank 8 --max-loras 6"),
+        ({"engines": 2}, {}, "--data-parallel-size 1"),
+        ({}, {"model": "org/other"}, "--served-model-name org/other"),
+        ({}, {"max_completion_length": 512}, "--max-model-len"),
+        ({"runtime_lora": False}, {}, "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"),
+        ({}, {"use_peft": False}, "noria serve --bucket /run/bucket"),
+        ({}, {"bucket": "s3://bucket/run"}, "noria serve --bucket s3://bucket/run"),
+        ({}, {"keep_versions": 3}, "keep_versions = 6"),
+        ({"adapters": "/run/bucket"}, {}, None),
+        ({"adapters": "/earlier/bucket"}, {}, "an adapter of another run"),
+    ],
+)
+def test_each_wrong_setting_of_a_stock_server_names_its_cure(server, run, advice):
+    models = [{"id": "org/model", "parent": None}]
+    if bucket := server.get("adapters"):
+        name = "v3-0123456789ab"
+        models.append({"id": name, "parent": "org/model", "root": f"{bucket}/objects/{name}/adapter"})
+    mode = server.get("logprobs_mode", "processed_logprobs")
+    info = {
+        "vllm_config": {
+            "model_config": {"model": "/cache/model", "max_model_len": 512, "logprobs_mode": mode},
+            "lora_config": server.get("lora", {"max_lora_rank": 16, "max_loras": 6}),
+            "parallel_config": {"data_parallel_size": server.get("engines", 1)},
+        },
+        "vllm_env": {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": server.get("runtime_lora", True)},
+    }
+    found = complaints(make_config(settings("org/model", "/run") | {"lora_r": 16} | run), models, info)
+    assert [advice in complaint for complaint in found] == ([True] if advice else []), found
+
+
+def child(command):
+    return next((process for process in psutil.Process().children() if command in process.cmdline()), None)
+
+
+def test_dead_servers_return_on_their_ports_until_they_cannot_start(tiny, tmp_path):
+    model = shutil.copytree(tiny, tmp_path / "model")
+
+    def generates():
+        assert fleet.failure() is None
+        with contextlib.suppress(OSError):
+            return Client(fleet.url).post("/v1/completions", {"prompt": [5]})[0] == 200
+
+    with Fleet(make_config(settings(model, tmp_path / "out")), model) as fleet:
+        for command in ("serve", "route"):
+            victim = child(command)
+            victim.kill()
+            wait_until(lambda victim=victim: fleet.failure() or not victim.is_running())
+            wait_until(generates, 180)
+        shutil.rmtree(model)
+        child("serve").kill()
+        failure = wait_until(fleet.failure, 300)
+        assert failure.startswith("every replica has died: replica-0 was killed by SIGKILL, and when started again")
+        assert f"the model folder {model} does not exist" in failure
+    assert psutil.Process().children() == []
+
+
+def test_restarts_end_for_a_server_that_keeps_dying_but_not_for_one_that_dies_now_and_then():
+    rare, frequent, stillborn = RestartBudget(), RestartBudget(), RestartBudget()
+    assert {rare.delay_after_death(60 * i, had_started=True) for i in range(1000)} == {0}
+    assert [frequent.delay_after_death(i, had_started=True) for i in range(21)] == [0] * 20 + [None]
+    assert [stillborn.delay_after_death(i, had_started=i == 0) for i in range(4)] == [0, 1, 2, None]

@@ -1,0 +1,60 @@
+"""What can be tested of `noria.vllm` without vLLM. tests/interop has the rest."""
+
+import asyncio
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from clients import NORIA
+from commands import fail
+
+from noria.vllm import asgi
+
+
+def test_the_command_becomes_vllm_without_loading_torch(tmp_path):
+    (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
+    program = tmp_path / "vllm"
+    program.write_text(
+        f"#!{sys.executable}\nimport json, os, sys\nprint('a log line')\n"
+        "json.dump([sys.argv[1:], os.environ['NORIA_BUCKET']], open(int(os.environ['NORIA_ANNOUNCE_FD']), 'w'))"
+    )
+    program.chmod(0o755)
+    flags = ["--engine=vllm", f"--bucket={tmp_path}", "--port=0", "--max-lora-rank=24", "--", "-tp", "2"]
+    environment = os.environ | {"PATH": str(tmp_path), "PYTHONPATH": str(tmp_path), "NORIA_API_KEY": "hunter2"}
+    output = subprocess.check_output([*NORIA, "serve", "org/model", *flags], env=environment, text=True)
+    arguments, bucket = json.loads(output)
+    assert (arguments[:2], arguments[-2:], bucket) == (["serve", "org/model"], ["-tp", "2"], str(tmp_path))
+    assert {"--enable-lora", "--max-lora-rank=32", "--host=127.0.0.1", "processed_logprobs"} <= set(arguments)
+    assert "--port=0" not in arguments and "hunter2" not in output
+
+
+def test_usage_errors(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert "vllm command on PATH" in fail(2, "serve", "org/model", "--engine=vllm", "--port=0")
+    assert "only --engine vllm" in fail(2, "serve", "org/model", "--", "-tp", "2")
+
+
+@pytest.mark.parametrize(
+    ("status", "kind", "body", "expected"),
+    [
+        (200, b"application/json", b'{"a": 1}', b'{"a":1,"b":2}'),
+        (200, b"text/event-stream", b'data: {"a": 1}\n\ndata: [DONE]\n\n', b'data: {"a":1,"b":2}\n\ndata: [DONE]\n\n'),
+        (404, b"application/json", b'{"a": 1}', b'{"a": 1}'),
+    ],
+)
+def test_a_reply_is_edited_wherever_it_is_cut(status, kind, body, expected):
+    async def deliver(cut):
+        sent = []
+
+        async def collect(message):
+            sent.append(message)
+
+        send = asgi.editing(collect, lambda content: content.update(b=2))
+        await send({"type": "http.response.start", "status": status, "headers": [(b"content-type", kind)]})
+        await send({"type": "http.response.body", "body": body[:cut], "more_body": True})
+        await send({"type": "http.response.body", "body": body[cut:]})
+        return b"".join(message["body"] for message in sent[1:])
+
+    assert {asyncio.run(deliver(cut)) for cut in range(len(body))} == {expected}
