@@ -15,9 +15,9 @@ import pytest
 import trustme
 from botocore.credentials import Credentials
 from commands import fail
-from noria.buckets import bucket_environment, open_bucket
+from noria.buckets import bucket_environment
 from places import PART_BYTES, make_place, set_environment
-from s3_server import READER, WRITER, S3Server, aws_environment
+from s3_server import READER, WRITER, aws_environment
 from stand_ins import Response, S3Proxy, s3_error
 
 from noria import BadInput, Corrupt, Error, Retryable, _core
@@ -280,14 +280,14 @@ def test_a_silent_server_holds_up_no_destructor(bucket, proxy):
     released.set()
 
 
-def test_a_restart_of_the_server_is_ridden_out(tmp_path, monkeypatch):
-    with S3Server(tmp_path) as server, ThreadPoolExecutor() as pool:
-        set_environment(monkeypatch, server.environment())
-        bucket = open_bucket(server.create_bucket("runs"))
-        assert bucket.put("before", LARGE)
-        server.kill()
+def test_a_restart_of_the_server_is_ridden_out(s3, place, monkeypatch):
+    set_environment(monkeypatch, s3.environment())
+    bucket = place.open()
+    assert bucket.put("before", LARGE)
+    s3.kill()
+    with ThreadPoolExecutor() as pool:
         reading, writing = pool.submit(bucket.get, "before"), pool.submit(bucket.put, "after", b"x")
         time.sleep(0.5)
-        assert not reading.done() and not writing.done()
-        server.start(wait=False)
-        assert reading.result() == LARGE and writing.result()
+        waited = not reading.done() and not writing.done()
+        s3.start()
+        assert waited and reading.result() == LARGE and writing.result()

@@ -7,7 +7,10 @@ from noria.commands.pull import Base, Bucket, base_resolver
 
 
 def verify(bucket: Bucket, base: Base = None) -> None:
-    """Replay and check every version and checkpoint that a bucket keeps."""
+    """Replay and check every version and checkpoint that a bucket keeps.
+
+    Example: noria verify s3://my-runs/first
+    """
     versions: set[int] = set()
     failed: set[int] = set()
 
