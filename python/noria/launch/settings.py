@@ -6,7 +6,7 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 _UNIT_S = {"s": 1, "m": 60, "h": 3600, "d": 86400}
-_SECRET_NAME = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD)(_|$)", re.IGNORECASE)
+SECRET_NAME = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD)(_|$)", re.IGNORECASE)
 
 
 def _seconds(value: object) -> object:
@@ -60,6 +60,6 @@ class LaunchSettings(BaseModel):
         for key, names in (("env", self.env), ("secrets", self.secrets)):
             if not all(re.fullmatch(r"[A-Z_][A-Z0-9_]*" if key == "secrets" else r"\w+", name) for name in names):
                 raise ValueError(f"launch.{key} takes the names of environment variables, such as JUDGE_URL")
-        for name in filter(_SECRET_NAME.search, self.env):
+        for name in filter(SECRET_NAME.search, self.env):
             raise ValueError(f"launch.env would store {name} with the run; export it, and name it in launch.secrets")
         return self

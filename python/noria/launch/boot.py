@@ -1,0 +1,119 @@
+"""`python launch.zip WORK NAME ...` is how every job starts: it gets the shipped Noria, and becomes noria.launch.job.
+
+This is the archive's __main__. It runs before anything is installed, so it uses the standard library alone.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import shlex
+import shutil
+import site
+import subprocess
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+from typing import Any
+
+# What `noria serve --engine vllm` and a job import. Without bounds, because vLLM's own releases of them must stay.
+_BESIDE_VLLM = ["huggingface-hub", "pydantic", "rich", "typer"]
+
+
+def unpack(archive: Path, work: Path) -> Path:
+    """Jobs that share `work` may call this at once."""
+    shipped = work / "shipped"
+    if shipped.exists():
+        return shipped
+    work.mkdir(parents=True, exist_ok=True)
+    staged = Path(tempfile.mkdtemp(dir=work))
+    with zipfile.ZipFile(archive) as files:
+        for entry in files.infolist():
+            os.chmod(files.extract(entry, staged), entry.external_attr >> 16 & 0o777 | 0o600)
+    try:
+        staged.rename(shipped)
+    except OSError:
+        shutil.rmtree(staged)
+    return shipped
+
+
+def prepare_python(plan: dict[str, Any], name: str, source: Path, env: Path) -> Path:
+    """A Python with the plan's Noria: this one if it will do, or else one in `env`. This one is never changed."""
+    beside_vllm = name != "trainer" and plan["replica_engine"] == "vllm"
+    packages = plan["packages"] if name == "trainer" else []
+    has_noria = _has_noria(Path(sys.executable), plan["fingerprint"], beside_vllm)
+    if has_noria and not packages:
+        return Path(sys.executable)
+
+    if not has_noria and plan["on"] == "hf-jobs":
+        _run("bash", source / "scripts/system-packages.sh", "build")
+    _run(sys.executable, "-m", "venv", "--clear", env)
+    python = env / "bin/python"
+    install: list[str | Path] = [python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+    if has_noria or beside_vllm:
+        _extend_this_python(env)
+    if has_noria:
+        _run(*install, "--", *packages)
+        return python
+
+    import tomllib
+
+    project = tomllib.loads((source / "pyproject.toml").read_text(encoding="utf-8"))
+    build_tools = project["dependency-groups"]["build"]
+    if beside_vllm:
+        _run(*install, *build_tools, *_BESIDE_VLLM)
+    else:
+        # uv fetches torch's gigabytes much sooner, but does not see the packages of an environment underneath.
+        _run(*install, "uv")
+        install = [env / "bin/uv", "pip", "install", "--quiet", "--system-certs", "--python", python]
+        needs = [*build_tools, *project["project"]["dependencies"], *packages]
+        _run(*install, "--constraints", "constraints.txt", "--", *needs, folder=source)
+    # Without isolation, so that the engine is built against the very torch that it will run with.
+    engine = "OFF" if beside_vllm else "ON"
+    _run(*install, "--no-deps", "--no-build-isolation", f"--config-settings=cmake.define.NORIA_ENGINE={engine}", source)
+    if not _has_noria(python, plan["fingerprint"], beside_vllm):
+        sys.exit(f"noria launch: {python} does not import the Noria that was just built")
+    return python
+
+
+def _has_noria(python: Path, fingerprint: str, core_is_enough: bool) -> bool:
+    probe = (
+        "import importlib.util as u, noria.launch.source as s;"
+        f"assert s.fingerprint() == {fingerprint!r} and ({core_is_enough} or u.find_spec('noria._engine'))"
+    )
+    environment = os.environ | {"PYTHONOPTIMIZE": ""}
+    return subprocess.run([python, "-P", "-c", probe], env=environment, capture_output=True).returncode == 0
+
+
+def _extend_this_python(env: Path) -> None:
+    """Lets `env` see this Python's packages behind its own. --system-site-packages would miss a virtual one's."""
+    folders = [*site.getsitepackages(), *([site.getusersitepackages()] if site.ENABLE_USER_SITE else [])]
+    (own,) = env.glob("lib/python*/site-packages")
+    (own / "underneath.pth").write_text("".join(f"import site; site.addsitedir({folder!a})\n" for folder in folders))
+    # vLLM must run in `env`, where Noria is.
+    if vllm := shutil.which("vllm", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', '')}"):
+        (env / "bin/vllm").write_text(f'#!/bin/sh\nexec {shlex.join([str(env / "bin/python"), "-P", vllm])} "$@"\n')
+        (env / "bin/vllm").chmod(0o755)
+
+
+def _run(*command: str | Path, folder: Path | None = None) -> None:
+    print(f"noria launch: {shlex.join(map(str, command))}", flush=True)
+    if status := subprocess.run(command, stdin=subprocess.DEVNULL, cwd=folder).returncode:
+        sys.exit(f"noria launch: that step of the install failed with status {status}")
+
+
+def main(archive: str, work: str, name: str, *more: str) -> None:
+    if sys.version_info < (3, 11):  # noqa: UP036
+        sys.exit(f"noria launch: Noria needs Python 3.11 or later, and {sys.executable} is older")
+    shipped = unpack(Path(archive), Path(work))
+    plan = json.loads((shipped / "launch.json").read_bytes())
+    os.environ.update(plan["env"], PYTHONUNBUFFERED="1")
+    # A container sees every core of its host, and has the memory for only a few compilers.
+    os.environ.setdefault("CMAKE_BUILD_PARALLEL_LEVEL", str(min(8, len(os.sched_getaffinity(0)))))
+    python = prepare_python(plan, name, shipped / "source", Path(work, f"{name}-env"))
+    os.execv(python, [python, "-P", "-m", "noria.launch.job", work, name, *more])
+
+
+if __name__ == "__main__":
+    main(*sys.argv)

@@ -1,0 +1,82 @@
+"""What the launcher tells the jobs, and a later `--attach`: the file launch.json."""
+
+import json
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from noria._core import BadInput
+from noria.config import Config
+from noria.config_file import load_config
+from noria.fleet import serve_arguments
+
+TRAINER = "trainer"
+PLAN_FILE = "launch.json"
+ARCHIVE_FILE = "launch.zip"
+# The trainer's job ends its log with this and a number, since not every scheduler keeps an exit status.
+STATUS_LINE = "noria launch: the trainer's exit status is "
+
+
+class Plan(BaseModel):
+    """It holds no secret. boot.py reads it too, as plain JSON."""
+
+    model_config = ConfigDict(frozen=True)
+
+    format_version: Literal[1] = 1
+    id: str
+    on: str
+    namespace: str | None = None
+    bucket: str
+    replicas: list[str]
+    # The config's place in the archive, and the values of `--set`, with paths relative to that place.
+    run_file: str
+    overrides: list[str]
+    # What a job needs before it can read the config.
+    fingerprint: str
+    replica_engine: str
+    packages: list[str]
+    env: dict[str, str]
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        try:
+            return cls.model_validate_json((folder / PLAN_FILE).read_bytes())
+        except ValidationError as error:
+            problem = error.errors()[0]
+            cause = ": ".join([*map(str, problem["loc"]), problem["msg"]])
+            raise BadInput(f"{folder / PLAN_FILE} is not a launch that this Noria can read ({cause})") from None
+
+    def config(self) -> Config:
+        """The settings as a job sees them. The working directory must be that of the unpacked config."""
+        return load_config(Path(Path(self.run_file).name), self.overrides)
+
+    def train_command(self, replica_urls: list[str]) -> list[str]:
+        """Always with --resume, which starts the run in an empty bucket and continues it after any restart."""
+        changes = [*self.overrides, *([override("replicas", replica_urls)] if replica_urls else [])]
+        return ["train", f"./{Path(self.run_file).name}", "--resume", *(f"--set={change}" for change in changes)]
+
+
+def serve_command(config: Config, host: str, port: int | str) -> list[str]:
+    return [
+        "serve",
+        config.model,
+        f"--bucket={config.bucket_url}",
+        f"--device={config.device}",
+        *([f"--threads={config.threads}"] if config.threads else []),
+        *serve_arguments(config),
+        f"--host={host}",
+        f"--port={port}",
+        *config.launch.replica_args,
+    ]
+
+
+def override(key: str, value: str | list[str]) -> str:
+    """For `--set`, which takes a path or a URL as it is. A JSON list of strings is TOML too."""
+    return f"{key}={value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
+
+
+def shown(command: Sequence[str]) -> str:
+    return shlex.join(["noria", *command])

@@ -1,0 +1,90 @@
+"""`make test-install`: jobs that lack Noria build the shipped source. It takes about ten minutes on two cores."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "python"))
+
+from jobs_stand_in import JobsStandIn
+from launches import Launcher, Task
+from runs import read_metrics
+from s3_server import S3Server
+from tiny import make_model
+
+_HOUR_S = 3600
+_VLLM_PYTHON = Path(__file__).parents[2] / "build/interop/bin/python"
+
+
+def output_of(*command):
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def installed(python):
+    listing = "import importlib.metadata as m; print(*(f'{d.name}=={d.version}' for d in m.distributions()))"
+    return sorted(output_of(python, "-P", "-c", listing).split())
+
+
+@pytest.fixture
+def run_on_jobs(tmp_path):
+    """Launches with these Pythons as the images. Returns the finished task and the jobs' work folder."""
+    hub = JobsStandIn(tmp_path / "hub")
+    # Where packages come from, and the caches that they are in already.
+    hub.job_env = {k: v for k, v in os.environ.items() if k.startswith(("PIP_", "UV_", "SSL_", "CMAKE_", "VLLM_"))}
+    hub.job_env |= {"HOME": os.environ["HOME"], "HF_HOME": str(tmp_path / "hf"), "PYTHONDONTWRITEBYTECODE": "1"}
+    launchers = []
+
+    def run(trainer, replica, launch, **changes):
+        hub.images = {"trainer-image": trainer, "replica-image": replica}
+        launch |= {"trainer_image": "trainer-image", "replica_image": "replica-image", "poll_interval": 2}
+        sizes = {"hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 2, "intermediate_size": 128}
+        model = make_model(tmp_path / "model", "llama", **sizes)
+        with S3Server(tmp_path / "s3") as s3:
+            task = Task(tmp_path, model, launch, bucket=s3.create_bucket("runs"), **changes)
+            env = hub.environment | s3.environment()
+            launchers.append(Launcher(tmp_path / "launcher.log", env, task.file, "--on=hf-jobs"))
+            launchers[0].expect(0, _HOUR_S)
+        assert len(read_metrics(task.output_dir)) == 4
+        assert (task.output_dir / "adapter/adapter_model.safetensors").exists()
+        return task, hub.work
+
+    yield run
+    for launcher in launchers:
+        launcher.vanish()
+    hub.close()
+
+
+@pytest.mark.timeout(_HOUR_S)
+def test_a_bare_python_builds_the_engine_and_can_launch_in_turn(run_on_jobs, tmp_path):
+    output_of(sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare")
+    # Unoptimized, which halves the time.
+    launch = {"packages": ["iniconfig"], "env": {"SKBUILD_CMAKE_BUILD_TYPE": "None"}}
+    task, work = run_on_jobs(tmp_path / "bare/bin/python", sys.executable, launch)
+    assert installed(tmp_path / "bare/bin/python") == []
+    wheel = work / "trainer-env/bin/python"
+    assert any(name.startswith("iniconfig==") for name in installed(wheel))
+
+    def source_of(python):
+        arguments = ["launch", task.file, "--on=slurm", "--dry-run", "--resume", "--set=bucket=folder"]
+        return re.search(r"source (\w+)", output_of(python, "-P", "-m", "noria", *arguments))[1]
+
+    assert source_of(wheel) == source_of(sys.executable)
+
+
+@pytest.mark.timeout(_HOUR_S)
+@pytest.mark.skipif(not _VLLM_PYTHON.exists(), reason=f"there is no vLLM at {_VLLM_PYTHON}")
+def test_beside_vllm_only_the_core_is_built_and_no_package_changes(run_on_jobs):
+    before = installed(_VLLM_PYTHON)
+    env = {"SKBUILD_CMAKE_BUILD_TYPE": "None", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    env |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "GLOO_SOCKET_IFNAME": "lo"}
+    flags = ["--host=127.0.0.1", "--kv-cache-gib=0.1", "--", "--enforce-eager", "--dtype=bfloat16"]
+    launch = {"packages": ["six"], "env": env, "replica_args": flags}
+    _, work = run_on_jobs(sys.executable, _VLLM_PYTHON, launch, replica_engine="vllm")
+    assert installed(_VLLM_PYTHON) == before
+    (own,) = work.glob("replica-0-env/lib/*/site-packages")
+    assert [path.name.partition(".")[0] for path in own.glob("noria/*.so")] == ["_core"]
+    assert not list(own.glob("torch*"))

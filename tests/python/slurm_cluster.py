@@ -1,0 +1,114 @@
+"""A real Slurm of one node, with its own munge key, ports and state under a temporary folder."""
+
+import contextlib
+import getpass
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+
+_PATH = f"{os.environ['PATH']}:/usr/sbin"
+_CONFIG = """
+ClusterName=test
+SlurmctldHost={host}(127.0.0.1)
+SlurmctldPort={ports[0]}
+SlurmdPort={ports[1]}
+CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
+SlurmUser={user}
+SlurmdUser={user}
+AuthInfo=socket={folder}/munge.socket,cred_expire=5
+StateSaveLocation={folder}/state
+SlurmdSpoolDir={folder}/spool
+SlurmctldPidFile={folder}/slurmctld.pid
+SlurmdPidFile={folder}/slurmd.pid
+MailProg=/bin/true
+ProctrackType=proctrack/linuxproc
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+SchedulerParameters=batch_sched_delay=0,sched_interval=1
+SlurmdParameters=config_overrides
+KillWait=120
+MessageTimeout=60
+NodeName=localhost NodeAddr=127.0.0.1 CPUs=8
+PartitionName=main Nodes=localhost Default=YES
+"""
+
+
+def _wait(condition, what):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline, f"timed out waiting for {what()}"
+        time.sleep(0.1)
+
+
+class SlurmCluster:
+    def __enter__(self):
+        if not all(shutil.which(name, path=_PATH) for name in ("munged", "slurmctld", "slurmd", "sbatch")):
+            stop = pytest.fail if os.environ.get("NORIA_REQUIRE_SLURM") else pytest.skip
+            stop("Slurm is not installed: Debian's packages are slurmctld, slurmd, slurm-client and munge")
+        with contextlib.ExitStack() as stack:
+            # Not pytest's folder, which is too deep for a socket's name.
+            self._folder = folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm-")))
+            self.environment = {"SLURM_CONF": str(folder / "slurm.conf")}
+            with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as two:
+                ports = [one.getsockname()[1], two.getsockname()[1]]
+            host, user = socket.gethostname().partition(".")[0], getpass.getuser()
+            (folder / "slurm.conf").write_text(_CONFIG.format(host=host, ports=ports, user=user, folder=folder))
+            (folder / "munge.key").write_bytes(os.urandom(128))
+            (folder / "munge.key").chmod(0o600)
+            (folder / "state").mkdir()
+            files = [f"--{name}-file={folder}/munge.{name}" for name in ("key", "pid", "seed")]
+            self._start(stack, "munged", "--foreground", "--force", f"--socket={folder}/munge.socket", *files)
+            _wait((folder / "munge.socket").exists, self._log)
+            self._start(stack, "slurmctld", "-D")
+            self._start(stack, "slurmd", "-D", "-N", "localhost")
+            _wait(lambda: self.run("sinfo", "--noheader", "--format=%T", check=False) == "idle\n", self._log)
+            self._daemons = stack.pop_all()
+        return self
+
+    def __exit__(self, *_):
+        with self._daemons:
+            self.cancel_everything()
+
+    def run(self, *command, check=True):
+        env = os.environ | self.environment
+        return subprocess.run(command, env=env, capture_output=True, text=True, check=check).stdout
+
+    def alive(self):
+        return sorted(self._ids())
+
+    def id_of(self, name):
+        return self._ids()[name]
+
+    def cancel(self, name):
+        self.run("scancel", self.id_of(name))
+
+    def requeue(self, name):
+        job_id = self.id_of(name)
+        self.run("scontrol", "requeue", job_id)
+        _wait(lambda: self.run("squeue", "--noheader", f"--jobs={job_id}", "--format=%T") == "PENDING\n", self._log)
+        # Slurm would hold it back for longer.
+        self.run("scontrol", "update", f"JobId={job_id}", "StartTime=now")
+
+    def cancel_everything(self):
+        self.run("scancel", "--me")
+        _wait(lambda: not self.alive(), self._log)
+
+    def _ids(self):
+        rows = map(str.split, self.run("squeue", "--noheader", "--format=%j %i").splitlines())
+        return {name.removeprefix("noria-").rsplit("-", 3)[0]: job_id for name, job_id in rows}
+
+    def _start(self, stack, name, *arguments):
+        with (self._folder / "log").open("ab") as log:
+            command = [shutil.which(name, path=_PATH), *arguments]
+            process = subprocess.Popen(command, env=os.environ | self.environment, stdout=log, stderr=log)
+        stack.callback(process.wait)
+        stack.callback(process.terminate)
+
+    def _log(self):
+        return "Slurm, whose log ends:\n" + (self._folder / "log").read_text()[-3000:]
