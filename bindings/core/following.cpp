@@ -140,7 +140,7 @@ void bind_following(nb::module_& module) {
       .def(nb::init<std::shared_ptr<Bucket>, OnAdapter>(), "bucket"_a, "on_adapter"_a)
       .def(nb::init<std::shared_ptr<Bucket>, std::vector<PythonTensor>, const std::filesystem::path&, OnWeights>(),
            "bucket"_a, "tensors"_a.noconvert(), "base_folder"_a, "on_weights"_a)
-      .def("status", &status_of)
+      .def("status", &status_of, nb::sig("def status(self) -> dict[str, object]"))
       .def(
           "nudge", [](const CallbackFollower& self, Version version) { self.running().nudge(version); }, "version"_a)
       .def("close", &CallbackFollower::close);

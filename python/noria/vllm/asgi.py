@@ -32,7 +32,8 @@ async def reply(send: Send, status: int, body: object) -> None:
 
 async def peek_fields(receive: Receive) -> tuple[dict[str, Any], Receive]:
     """The body's fields, or none if it is not a JSON object, and a `receive` that gives the body again."""
-    messages, size = [], 0
+    messages: list[Message] = []
+    size = 0
     while not messages or messages[-1].get("more_body"):
         messages.append(await receive())
         size += len(messages[-1].get("body", b""))

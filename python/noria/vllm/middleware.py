@@ -14,7 +14,6 @@ from noria.vllm.command import ANNOUNCE_VARIABLE, BUCKET_VARIABLE
 from noria.vllm.following import Following
 
 _MAX_VERSION = 9_999_999_999
-_adapter_for = functools.cache(pydantic.TypeAdapter)
 
 
 class Middleware:
@@ -77,7 +76,7 @@ class Middleware:
 
     def _server_info(self, config: object) -> dict[str, Any]:
         """vLLM's own route also lists the machine's packages, which takes seconds, and fails where there is no pip."""
-        settings = _adapter_for(type(config)).dump_python(config, mode="json", fallback=str)
+        settings = pydantic.TypeAdapter(type(config)).dump_python(config, mode="json", fallback=str)
         return {"vllm_config": settings, "vllm_env": {}, "system_env": {}, "follower": self._following.status()}
 
     def _add_versions(self, listing: dict[str, Any]) -> None:

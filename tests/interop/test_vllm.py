@@ -1,0 +1,228 @@
+"""A real vLLM on the CPU. `make interop` installs it and runs these."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from clients import Client, free_port, server_process, wait_until
+from commands import succeed
+from runs import ROWS, lower_half, read_metrics, settings
+from tiny import assert_same, load, logprobs, make_model
+
+import noria
+
+pytestmark = pytest.mark.timeout(1800)
+
+BIN = Path(__file__).parents[2] / "build/interop/bin"
+SMALL = ["--kv-cache-memory-bytes=200000000", "--enforce-eager", "--max-num-seqs=64", "--host=127.0.0.1"]
+# More than one block of the CPU's prefix cache.
+PROMPT = [3 + i * 7 % 250 for i in range(300)]
+
+
+@pytest.fixture(autouse=True)
+def environment(monkeypatch):
+    # Without bytecode each of vLLM's processes takes a minute to start.
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    for name, value in {
+        "PATH": f"{BIN}:{os.environ['PATH']}",
+        "VLLM_NO_USAGE_STATS": "1",
+        "DO_NOT_TRACK": "1",
+        "HF_HUB_OFFLINE": "1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "OMP_NUM_THREADS": "1",
+        "OMP_WAIT_POLICY": "PASSIVE",
+        "TORCH_COMPILE_DISABLE": "1",
+    }.items():
+        monkeypatch.setenv(name, value)
+
+
+def tiny_model(folder, architecture="llama", dtype=torch.float32):
+    """vLLM's attention needs heads of at least 32, and Qwen2 derives their size from the model's width."""
+    width = 128 if architecture == "qwen2" else 64
+    return make_model(folder, architecture, dtype, hidden_size=width, head_dim=32, intermediate_size=128)
+
+
+@contextlib.contextmanager
+def vllm(log, *command, key=None, **environment):
+    port = free_port()
+    arguments = [BIN / command[0], *map(str, command[1:]), *SMALL]
+    arguments.insert(3, f"--port={port}")
+    with (
+        log.open("w") as output,
+        subprocess.Popen(
+            arguments, stdout=output, stderr=output, env=os.environ | environment, start_new_session=True
+        ) as process,
+    ):
+        server = Client(f"http://127.0.0.1:{port}", key)
+        server.process = process
+
+        def is_up():
+            assert process.poll() is None, log.read_text()[-5000:]
+            with contextlib.suppress(OSError):
+                return server.get("/v1/models")
+
+        try:
+            wait_until(is_up, 900, pause_s=0.5)
+            yield server
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def follower(folder, model, *flags, **options):
+    command = ["noria", "serve", model, "--engine=vllm", f"--bucket={folder / 'bucket'}", *flags]
+    return vllm(folder / "follower.log", *command, **options)
+
+
+def train(model, folder, **changes):
+    config = settings(model, folder, server_timeout=900.0, **changes)
+    return noria.train(config, dataset=ROWS[:60], eval_dataset=ROWS[60:], reward_funcs=lower_half)
+
+
+def outlive_an_adapter(server, bucket, scratch):
+    """A request waits while its adapter loses its name and its place in vLLM's memory."""
+    name = server.versions()[80]
+    expected = server.choice(PROMPT[:9], model=name, temperature=0)
+    server.post("/pause?mode=keep")
+    waiting = server.begin(PROMPT[:9], model=name, temperature=0)
+    manifest = json.loads((bucket / "manifests/0000000080.json").read_text())
+    for version in range(81, 86):
+        copy = manifest | {"version": version, "name": name.replace("v80", f"v{version}")}
+        shutil.copytree(bucket / "objects" / name, bucket / "objects" / copy["name"])
+        (bucket / f"manifests/{version:010}.json").write_text(json.dumps(copy))
+        assert server.post("/noria/nudge", {"version": version})[0] == 200
+        wait_until(lambda version=version: version in server.versions(), pause_s=0.1)
+    assert server.post("/v1/completions", {"prompt": PROMPT, "model": name})[0] == 404
+    wait_until(lambda: not list(scratch.glob("noria-*/v81-*")))
+    server.post("/resume")
+    assert server.finish(waiting)["choices"][0]["token_ids"] == expected["token_ids"]
+
+
+def test_a_lora_run_learns(tmp_path, tmp_path_factory, monkeypatch):
+    model = tiny_model(tmp_path / "model")
+    monkeypatch.setenv("NORIA_UPSTREAM_TOKEN", "key")
+    scratch = tmp_path_factory.mktemp("s")
+    flags = ["--max-loras=4", "--max-lora-rank=12", "--", "--dtype=float32"]
+    with follower(tmp_path, model, *flags, key="key", NORIA_API_KEY="key", TMPDIR=str(scratch)) as server:
+        assert Client(server.url).post("/pause")[0] == 401
+        assert Client(server.url).get("/health") == ""
+        run = {"max_steps": 80, "max_staleness": 2, "learning_rate": 0.002, "per_device_train_batch_size": 64}
+        adapter = train(model, tmp_path, replicas=[server.url], lora_r=8, **run)
+        before, after = (record["eval/reward"] for record in read_metrics(tmp_path, "eval/reward"))
+        print(f"held-out reward: {before:.3f} before, {after:.3f} after")
+        assert after > before + 0.25
+
+        assert len(server.versions()) == 1 + 4
+        choice = server.choice(PROMPT, model=server.versions()[80], min_version=80)
+        assert choice["token_versions"] == [80] * 16
+        expected = logprobs(load(model, adapter), PROMPT, choice["token_ids"])
+        assert_same(choice["logprobs"]["token_logprobs"], expected, 1e-4)
+        assert server.post("/v1/completions", {"prompt": PROMPT, "min_version": 1})[0] == 404
+        outlive_an_adapter(server, tmp_path / "bucket", scratch)
+        wait_until(lambda: len(list(scratch.glob("noria-*/v*"))) == 4)
+
+        # The engine's processes must not outlive a server that is killed.
+        engine = psutil.Process(server.process.pid).children(recursive=True)
+        server.process.kill()
+        wait_until(lambda: not [p for p in psutil.wait_procs(engine, 1)[1] if p.status() != psutil.STATUS_ZOMBIE])
+
+
+def test_a_stock_server_is_checked_and_then_given_adapters_by_path(tmp_path):
+    model = tiny_model(tmp_path / "model")
+    command = ["vllm", "serve", model, "--dtype=float32", "--enable-lora", "--max-loras=2", "--max-lora-rank=8"]
+    with vllm(tmp_path / "log", *command, VLLM_SERVER_DEV_MODE="1", VLLM_ALLOW_RUNTIME_LORA_UPDATING="1") as server:
+        with pytest.raises(noria.BadInput, match=r"processed_logprobs.*--max-lora-rank 16.*--max-loras 6"):
+            train(model, tmp_path / "refused", replicas=[server.url], temperature=0.7, lora_r=16)
+        train(model, tmp_path / "run", replicas=[server.url], max_steps=6, max_staleness=0, lora_r=8)
+        assert [record["ratio"] for record in read_metrics(tmp_path / "run")] == pytest.approx([1] * 6, abs=1e-4)
+        assert len(server.get("/v1/models")["data"]) == 1
+
+
+def test_a_full_run_starts_its_own_vllm_and_is_on_policy(tmp_path, monkeypatch):
+    model = tiny_model(tmp_path / "model")
+    wrapper = tmp_path / "vllm"
+    wrapper.write_text(f'#!/bin/sh\nexec "{BIN}/vllm" "$@" --enforce-eager --dtype=float32\n')
+    wrapper.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{wrapper.parent}:{os.environ['PATH']}")
+    run = {"use_peft": False, "max_steps": 6, "max_staleness": 0, "temperature": 0.7, "kv_cache_gib": 0.2}
+    train(model, tmp_path, replica_engine="vllm", **run)
+    assert [record["ratio"] for record in read_metrics(tmp_path)] == pytest.approx([1] * 6, abs=1e-4)
+
+
+def nudge_every_tensor(model, step):
+    """A hundredth of each, and its first and last element."""
+    generator = torch.Generator().manual_seed(step)
+    for parameter in model.parameters():
+        flat = parameter.data.view(-1)
+        chosen = torch.rand(len(flat), generator=generator) < 0.01
+        chosen[[0, -1]] = True
+        flat[chosen] += 0.25 * torch.randn(int(chosen.sum()), generator=generator).to(flat.dtype)
+
+
+def fingerprint(server):
+    """Exact comparisons need the same arithmetic, so nothing may come from the cache."""
+    choice = server.choice(PROMPT, temperature=0, logprobs=5, prompt_logprobs=1, cache_salt="fresh")
+    return choice["token_ids"], choice["logprobs"], choice["prompt_logprobs"]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "dtype", "slots", "method"),
+    [("qwen2", torch.bfloat16, 0, "noria_patch"), ("llama", torch.float32, 2, "noria_load")],
+)
+def test_after_a_chain_of_deltas_two_shards_equal_a_fresh_load(tmp_path, architecture, dtype, slots, method):
+    base = tiny_model(tmp_path / "base", architecture, dtype)
+    model = load(base).to(dtype)
+    flags = [
+        "--tensor-parallel-size=2",
+        "--enable-prompt-tokens-details",
+        f"--dtype={str(dtype).removeprefix('torch.')}",
+    ]
+    with (
+        follower(tmp_path, base, f"--max-loras={slots}", "--", *flags) as server,
+        server_process("route", "--upstream", server.url) as router,
+        noria.Publisher(tmp_path / "bucket", base=base) as publisher,
+    ):
+
+        def cached_tokens():
+            return router.finish(router.begin(PROMPT, max_tokens=1))["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+        def publish(step):
+            nudge_every_tensor(model, step)
+            assert publisher.publish(model.named_parameters()) == step
+            wait_until(lambda: step in server.versions(), 300, pause_s=0.1)
+
+        publisher.publish(model.named_parameters())
+        original = fingerprint(router)
+        for step in range(1, 7):
+            cached_tokens()
+            assert cached_tokens() > 0
+            publish(step)
+            assert cached_tokens() == 0
+
+        # A request spans an update, and a client's pause outlasts one.
+        spanning = router.begin(PROMPT[:9], max_tokens=500, stream=True)
+        wait_until(lambda: server.metric("vllm:num_requests_running") == 1, pause_s=0.05)
+        assert router.post("/pause?mode=keep&clear_cache=false")[0] == 200
+        publish(7)
+        assert server.get("/is_paused") == {"is_paused": True}
+        assert router.post("/resume")[0] == 200
+        events = [json.loads(event[6:]) for event in router.finish(spanning).split("\n\n")[:-2]]
+        assert [version for event in events for version in event["choices"][0]["token_versions"]] == [6] * 500
+        followed = fingerprint(router)
+
+    log = (tmp_path / "follower.log").read_text()
+    assert log.count(f"({method})") >= 6 and "Could not write the changes" not in log
+    succeed("pull", tmp_path / "bucket", "-o", tmp_path / "pulled")
+    flags += ["--logprobs-mode=processed_logprobs", *(["--enable-lora", f"--max-loras={slots}"] if slots else [])]
+    with vllm(tmp_path / "fresh.log", "vllm", "serve", tmp_path / "pulled", *flags) as fresh:
+        assert original != followed == fingerprint(fresh)
