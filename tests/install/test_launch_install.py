@@ -1,7 +1,8 @@
-"""`make test-install`: jobs that lack Noria build the shipped source. It takes about ten minutes on two cores."""
+"""`make test-install`: jobs that lack Noria build the shipped source. ccache knows it from `make install`."""
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -17,7 +18,7 @@ from s3_server import S3Server
 from tiny import make_model
 
 _HOUR_S = 3600
-_VLLM_PYTHON = Path(__file__).parents[2] / "build/interop/bin/python"
+_INTEROP = Path(__file__).parents[2] / "build/interop"
 
 
 def output_of(*command):
@@ -34,7 +35,7 @@ def run_on_jobs(tmp_path):
     """Launches with these Pythons as the images. Returns the finished task and the jobs' work folder."""
     hub = JobsStandIn(tmp_path / "hub")
     # Where packages come from, and the caches that they are in already.
-    hub.job_env = {k: v for k, v in os.environ.items() if k.startswith(("PIP_", "UV_", "SSL_", "CMAKE_", "VLLM_"))}
+    hub.job_env = {k: v for k, v in os.environ.items() if k.startswith(("PIP_", "UV_", "SSL_", "CMAKE_", "CCACHE_"))}
     hub.job_env |= {"HOME": os.environ["HOME"], "HF_HOME": str(tmp_path / "hf"), "PYTHONDONTWRITEBYTECODE": "1"}
     launchers = []
 
@@ -61,11 +62,10 @@ def run_on_jobs(tmp_path):
 @pytest.mark.timeout(_HOUR_S)
 def test_a_bare_python_builds_the_engine_and_can_launch_in_turn(run_on_jobs, tmp_path):
     output_of(sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare")
-    # Unoptimized, which halves the time.
-    launch = {"packages": ["iniconfig"], "env": {"SKBUILD_CMAKE_BUILD_TYPE": "None"}}
+    launch = {"packages": ["iniconfig"]}
     task, work = run_on_jobs(tmp_path / "bare/bin/python", sys.executable, launch)
     assert installed(tmp_path / "bare/bin/python") == []
-    wheel = work / "trainer-env/bin/python"
+    wheel = work / "trainer-install/.venv/bin/python"
     assert any(name.startswith("iniconfig==") for name in installed(wheel))
 
     def source_of(python):
@@ -76,15 +76,22 @@ def test_a_bare_python_builds_the_engine_and_can_launch_in_turn(run_on_jobs, tmp
 
 
 @pytest.mark.timeout(_HOUR_S)
-@pytest.mark.skipif(not _VLLM_PYTHON.exists(), reason=f"there is no vLLM at {_VLLM_PYTHON}")
-def test_beside_vllm_only_the_core_is_built_and_no_package_changes(run_on_jobs):
-    before = installed(_VLLM_PYTHON)
-    env = {"SKBUILD_CMAKE_BUILD_TYPE": "None", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+@pytest.mark.skipif(not _INTEROP.exists(), reason="there is no vLLM: `make interop` installs one")
+def test_beside_vllm_only_the_core_is_built_and_no_package_changes(run_on_jobs, tmp_path):
+    image = tmp_path / "image"
+    output_of(sys.executable, "-m", "venv", "--without-pip", image)
+    (packages,) = image.glob("lib/*/site-packages")
+    for path in _INTEROP.glob("lib/*/site-packages/*"):
+        if not path.name.startswith(("noria", "nanobind", "scikit_build")):
+            (packages / path.name).symlink_to(path)
+    shutil.copy(_INTEROP / "bin/vllm", image / "bin")
+    before = installed(image / "bin/python")
+    env = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
     env |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "GLOO_SOCKET_IFNAME": "lo"}
-    flags = ["--host=127.0.0.1", "--kv-cache-gib=0.1", "--", "--enforce-eager", "--dtype=bfloat16"]
+    flags = ["--host=127.0.0.1", "--kv-cache-gib=0.1", "--", "--enforce-eager", "--dtype=float32"]
     launch = {"packages": ["six"], "env": env, "replica_args": flags}
-    _, work = run_on_jobs(sys.executable, _VLLM_PYTHON, launch, replica_engine="vllm")
-    assert installed(_VLLM_PYTHON) == before
-    (own,) = work.glob("replica-0-env/lib/*/site-packages")
+    _, work = run_on_jobs(sys.executable, image / "bin/python", launch, replica_engine="vllm")
+    assert installed(image / "bin/python") == before
+    (own,) = work.glob("replica-0-install/.venv/lib/*/site-packages")
     assert [path.name.partition(".")[0] for path in own.glob("noria/*.so")] == ["_core"]
     assert not list(own.glob("torch*"))

@@ -38,8 +38,8 @@ def unpack(archive: Path, work: Path) -> Path:
     return shipped
 
 
-def prepare_python(plan: dict[str, Any], name: str, source: Path, env: Path) -> Path:
-    """A Python with the plan's Noria: this one if it will do, or else one in `env`. This one is never changed."""
+def prepare_python(plan: dict[str, Any], name: str, source: Path, folder: Path) -> Path:
+    """A Python with the plan's Noria: this one if it will do, or else one in `folder`. This one is never changed."""
     beside_vllm = name != "trainer" and plan["replica_engine"] == "vllm"
     packages = plan["packages"] if name == "trainer" else []
     has_noria = _has_noria(Path(sys.executable), plan["fingerprint"], beside_vllm)
@@ -48,7 +48,11 @@ def prepare_python(plan: dict[str, Any], name: str, source: Path, env: Path) -> 
 
     if not has_noria and plan["on"] == "hf-jobs":
         _run("bash", source / "scripts/system-packages.sh", "build")
-    _run(sys.executable, "-m", "venv", "--clear", env)
+    # Laid out like a checkout, so that ccache knows the files from any earlier build on this machine.
+    shutil.rmtree(folder, ignore_errors=True)
+    shutil.copytree(source, folder)
+    env = folder / ".venv"
+    _run(sys.executable, "-m", "venv", env)
     python = env / "bin/python"
     install: list[str | Path] = [python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
     if has_noria or beside_vllm:
@@ -60,18 +64,18 @@ def prepare_python(plan: dict[str, Any], name: str, source: Path, env: Path) -> 
     import tomllib
 
     project = tomllib.loads((source / "pyproject.toml").read_text(encoding="utf-8"))
-    build_tools = project["dependency-groups"]["build"]
+    needs = project["dependency-groups"]["build"]
     if beside_vllm:
-        _run(*install, *build_tools, *_BESIDE_VLLM)
+        _run(*install, *_BESIDE_VLLM)
     else:
         # uv fetches torch's gigabytes much sooner, but does not see the packages of an environment underneath.
         _run(*install, "uv")
         install = [env / "bin/uv", "pip", "install", "--quiet", "--system-certs", "--python", python]
-        needs = [*build_tools, *project["project"]["dependencies"], *packages]
-        _run(*install, "--constraints", "constraints.txt", "--", *needs, folder=source)
+        needs += [*project["project"]["dependencies"], *packages]
+    _run(*install, "--constraint", "constraints.txt", "--", *needs, folder=folder)
     # Without isolation, so that the engine is built against the very torch that it will run with.
-    engine = "OFF" if beside_vllm else "ON"
-    _run(*install, "--no-deps", "--no-build-isolation", f"--config-settings=cmake.define.NORIA_ENGINE={engine}", source)
+    options = ["-Cbuild-dir=build/dev", f"-Ccmake.define.NORIA_ENGINE={'OFF' if beside_vllm else 'ON'}"]
+    _run(*install, "--no-deps", "--no-build-isolation", *options, ".", folder=folder)
     if not _has_noria(python, plan["fingerprint"], beside_vllm):
         sys.exit(f"noria launch: {python} does not import the Noria that was just built")
     return python
@@ -111,7 +115,7 @@ def main(archive: str, work: str, name: str, *more: str) -> None:
     os.environ.update(plan["env"], PYTHONUNBUFFERED="1")
     # A container sees every core of its host, and has the memory for only a few compilers.
     os.environ.setdefault("CMAKE_BUILD_PARALLEL_LEVEL", str(min(8, len(os.sched_getaffinity(0)))))
-    python = prepare_python(plan, name, shipped / "source", Path(work, f"{name}-env"))
+    python = prepare_python(plan, name, shipped / "source", Path(work, f"{name}-install"))
     os.execv(python, [python, "-P", "-m", "noria.launch.job", work, name, *more])
 
 

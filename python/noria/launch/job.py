@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from noria._core import Error, Retryable
-from noria.calls import Endpoint, upstream_token
+from noria.calls import Endpoint
 from noria.launch.plan import STATUS_LINE, TRAINER, Plan, serve_command, shown
 from noria.launch.scheduler import Job, open_scheduler
 from noria.launch.watch import TrainerWatch
@@ -169,8 +169,9 @@ class _Supervisor:
 def _is_healthy(replica: Job) -> bool:
     if not replica.url or replica.ended:
         return False
+    server = Endpoint(replica.url, os.environ["NORIA_UPSTREAM_TOKEN"], _HEALTH_TIMEOUT_S)
     try:
-        return Endpoint(replica.url, upstream_token(replica.url), _HEALTH_TIMEOUT_S).get("/health").status == 200
+        return server.get("/health").status == 200
     except Retryable:
         return False
 
