@@ -23,6 +23,7 @@ void bind_options(nb::module_& module) {
       .def_rw("temperature", &Options::temperature)
       .def_rw("stop_token_ids", &Options::stop_token_ids)
       .def_rw("seed", &Options::seed)
+      .def_rw("episodes", &Options::episodes)
       .def_rw("groups_per_step", &Options::groups_per_step)
       .def_rw("max_steps", &Options::max_steps)
       .def_rw("start_step", &Options::start_step)
@@ -44,7 +45,18 @@ void bind_data(nb::module_& module) {
   nb::class_<UnscoredGroup>(module, "UnscoredGroup")
       .def_ro("id", &UnscoredGroup::id)
       .def_ro("prompt_id", &UnscoredGroup::prompt_id)
-      .def_ro("completions", &UnscoredGroup::completions);
+      .def_ro("completions", &UnscoredGroup::completions)
+      .def_ro("indices", &UnscoredGroup::indices);
+  nb::enum_<Turn::Kind>(module, "TurnKind")
+      .value("BEGIN", Turn::Kind::kBegin)
+      .value("SAMPLED", Turn::Kind::kSampled)
+      .value("ABANDONED", Turn::Kind::kAbandoned);
+  nb::class_<Turn>(module, "Turn")
+      .def_ro("kind", &Turn::kind)
+      .def_ro("group", &Turn::group)
+      .def_ro("index", &Turn::index)
+      .def_ro("prompt_id", &Turn::prompt_id)
+      .def_ro("tokens", &Turn::tokens);
   nb::class_<Sample>(module, "Sample")
       .def_ro("tokens", &Sample::tokens)
       .def_ro("logprobs", &Sample::logprobs)
@@ -83,14 +95,21 @@ void bind_rollout(nb::module_& module) {
       .def(
           "add_prompt", [](Rollout& self, std::int64_t id, Tokens tokens) { self.add_prompt({id, std::move(tokens)}); },
           nb::arg("id"), nb::arg("tokens"), WithoutGil(), "The id seeds the sampling, so each epoch needs new ones.")
+      .def("take_turns", &Rollout::take_turns, nb::arg("timeout"), WithoutGil())
+      .def("continue_episode", &Rollout::continue_episode, nb::arg("group"), nb::arg("index"), nb::arg("inserted"),
+           WithoutGil())
+      .def("end_episode", &Rollout::end_episode, nb::arg("group"), nb::arg("index"), nb::arg("failure").none(),
+           WithoutGil())
       .def("take_unscored", &Rollout::take_unscored, nb::arg("timeout"), WithoutGil(),
            "None if the time ran out or the rollout is stopped. A prompt id may come again.")
       .def(
           "score",
-          [](Rollout& self, GroupId group, std::vector<double> rewards, decltype(Scores::by_function) by_function) {
-            self.score(group, {std::move(rewards), std::move(by_function)});
+          [](Rollout& self, GroupId group, std::vector<double> rewards, decltype(Scores::by_function) by_function,
+             decltype(Scores::metrics) metrics) {
+            self.score(group, {std::move(rewards), std::move(by_function), std::move(metrics)});
           },
-          nb::arg("group"), nb::arg("rewards"), nb::arg("by_function"), WithoutGil(),
+          nb::arg("group"), nb::arg("rewards"), nb::arg("by_function"),
+          nb::arg("metrics") = decltype(Scores::metrics)(), WithoutGil(),
           "One reward for each completion, NaN if unscored. by_function is only for the metrics.")
       .def(
           "next_batch", [](Rollout& self, Seconds timeout) { return self.next_batch(timeout); }, nb::arg("timeout"),
@@ -98,10 +117,12 @@ void bind_rollout(nb::module_& module) {
       .def("set_version", &Rollout::set_version, nb::arg("version"), WithoutGil())
       .def(
           "generate",
-          [](Rollout& self, std::vector<Tokens> prompts, Version version, double temperature, int max_tokens) {
-            return self.generate(std::move(prompts), version, temperature, max_tokens, raise_on_signal);
+          [](Rollout& self, std::vector<Tokens> prompts, Version version, double temperature, int max_tokens,
+             std::size_t turn) {
+            return self.generate(std::move(prompts), version, temperature, max_tokens, raise_on_signal, turn);
           },
-          nb::arg("prompts"), nb::arg("version"), nb::arg("temperature"), nb::arg("max_tokens"), WithoutGil(),
+          nb::arg("prompts"), nb::arg("version"), nb::arg("temperature"), nb::arg("max_tokens"), nb::arg("turn") = 0,
+          WithoutGil(),
           "One completion for each prompt from exactly this version, outside the ledger. Ctrl-C interrupts it.")
       .def("ledger", &Rollout::ledger, WithoutGil())
       .def("fail", &Rollout::fail, nb::arg("reason"), WithoutGil(), "Makes every waiter raise the reason.")

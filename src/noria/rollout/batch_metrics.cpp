@@ -26,6 +26,7 @@ metrics::Record batch_metrics(std::span<const LiveGroup> groups, const Ledger& l
     means["rollout/score_wait_s"].add((group.taken_for_scoring_at - group.generated_at).count());
     means["rollout/score_s"].add((group.ready_at - group.taken_for_scoring_at).count());
     means["sample/time_in_queue_s"].add((now - group.ready_at).count());
+    for (const auto& [name, value] : group.metrics) means[name].add(value);
     for (const auto& [function, rewards] : group.rewards_by_function) {
       for (const double reward : rewards) means["rewards/" + function].add(reward);
     }
@@ -37,18 +38,12 @@ metrics::Record batch_metrics(std::span<const LiveGroup> groups, const Ledger& l
     }
   }
 
-  metrics::Record record{{"completions/mean_length", length.mean()},
-                         {"completions/min_length", length.min()},
-                         {"completions/max_length", length.max()},
-                         {"rollout/request_max_s", request.max()},
-                         {"sample/staleness_mean", staleness.mean()},
-                         {"sample/staleness_max", staleness.max()},
-                         {"tokens/generated_total", ledger.generated},
-                         {"tokens/trained_total", ledger.trained},
-                         {"tokens/stale_total", ledger.stale},
-                         {"tokens/no_signal_total", ledger.no_signal},
-                         {"tokens/failed_total", ledger.failed},
-                         {"tokens/pending", ledger.pending}};
+  metrics::Record record{{"completions/mean_length", length.mean()},   {"completions/min_length", length.min()},
+                         {"completions/max_length", length.max()},     {"rollout/request_max_s", request.max()},
+                         {"sample/staleness_mean", staleness.mean()},  {"sample/staleness_max", staleness.max()},
+                         {"tokens/generated_total", ledger.generated}, {"tokens/trained_total", ledger.trained},
+                         {"tokens/stale_total", ledger.stale},         {"tokens/no_signal_total", ledger.no_signal},
+                         {"tokens/failed_total", ledger.failed},       {"tokens/pending", ledger.pending}};
   for (const auto& [name, tally] : means) record[name] = tally.mean();
   return record;
 }

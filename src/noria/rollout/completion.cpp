@@ -20,7 +20,7 @@ constexpr double kLargestLogprob = 1e-3;
 
 std::int64_t sample_seed(std::int64_t run_seed, const Task& task) {
   const std::array<std::int64_t, 3> parts{run_seed, task.prompt.id, task.key.index};
-  return static_cast<std::int64_t>(XXH3_64bits(parts.data(), sizeof parts) >> 1);
+  return static_cast<std::int64_t>(XXH3_64bits_withSeed(parts.data(), sizeof parts, task.turn) >> 1);
 }
 
 template <class Number>

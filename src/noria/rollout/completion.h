@@ -15,6 +15,7 @@ struct Task {
   Prompt prompt{};
   double temperature = 1;
   int max_tokens = 1;
+  std::size_t turn = 0;  // Gives each turn of an episode a seed of its own.
 };
 
 // A served version and the name to ask for it by.

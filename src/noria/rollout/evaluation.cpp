@@ -13,11 +13,12 @@ constexpr int kSampleIndex = -1;
 }  // namespace
 
 Evaluation::Evaluation(const Options& options, std::vector<Tokens> prompts, Version version, double temperature,
-                       int max_tokens)
+                       int max_tokens, std::size_t turn)
     : prompts_(std::move(prompts)),
       version_(version),
       temperature_(temperature),
       max_tokens_(max_tokens),
+      turn_(turn),
       attempts_(options),
       watchdog_(options),
       completions_(prompts_.size()) {
@@ -45,7 +46,8 @@ std::optional<Task> Evaluation::next_task(int limit, Seconds now) {
   return Task{.key = *key,
               .prompt = {key->group, prompts_[key->group]},
               .temperature = temperature_,
-              .max_tokens = max_tokens_};
+              .max_tokens = max_tokens_,
+              .turn = turn_};
 }
 
 void Evaluation::finish(SampleKey key, Outcome outcome, Seconds now) {

@@ -13,7 +13,8 @@ namespace noria::rollout {
 class Evaluation {
  public:
   // Throws BadInput for an empty prompt or a bad setting.
-  Evaluation(const Options& options, std::vector<Tokens> prompts, Version version, double temperature, int max_tokens);
+  Evaluation(const Options& options, std::vector<Tokens> prompts, Version version, double temperature, int max_tokens,
+             std::size_t turn = 0);
 
   Version version() const { return version_; }
   bool done() const { return attempts_.empty(); }
@@ -30,6 +31,7 @@ class Evaluation {
   Version version_;
   double temperature_;
   int max_tokens_;
+  std::size_t turn_;
   Attempts attempts_;
   Watchdog watchdog_;
   std::vector<Tokens> completions_;

@@ -21,11 +21,14 @@ struct LiveGroup {
   Version version = 0;  // No token is older.
   int unfinished = 0;
   std::vector<Sample> samples{};  // While generating, one for each index, and empty until it is complete.
+  std::vector<int> indices{};     // Afterwards, the indices of those that are left.
 
   double reward_std = 0;
   std::map<std::string, std::vector<double>> rewards_by_function{};
+  std::map<std::string, double> metrics{};
 
-  Seconds slowest_request{};
+  Seconds slowest_request{};  // An episode counts as one request, from its first turn to its end.
+  std::map<int, Seconds> first_turn_at{};
   Seconds admitted_at{};
   Seconds generated_at{};
   Seconds taken_for_scoring_at{};

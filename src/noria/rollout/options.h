@@ -18,6 +18,8 @@ struct Options {
   double temperature = 1.0;
   Tokens stop_token_ids{};  // Besides the model's own.
   std::int64_t seed = 0;
+  // Each sample is an episode of several turns, which the caller plays through take_turns(). Prompts may be empty.
+  bool episodes = false;
 
   int groups_per_step = 1;
   std::int64_t max_steps = 1;   // Of the whole run, start_step included.
@@ -29,7 +31,7 @@ struct Options {
   int max_staleness = 4;
 
   int max_inflight_tasks = kSelfTuning;  // Open requests.
-  int queue_maxsize = 1024;      // Samples. A group holds its place from admission until the trainer takes it.
+  int queue_maxsize = 1024;              // Samples. A group holds its place from admission until the trainer takes it.
 
   int max_retries = 3;           // For each sample.
   Seconds retry_delay{0.5};      // Doubles with each retry.

@@ -8,6 +8,7 @@
 #include "noria/base/error.h"
 #include "noria/rollout/advantages.h"
 #include "noria/rollout/batch_metrics.h"
+#include "noria/rollout/episode.h"
 
 namespace noria::rollout {
 namespace {
@@ -54,13 +55,14 @@ Pipeline::Pipeline(const Options& options)
 
 // Enough to fill every slot at once, and to refill a batch's worth of places.
 void Pipeline::size_prefetch() {
-  prefetch_ = std::max(prefetch_, std::size_t{0} + options_.groups_per_step + limit_.value() / options_.num_generations);
+  prefetch_ =
+      std::max(prefetch_, std::size_t{0} + options_.groups_per_step + limit_.value() / options_.num_generations);
 }
 
 std::size_t Pipeline::prompts_wanted() const { return prefetch_ - prompts_.size(); }
 
 void Pipeline::add_prompt(Prompt prompt) {
-  if (prompt.tokens.empty()) throw BadInput("prompt {} has no tokens", prompt.id);
+  if (prompt.tokens.empty() && !options_.episodes) throw BadInput("prompt {} has no tokens", prompt.id);
   if (prompts_wanted() == 0) throw Error("the queue of prompts is full at {}", prompts_.size());
   prompts_.push_back(std::move(prompt));
 }
@@ -71,17 +73,21 @@ std::optional<Task> Pipeline::next_task(Version served, Seconds now) {
   size_prefetch();
   const int limit = limit_.value();
   auto key = attempts_.open_next(limit, now);
-  if (!key && attempts_.has_room(limit) && admit(served, now)) key = attempts_.open_next(limit, now);
+  while (!key && attempts_.has_room(limit) && admit(served, now)) key = attempts_.open_next(limit, now);
   request_seconds_.set(attempts_.open_count(), now);
   if (!key) {
     note_why_idle(served, now);
     return std::nullopt;
   }
   open_requests_[*key] = {now, request_seconds_.total(now)};
+  LiveGroup& group = groups_.at(key->group);
+  if (options_.episodes) group.first_turn_at.try_emplace(key->index, now);
+  const Sample& sample = group.samples[key->index];
   return Task{.key = *key,
-              .prompt = groups_.at(key->group).prompt,
+              .prompt = {group.prompt.id, context_of(group.prompt.tokens, sample)},
               .temperature = options_.temperature,
-              .max_tokens = options_.max_completion_length};
+              .max_tokens = options_.max_completion_length,
+              .turn = sample.insertions.size()};
 }
 
 std::int64_t Pipeline::places(Version served) const {
@@ -101,7 +107,9 @@ bool Pipeline::admit(Version served, Seconds now) {
                  .samples = std::vector<Sample>(options_.num_generations),
                  .admitted_at = now};
   source.pop_front();
-  for (int index = 0; index < options_.num_generations; ++index) attempts_.add({id, index});
+  for (int index = 0; index < options_.num_generations; ++index) {
+    options_.episodes ? hand_to_player(Turn::Kind::kBegin, {id, index}) : attempts_.add({id, index});
+  }
   return true;
 }
 
@@ -143,21 +151,63 @@ void Pipeline::finish(SampleKey key, Outcome outcome, Seconds now) {
     limit_.answered(request, now);
     group.slowest_request = std::max(group.slowest_request, request.duration);
     attempts_.remove(key);
-    group.samples[key.index] = std::move(outcome.sample);
+    append_turn(group.samples[key.index], outcome.sample);
+    if (options_.episodes) return hand_to_player(Turn::Kind::kSampled, key, std::move(outcome.sample.tokens));
   } else {
     ledger_.failed += tokens;
     if (attempts_.retry(key, now)) {
       ++interval_.retries;
       return spdlog::debug("retrying sample {} of prompt {}: {}", key.index, group.prompt.id, outcome.cause);
     }
-    // One line a step is enough to show the cause.
-    spdlog::log(interval_.failed_samples++ == 0 ? spdlog::level::warn : spdlog::level::debug,
-                "leaving out sample {} of prompt {}: {}", key.index, group.prompt.id, outcome.cause);
+    leave_out(key, outcome.cause);
+    if (options_.episodes) hand_to_player(Turn::Kind::kAbandoned, key);
   }
+  finish_sample(group, now);
+}
+
+void Pipeline::hand_to_player(Turn::Kind kind, SampleKey key, Tokens sampled) {
+  turns_.push_back({kind, key.group, key.index, groups_.at(key.group).prompt.id, std::move(sampled)});
+  if (kind == Turn::Kind::kAbandoned) {
+    with_player_.erase(key);
+  } else {
+    with_player_.insert(key);
+  }
+}
+
+void Pipeline::continue_episode(SampleKey key, Tokens inserted) {
+  if (with_player_.erase(key) == 0) return;
+  Sample& sample = groups_.at(key.group).samples[key.index];
+  sample.insertions.push_back({sample.tokens.size(), std::move(inserted)});
+  attempts_.add(key);
+}
+
+void Pipeline::end_episode(SampleKey key, const std::optional<std::string>& failure, Seconds now) {
+  if (with_player_.erase(key) == 0) return;
+  last_progress_ = now;
+  if (failure) leave_out(key, *failure);
+  LiveGroup& group = groups_.at(key.group);
+  const Seconds began = group.first_turn_at.try_emplace(key.index, now).first->second;
+  group.slowest_request = std::max(group.slowest_request, now - began);
+  finish_sample(group, now);
+}
+
+void Pipeline::leave_out(SampleKey key, const std::string& cause) {
+  LiveGroup& group = groups_.at(key.group);
+  // An episode's earlier turns go with it.
+  ledger_.failed += std::ssize(std::exchange(group.samples[key.index], {}).tokens);
+  // One line a step is enough to show the cause.
+  spdlog::log(interval_.failed_samples++ == 0 ? spdlog::level::warn : spdlog::level::debug,
+              "leaving out sample {} of prompt {}: {}", key.index, group.prompt.id, cause);
+}
+
+void Pipeline::finish_sample(LiveGroup& group, Seconds now) {
   if (--group.unfinished == 0) finish_generating(group, now);
 }
 
 void Pipeline::finish_generating(LiveGroup& group, Seconds now) {
+  for (int index = 0; index < options_.num_generations; ++index) {
+    if (!group.samples[index].tokens.empty()) group.indices.push_back(index);
+  }
   std::erase_if(group.samples, [](const Sample& sample) { return sample.tokens.empty(); });
   if (group.samples.empty()) {
     groups_.erase(GroupId{group.id});
@@ -174,7 +224,7 @@ std::optional<UnscoredGroup> Pipeline::take_unscored(Seconds now) {
     if (group.stage != Stage::kUnscored) continue;
     group.stage = Stage::kScoring;
     group.taken_for_scoring_at = now;
-    UnscoredGroup unscored{.id = id, .prompt_id = group.prompt.id};
+    UnscoredGroup unscored{.id = id, .prompt_id = group.prompt.id, .indices = group.indices};
     for (const Sample& sample : group.samples) unscored.completions.push_back(sample.tokens);
     return unscored;
   }
@@ -195,6 +245,7 @@ void Pipeline::score(GroupId id, Scores scores, Seconds now) {
   for (std::size_t i = 0; i < group.samples.size(); ++i) group.samples[i].reward = scores.rewards[i];
   group.reward_std = assign_advantages(group.samples);
   group.rewards_by_function = std::move(scores.by_function);
+  group.metrics = std::move(scores.metrics);
   group.stage = Stage::kReady;
   group.ready_at = last_progress_ = now;
 }
@@ -264,6 +315,7 @@ void Pipeline::drop(LiveGroup& group) {
   for (int index = 0; index < options_.num_generations; ++index) {
     if (attempts_.is_open({group.id, index})) cancellation.open_requests.push_back({group.id, index});
     attempts_.remove({group.id, index});
+    if (options_.episodes) hand_to_player(Turn::Kind::kAbandoned, {group.id, index});
     open_requests_.erase({group.id, index});
   }
   ledger_.stale += group.tokens();

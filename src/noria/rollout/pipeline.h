@@ -3,6 +3,7 @@
 #include <deque>
 #include <map>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -46,6 +47,12 @@ class Pipeline {
   void observe(std::span<const ReplicaLoad> replicas, Seconds now);
   const InflightLimit& limit() const { return limit_; }
 
+  // With Options::episodes. The last two are for an episode that waits, and ignore one that has been abandoned.
+  bool has_turns() const { return !turns_.empty(); }
+  std::vector<Turn> take_turns() { return std::exchange(turns_, {}); }
+  void continue_episode(SampleKey key, Tokens inserted);
+  void end_episode(SampleKey key, const std::optional<std::string>& failure, Seconds now);
+
   std::optional<UnscoredGroup> take_unscored(Seconds now);
   void score(GroupId id, Scores scores, Seconds now);
 
@@ -82,6 +89,9 @@ class Pipeline {
   void note_why_idle(Version served, Seconds now);
   TimedRequest close_request(SampleKey key, std::int64_t tokens, Seconds now);
   void size_prefetch();
+  void hand_to_player(Turn::Kind kind, SampleKey key, Tokens sampled = {});
+  void leave_out(SampleKey key, const std::string& cause);
+  void finish_sample(LiveGroup& group, Seconds now);
   void finish_generating(LiveGroup& group, Seconds now);
   std::vector<LiveGroup*> oldest_first();
   std::int64_t most_tokens_unseen(const LiveGroup& group) const;
@@ -103,6 +113,8 @@ class Pipeline {
   std::map<GroupId, LiveGroup> groups_;
   GroupId next_id_ = 0;
   std::vector<Cancellation> cancellations_;
+  std::vector<Turn> turns_;
+  std::set<SampleKey> with_player_;
 
   Ledger ledger_;
   std::int64_t unseen_stale_tokens_ = 0;  // The most that cancelled requests can have generated.

@@ -230,6 +230,7 @@ class Rollout::Impl {
              pipeline_.finish(task.key, std::move(outcome), at);
            });
     }
+    if (pipeline_.has_turns()) changed_.notify_all();
   }
 
   void advance_evaluation(const std::shared_ptr<EvaluationJob>& job, Seconds now) {
@@ -317,6 +318,21 @@ void Rollout::add_prompt(Prompt prompt) {
   impl_->change([&](Pipeline& pipeline) { pipeline.add_prompt(std::move(prompt)); });
 }
 
+std::vector<Turn> Rollout::take_turns(Seconds timeout) {
+  const auto take = [](Pipeline& pipeline, Seconds) {
+    return pipeline.has_turns() ? std::optional(pipeline.take_turns()) : std::nullopt;
+  };
+  return impl_->await(timeout, false, take).value_or(std::vector<Turn>());
+}
+
+void Rollout::continue_episode(GroupId group, int index, Tokens inserted) {
+  impl_->change([&](Pipeline& pipeline) { pipeline.continue_episode({group, index}, std::move(inserted)); });
+}
+
+void Rollout::end_episode(GroupId group, int index, const std::optional<std::string>& failure) {
+  impl_->change([&](Pipeline& pipeline) { pipeline.end_episode({group, index}, failure, monotonic_now()); });
+}
+
 std::optional<UnscoredGroup> Rollout::take_unscored(Seconds timeout) {
   return impl_->await(timeout, false, [](Pipeline& pipeline, Seconds now) { return pipeline.take_unscored(now); });
 }
@@ -334,8 +350,9 @@ void Rollout::set_version(Version version) {
 }
 
 std::vector<Tokens> Rollout::generate(std::vector<Tokens> prompts, Version version, double temperature, int max_tokens,
-                                      const std::function<void()>& heartbeat) {
-  return impl_->generate(Evaluation(impl_->options(), std::move(prompts), version, temperature, max_tokens), heartbeat);
+                                      const std::function<void()>& heartbeat, std::size_t turn) {
+  return impl_->generate(Evaluation(impl_->options(), std::move(prompts), version, temperature, max_tokens, turn),
+                         heartbeat);
 }
 
 Ledger Rollout::ledger() const {

@@ -30,6 +30,13 @@ class Rollout {
   std::size_t prompts_wanted() const;
   void add_prompt(Prompt prompt);
 
+  // With Options::episodes. Empty if the time ran out or the rollout is stopped.
+  std::vector<Turn> take_turns(Seconds timeout);
+  // Appends tokens that are not trained on, and asks for the model's next answer.
+  void continue_episode(GroupId group, int index, Tokens inserted);
+  // With a failure the sample is left out of its group.
+  void end_episode(GroupId group, int index, const std::optional<std::string>& failure);
+
   // Nothing if the time ran out or the rollout is stopped. Several groups may be out for scoring at once.
   std::optional<UnscoredGroup> take_unscored(Seconds timeout);
   // Throws BadInput for a wrong count or an infinite reward.
@@ -43,8 +50,9 @@ class Rollout {
   // One completion for each prompt, in order, from exactly this version, which it waits for. It opens up to
   // max_inflight_tasks requests of its own and stays out of the ledger. Throws rather than omit a prompt.
   // While it waits it calls `heartbeat` ten times a second on the caller's thread, which may throw to give up.
+  // Calls with different values of `turn` sample independently.
   std::vector<Tokens> generate(std::vector<Tokens> prompts, Version version, double temperature, int max_tokens,
-                               const std::function<void()>& heartbeat = {});
+                               const std::function<void()>& heartbeat = {}, std::size_t turn = 0);
 
   Ledger ledger() const;
 

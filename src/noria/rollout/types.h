@@ -23,12 +23,28 @@ struct UnscoredGroup {
   GroupId id = 0;
   std::int64_t prompt_id = 0;
   std::vector<Tokens> completions{};
+  std::vector<int> indices{};  // Each completion's place among the group's num_generations.
+};
+
+// News of an episode for the one who plays it.
+struct Turn {
+  enum class Kind {
+    kBegin,      // It waits for its opening.
+    kSampled,    // The model has answered with `tokens`, and it waits to be continued or ended.
+    kAbandoned,  // Its request has failed, or its group has gone stale. It may already have been ended.
+  };
+  Kind kind{};
+  GroupId group = 0;
+  int index = 0;
+  std::int64_t prompt_id = 0;
+  Tokens tokens{};
 };
 
 // One value for each completion. NaN means unscored.
 struct Scores {
   std::vector<double> rewards{};
   std::map<std::string, std::vector<double>> by_function{};  // Only for the metrics.
+  std::map<std::string, double> metrics{};                   // Of the whole group. A batch reports their means.
 };
 
 // Where every token received for training went: generated is the sum of the others.

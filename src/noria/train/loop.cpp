@@ -47,7 +47,14 @@ void Loop::step() {
 
 rollout::Batch Loop::wait_for_batch() {
   while (true) {
-    std::optional<rollout::Batch> batch = rollout_.next_batch(kSuspiciousWait);
+    std::optional<rollout::Batch> batch;
+    try {
+      batch = rollout_.next_batch(kSuspiciousWait);
+    } catch (const Error&) {
+      // If a version was never served because its upload failed, that is the cause to report.
+      tenure_.trainer().policy().flush();
+      throw;
+    }
     give_up_if_stopped();
     if (batch) return std::move(*batch);
     try {

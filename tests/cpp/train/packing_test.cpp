@@ -60,10 +60,14 @@ TEST(Packing, EveryTargetSeesExactlyItsOwnHistory) {
     for (rollout::Group& group : groups) {
       group.prompt = some_tokens();
       for (std::size_t s = random() % 5; s > 0; --s) {
-        const auto& added = group.samples.emplace_back(sample(some_tokens(), static_cast<double>(random() % 4)));
+        auto& added = group.samples.emplace_back(sample(some_tokens(), static_cast<double>(random() % 4)));
         Tokens history = group.prompt;
-        for (const Token token : added.tokens) {
-          history.push_back(token);
+        for (std::size_t i = 0; i < added.tokens.size(); ++i) {
+          if (random() % 4 == 0) {
+            const Tokens& reply = added.insertions.emplace_back(rollout::Insertion{i, some_tokens()}).tokens;
+            history.insert(history.end(), reply.begin(), reply.end());
+          }
+          history.push_back(added.tokens[i]);
           if (added.advantage != 0) expected.emplace(history, added.advantage);
         }
       }
