@@ -17,6 +17,9 @@ endfunction()
 
 if(NORIA_ENGINE)
   noria_module(engine ${libraries})
+  # A file, because the module itself may not even load beside another torch.
+  file(GENERATE OUTPUT _engine.torch CONTENT ${torch_release})
+  install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_engine.torch DESTINATION noria)
 endif()
 list(REMOVE_ITEM libraries noria_model noria_train noria_serve)
 noria_module(core ${libraries})

@@ -1,15 +1,5 @@
 # Everything comes from the system's packages (scripts/system-packages.sh) or from the Python environment.
-find_package(Threads REQUIRED)
-find_package(Boost 1.81 REQUIRED CONFIG)
-find_package(CURL 7.88 REQUIRED)
-find_package(OpenSSL 3 REQUIRED)
-find_package(fmt REQUIRED)
-find_package(spdlog REQUIRED)
-find_package(nlohmann_json REQUIRED)
-find_package(simdjson REQUIRED)
-find_package(PkgConfig REQUIRED)
-pkg_check_modules(hwy REQUIRED IMPORTED_TARGET libhwy)
-pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
+include(${CMAKE_CURRENT_LIST_DIR}/Libraries.cmake)
 
 if(NORIA_TESTS)
   find_package(GTest REQUIRED)
@@ -40,6 +30,8 @@ if(NORIA_ENGINE)
   # Torch's own CMake package demands a CUDA toolkit whenever the wheel has CUDA. The engine only calls ATen's
   # dispatcher, which finds the CUDA kernels at run time once Python has imported torch.
   noria_find_python_package(torch torch_folder)
+  file(STRINGS ${torch_folder}/version.py torch_release REGEX "^__version__")
+  string(REGEX MATCH "[0-9]+\\.[0-9]+" torch_release "${torch_release}")
   add_library(libtorch INTERFACE)
   # Searched last, because the wheel bundles its own release of fmt, which must not replace the system's.
   target_compile_options(libtorch INTERFACE -idirafter${torch_folder}/include)

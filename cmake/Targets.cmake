@@ -2,7 +2,7 @@
 function(noria_library name)
   cmake_parse_arguments(arg "" "" "SOURCES;LINKS;PRIVATE_LINKS" ${ARGN})
   add_library(noria_${name} STATIC ${arg_SOURCES})
-  target_include_directories(noria_${name} PUBLIC ${PROJECT_SOURCE_DIR}/src)
+  target_include_directories(noria_${name} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src>)
   target_link_libraries(noria_${name} PUBLIC ${arg_LINKS} PRIVATE ${arg_PRIVATE_LINKS})
 endfunction()
 

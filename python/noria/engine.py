@@ -5,6 +5,10 @@ import os
 # Trainer and replicas may share cores. OpenMP reads this when torch loads; by default its idle threads spin.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
+from noria.engine_check import check_engine
+
+check_engine()
+
 import torch
 
 from noria._engine import Loop, Model, Replica, Tenure, TextCodec, Trainer, read_model_config, set_up_process

@@ -1,4 +1,3 @@
-find_package(pugixml REQUIRED)
 noria_library(store
   SOURCES aws_profile.cpp bucket.cpp directory_bucket.cpp http_pool.cpp pacing.cpp s3_bucket.cpp s3_client.cpp
           s3_settings.cpp s3_upload.cpp
