@@ -15,7 +15,7 @@ define build
 	cp build/dev/bindings/*.pyi python/noria/
 endef
 
-.PHONY: demo test chaos interop install build lint format sanitize fuzz
+.PHONY: demo test chaos interop package-test launch-test install build lint format sanitize fuzz
 .PHONY: bench bench-train bench-delta bench-sync bench-router bench-doctor
 
 demo: install
@@ -37,6 +37,13 @@ interop: install
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) scripts/interop-env.sh
 	$(BIN)/pytest -rP --show-capture=stdout tests/interop
 
+package-test: .venv/ready
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) scripts/package-test.sh
+
+# Jobs that build Noria from the source that a launch ships.
+launch-test: install
+	$(BIN)/pytest tests/install
+
 install: .venv/ready
 	$(call build,OFF)
 
@@ -57,11 +64,12 @@ lint: build
 	$(BIN)/mypy
 	printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | xargs -P $(JOBS) -n 1 clang-tidy-22 --quiet -p build/dev
 
-format: .venv/ready
+format: install
 	scripts/system-packages.sh lint
 	clang-format-22 -i $(CXX_FILES)
 	$(BIN)/ruff check --quiet --fix-only
 	$(BIN)/ruff format --quiet
+	$(BIN)/python scripts/config_reference.py
 
 sanitize: sanitize-address,undefined sanitize-thread
 

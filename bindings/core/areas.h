@@ -14,6 +14,8 @@ void bind_rollout(nb::module_& module);
 void bind_store(nb::module_& module);
 void bind_weights(nb::module_& module);
 void bind_sync(nb::module_& module);
+void bind_following(nb::module_& module);
+void bind_adapters(nb::module_& module);
 void bind_resume(nb::module_& module);
 
 }  // namespace noria::bindings

@@ -8,8 +8,6 @@
 
 namespace noria::bindings {
 
-void bind_following(nb::module_& module);
-
 // These structs have no torch in them. Bound here, they give the config and the flags their defaults without loading
 // it.
 void bind_engine_options(nb::module_& module) {
@@ -69,7 +67,6 @@ void bind_engine_options(nb::module_& module) {
       .def_rw("max_open_completions", &Options::max_open_completions)
       .def_rw("max_loras", &Options::max_loras)
       .def_rw("max_lora_rank", &Options::max_lora_rank);
-  bind_following(module);
 }
 
 }  // namespace noria::bindings

@@ -10,5 +10,7 @@ NB_MODULE(_core, module) {
   noria::bindings::bind_store(module);
   noria::bindings::bind_weights(module);
   noria::bindings::bind_sync(module);
+  noria::bindings::bind_following(module);
+  noria::bindings::bind_adapters(module);
   noria::bindings::bind_resume(module);
 }

@@ -12,6 +12,8 @@ def train(
     dataset: Sequence[Mapping[str, Any]] | None = None,
     eval_dataset: Sequence[Mapping[str, Any]] | None = None,
     reward_funcs: Callable[..., Any] | Sequence[Callable[..., Any]] | None = None,
+    environment_factory: Callable[[], Any] | Mapping[str, Callable[[], Any]] | None = None,
+    tools: Sequence[Callable[..., Any]] | None = None,
     resume: bool = False,
 ) -> Path:
     """Does what `noria train` does, and returns the folder of the trained adapter or model.
@@ -21,6 +23,8 @@ def train(
         dataset: Rows with a `prompt`, as a list or a `datasets.Dataset`. Replaces the config's.
         eval_dataset: Held-out rows, likewise.
         reward_funcs: Functions with TRL's signature, sync or async. They run on the calling thread.
+        environment_factory: Makes an environment as in TRL, or maps the `environment` column to such factories.
+        tools: Functions that the model may call, with type hints and a docstring.
         resume: Continue the bucket's run from its newest checkpoint, or start it if the bucket is empty.
 
     Raises:
@@ -29,10 +33,13 @@ def train(
     """
     from noria.config_file import load_config, make_config
     from noria.inputs import open_inputs
+    from noria.run_folder import RunFolder
+    from noria.task import Given
 
     settings = make_config(config) if isinstance(config, Mapping) else load_config(Path(config))
-    inputs = open_inputs(settings, dataset, eval_dataset, reward_funcs, resume)
+    folder = RunFolder(settings, resume)
+    inputs = open_inputs(settings, Given(dataset, eval_dataset, reward_funcs, environment_factory, tools))
 
     from noria.run import run
 
-    return run(inputs)
+    return run(inputs, folder)

@@ -1,12 +1,19 @@
 """The `noria` command. Exit status: 0 done, 1 failed, 2 bad usage or config."""
 
 import sys
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
 from noria._core import BadInput, Error
+from noria.commands.compare import compare
 from noria.commands.delta import delta
+from noria.commands.doctor import doctor
+from noria.commands.eval import evaluate
+from noria.commands.launch import launch
 from noria.commands.pull import pull
+from noria.commands.report import report
 from noria.commands.route import route
 from noria.commands.serve import serve
 from noria.commands.train import train
@@ -14,16 +21,32 @@ from noria.commands.verify import verify
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(train)
+app.command("eval")(evaluate)
+app.command()(launch)
 app.command()(serve)
 app.command()(route)
 app.add_typer(delta, name="delta")
 app.command()(pull)
 app.command()(verify)
+app.command()(doctor)
+app.command()(compare)
+app.command()(report)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"noria {version('noria')}")
+        raise typer.Exit
 
 
 @app.callback()
-def _noria() -> None:
-    """Asynchronous GRPO on machines that share only a bucket and HTTP."""
+def _noria(
+    _version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    """Asynchronous GRPO on machines that share only a bucket and HTTP.
+
+    Example: noria train examples/quickstart/run.toml
+    """
 
 
 def main() -> None:

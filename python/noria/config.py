@@ -1,4 +1,4 @@
-"""The settings of a run. Keys have TRL's name and meaning where TRL has one."""
+"""The settings of a run. docs/config.md is generated from this file, with a section for each class."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -9,6 +9,7 @@ from noria import _core
 from noria.launch.settings import LaunchSettings
 
 _TRAINER = _core.TrainerOptions()
+_ADAM = _TRAINER.optimizer
 _LORA = _core.LoraOptions()
 _ROLLOUT = _core.RolloutOptions()
 _CHECKPOINTS = _core.CheckpointOptions()
@@ -17,79 +18,218 @@ _SERVE = _core.ServeOptions()
 Count = Annotated[int, Field(gt=0, lt=2**31)]
 Number = Annotated[int, Field(ge=0, lt=2**31)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
+Name = Annotated[str, Field(min_length=1)]
 
 
-class Config(BaseModel):
-    """docs/config.md describes each key."""
+class _Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, strict=True, allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
+    )
 
-    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 
-    model: Annotated[str, Field(min_length=1)]
+class _Run(_Section):
+    """Run"""
+
+    model: Name
+    """A Hub id or a folder ([supported models](architecture.md#models))."""
     output_dir: Annotated[Path, Field(strict=False)]
-    max_steps: Count
+    """The [run folder](runs.md#the-run-folder). One that holds a run is refused without `--resume`."""
+    max_steps: Count | Literal[-1] = -1
+    """Optimizer steps. The data repeats as often as they need."""
+    num_train_epochs: PositiveFloat | None = None
+    """Sets `max_steps`, rounded up, where that is -1. One of the two is required."""
     bucket: str | None = None
-    replicas: Annotated[int, Field(ge=1, le=64)] | Annotated[list[str], Field(min_length=1)] = 1
-    replica_engine: Literal["builtin", "vllm"] = "builtin"
+    """A folder, `s3://` or `hf://buckets/` [URL](buckets.md), by default `output_dir/bucket`. It holds one run."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 42
+    """Seeds the data order, the sampling and the adapter. With `max_staleness` above 0, timing decides which version
+    samples which prompt, so two runs with one seed differ."""
+    device: str = _TRAINER.model.device
+    """A torch device, for the trainer and local replicas."""
+    threads: Count | None = None
+    """For each process; by default every core. A process that waits leaves its cores to the others."""
+
+
+class _Replicas(_Section):
+    """Replicas"""
+
+    replicas: Annotated[int, Field(ge=1, le=64)] | Annotated[list[str], Field(min_length=1)] = 1
+    """How many to start, or the URLs of [servers that are already running](vllm.md)."""
+    replica_engine: Literal["builtin", "vllm"] = "builtin"
+    """What the started replicas run: `builtin` or `vllm`."""
+    kv_cache_gib: PositiveFloat = _SERVE.kv_cache_gib
+    """For each started replica."""
+
+
+class _Data(_Section):
+    """Data"""
 
     dataset: str | None = None
-    dataset_train_split: str = "train"
+    """A [file, folder or Hub id](your-task.md#data). Required, unless an environment supplies every prompt."""
     eval_dataset: str | None = None
+    """Held-out rows, answered greedily before the first step and after the last."""
+    dataset_config: str | None = None
+    """The subset that `datasets.load_dataset` reads."""
+    dataset_train_split: str = "train"
+    """The split that it reads for `dataset`."""
     dataset_test_split: str = "test"
+    """The split that it reads for `eval_dataset`."""
     eval_steps: Number = 0
-    reward_funcs: list[str] = []
+    """Also evaluate every so many steps. A multiple of `weight_sync_steps`."""
+    shuffle_dataset: bool = True
+    """A new order for each epoch, rather than the dataset's own."""
+    prompt_column: Name = "prompt"
+    """The column that holds the prompt."""
+    prompt_as_chat: bool = False
+    """Sends a text prompt through the chat template as a user's message, as instruction-tuned models expect."""
+    system_prompt: str | None = None
+    """Goes before each prompt that has none. It implies `prompt_as_chat`."""
     chat_template_kwargs: dict[str, Any] = {}
+    """Passed to the chat template."""
+
+
+class _Rewards(_Section):
+    """Rewards"""
+
+    reward_funcs: list[str] = []
+    """Each is `"FILE.py:FUNCTION"`, `"exact_match"` or `"math_verify"` ([rewards](your-task.md#rewards)). Required,
+    unless an environment has `get_reward`."""
+    reward_weights: list[float] | None = None
+    """One for each function; by default all 1."""
+    answer_column: Name = "answer"
+    """What the two built-in rewards compare with."""
+
+
+class _Episodes(_Section):
+    """Environments and tools"""
+
+    environment_factory: str | dict[str, str] | None = None
+    """`"FILE.py:CLASS"` ([environments](environments.md)), or a table of them by the `environment` column's values."""
+    tools: list[str] = []
+    """Each is `"FILE.py:FUNCTION"`."""
+    reply_tool: str | None = None
+    """For a model that cannot call tools: this one gets each answer, and its result is the next user message."""
+    max_tool_calling_iterations: Number | None = None
+    """Replies in an episode, so one less than its turns. By default only tokens limit it."""
+    max_episode_tokens: Count | None = None
+    """Of a whole episode; by default the model's context. It ends when a turn of full length would not fit."""
+    environment_timeout: PositiveFloat = 120.0
+    """Seconds for each call to an environment or tool. Past them that episode is left out."""
+
+
+class _Sampling(_Section):
+    """Sampling"""
 
     num_generations: Annotated[int, Field(ge=2, lt=2**31)] = _ROLLOUT.num_generations
+    """Completions of each prompt, which form a group."""
     max_completion_length: Count = _ROLLOUT.max_completion_length
+    """Tokens in one answer. With the prompt it must fit the model's context."""
     temperature: Annotated[float, Field(ge=0.01, le=2)] = _ROLLOUT.temperature
+    """The trainer divides its logits by it too."""
     top_p: float = 1.0
+    """Other values are refused. The sampler would draw from a distribution that the trainer does not compute, which
+    biases every importance ratio."""
     top_k: int = 0
+    """Likewise."""
     min_p: float = 0.0
+    """Likewise."""
     repetition_penalty: float = 1.0
+    """Likewise."""
+
+
+class _Trained(_Section):
+    """What is trained"""
 
     use_peft: bool = True
+    """LoRA. `false` trains every weight and publishes [deltas](weight-sync.md)."""
     lora_r: Count = _LORA.r
+    """The rank."""
     lora_alpha: PositiveFloat = _LORA.lora_alpha
-    lora_target_modules: list[str] | Literal["all-linear"] = _LORA.target_modules
+    """The adapter is scaled by this over the rank."""
     use_rslora: bool = _LORA.use_rslora
+    """Scales by the rank's square root instead."""
+    lora_target_modules: list[str] | Literal["all-linear"] = _LORA.target_modules
+    """Or a list of name endings, such as `["q_proj", "layers.3.mlp.up_proj", "lm_head"]`."""
+
+
+class _Steps(_Section):
+    """Steps"""
 
     per_device_train_batch_size: Count = 8
+    """Times `gradient_accumulation_steps`, the samples in a step, which must be a multiple of `num_generations`."""
     gradient_accumulation_steps: Count = 1
+    """Neither of the two affects memory."""
     token_budget: Count = _TRAINER.token_budget
+    """Tokens in one forward pass, which sets the memory. A longer sample gets a pass of its own. The gradient does not
+    depend on it."""
     gradient_checkpointing: bool = _TRAINER.gradient_checkpointing
+    """Keeps only each layer's input, and computes the layer again in the backward pass."""
     epsilon: NonNegativeFloat = _TRAINER.loss.epsilon
+    """The ratio is clipped below at 1 minus this."""
     epsilon_high: NonNegativeFloat | None = _TRAINER.loss.epsilon_high
-    learning_rate: NonNegativeFloat = _TRAINER.optimizer.learning_rate
+    """And above at 1 plus this; by default `epsilon`."""
+    learning_rate: NonNegativeFloat = _ADAM.learning_rate
+    """LoRA usually needs 10 to 500 times the default."""
     lr_scheduler_type: Literal["constant", "linear", "cosine"] = "constant"
-    warmup_steps: Number = _TRAINER.optimizer.warmup_steps
-    adam_beta1: Beta = _TRAINER.optimizer.adam_beta1
-    adam_beta2: Beta = _TRAINER.optimizer.adam_beta2
-    adam_epsilon: PositiveFloat = _TRAINER.optimizer.adam_epsilon
-    weight_decay: NonNegativeFloat = _TRAINER.optimizer.weight_decay
-    max_grad_norm: NonNegativeFloat = _TRAINER.optimizer.max_grad_norm
+    """Or `"linear"` or `"cosine"`. Each follows the warm-up."""
+    warmup_steps: Number = _ADAM.warmup_steps
+    """The first has a rate of 0."""
+    adam_beta1: Beta = _ADAM.adam_beta1
+    """AdamW's decay of the mean."""
+    adam_beta2: Beta = _ADAM.adam_beta2
+    """Its decay of the square."""
+    adam_epsilon: PositiveFloat = _ADAM.adam_epsilon
+    """Added to its denominator."""
+    weight_decay: NonNegativeFloat = _ADAM.weight_decay
+    """Biases and norms do not decay."""
+    max_grad_norm: NonNegativeFloat = _ADAM.max_grad_norm
+    """0 turns clipping off."""
+
+
+class _Pipeline(_Section):
+    """Pipeline"""
 
     max_staleness: Annotated[int, Field(ge=0, le=1024)] = _ROLLOUT.max_staleness
+    """A sample is trained only if the trainer's version minus its oldest token's is at most this. 0 is on-policy."""
     weight_sync_steps: Count = _ROLLOUT.weight_sync_steps
+    """Steps between versions. Staleness counts versions, not steps."""
     max_inflight_tasks: Count | Literal[-1] = _ROLLOUT.max_inflight_tasks
+    """Open requests. With -1 the limit [tunes itself](rollouts.md)."""
     queue_maxsize: Count = _ROLLOUT.queue_maxsize
+    """Samples between admission and the trainer. It must hold one step's."""
     request_timeout: PositiveFloat = _ROLLOUT.request_timeout.total_seconds()
+    """Seconds for each attempt at a request."""
     server_timeout: PositiveFloat = _ROLLOUT.server_timeout.total_seconds()
+    """Seconds for the replicas to start, for which every request may fail, or a needed version stay unserved."""
+
+
+class _Kept(_Section):
+    """What the bucket keeps"""
+
     keep_versions: Number = 8
+    """The newest versions that stay. 0 keeps all."""
     anchor_interval: Number = 0
+    """Versions between whole models in a full run. With 0, one comes when replaying the deltas would cost more."""
     save_steps: Number = _CHECKPOINTS.save_steps
+    """Steps between [checkpoints](resume.md). With 0 there is one only when the run ends or is interrupted."""
     save_total_limit: Number = _CHECKPOINTS.save_total_limit
+    """The newest checkpoints that stay. 0 keeps all."""
+
+
+class _Elsewhere(_Section):
+    """Trackers and jobs"""
 
     report_to: list[Literal["tensorboard", "trackio", "wandb"]] = []
+    """Any of `"tensorboard"`, `"trackio"` and `"wandb"`, which then [get the metrics too](reading-a-run.md)."""
     project: str = "noria"
+    """The project's name there."""
     run_name: str | None = None
-
-    device: str = _TRAINER.model.device
-    threads: Count | None = None
-    kv_cache_gib: PositiveFloat = _SERVE.kv_cache_gib
-
+    """The run's name there."""
     launch: LaunchSettings = LaunchSettings()
+    """The [`[launch]` table](launch.md#settings), whose keys are `launch.KEY` to `--set`."""
 
+
+# pydantic puts the last base's keys first.
+class Config(_Elsewhere, _Kept, _Pipeline, _Steps, _Trained, _Sampling, _Episodes, _Rewards, _Data, _Replicas, _Run):
     @property
     def samples_per_step(self) -> int:
         return self.per_device_train_batch_size * self.gradient_accumulation_steps
@@ -104,6 +244,8 @@ class Config(BaseModel):
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
+        if self.max_steps == -1 and self.num_train_epochs is None:
+            raise ValueError("max_steps is required, or else num_train_epochs")
         for key in ("top_p", "top_k", "min_p", "repetition_penalty"):
             value, neutral = getattr(self, key), Config.model_fields[key].default
             if value != neutral:

@@ -8,11 +8,13 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from noria import builtin_rewards
 from noria._core import BadInput
 from noria.config import Config
 from noria.launch.settings import LaunchSettings
 
 _MAX_BYTES = 1 << 20
+_DATA_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
 
 
 def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
@@ -58,18 +60,25 @@ def _anchor(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
     def absolute(path: str | Path) -> str:
         return str((base / Path(path).expanduser()).resolve())
 
+    def code(reference: Any) -> Any:
+        if isinstance(reference, dict):
+            return {name: code(each) for name, each in reference.items()}
+        is_file = isinstance(reference, str) and reference and reference not in builtin_rewards.NAMES
+        return absolute(reference) if is_file else reference
+
     anchored = dict(values)
     for key, value in values.items():
-        if key == "reward_funcs" and isinstance(value, str | list):
-            names = [value] if isinstance(value, str) else value
-            anchored[key] = [absolute(name) if isinstance(name, str) else name for name in names]
+        if key in ("reward_funcs", "tools") and isinstance(value, str | list):
+            anchored[key] = list(map(code, [value] if isinstance(value, str) else value))
+        elif key == "environment_factory":
+            anchored[key] = code(value)
         elif not isinstance(value, str | Path) or not value:
             continue
         elif key == "output_dir" or (key == "bucket" and "://" not in str(value)):
             anchored[key] = absolute(value)
         elif key in ("model", "dataset", "eval_dataset"):
             # What is not there, and is not spelled as a path, is a Hub id.
-            is_path = str(value).startswith(("/", ".", "~")) or str(value).endswith((".jsonl", ".json"))
+            is_path = str(value).startswith(("/", ".", "~")) or str(value).endswith(_DATA_SUFFIXES)
             anchored[key] = absolute(value) if is_path or Path(absolute(value)).exists() else str(value)
     return anchored
 

@@ -1,39 +1,83 @@
-"""The greedy answers of one version to the held-out prompts, and their scores."""
+"""One version's answers to the held-out prompts, and their scores."""
 
+import itertools
 import math
 import statistics
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from noria._core import Error
+from noria.episodes.director import answers_of
+from noria.episodes.game import Game
+from noria.episodes.rounds import Generate, play_in_rounds
+from noria.inputs import Inputs
 from noria.rewards import Answers
-from noria.scoring import Scores
+from noria.scoring import Scorer, Scores
+
+Results = list[tuple[Answers, Scores]]
+_MAX_OPEN_EPISODES = 256
+
+
+def examine(
+    inputs: Inputs, generate: Generate, scorer: Scorer, heartbeat: Callable[[], None], samples: int = 1
+) -> Results:
+    """`samples` answers to each prompt. Episodes that fail are left out, and so is a prompt with no other."""
+    if inputs.game:
+        return list(_play(inputs, inputs.game, generate, scorer, heartbeat, samples))
+    completions = iter(generate([tokens for _, tokens in inputs.held_out for _ in range(samples)]))
+    answers = []
+    for example, _ in inputs.held_out:
+        tokens = list(itertools.islice(completions, samples))
+        answers.append(Answers(example, tokens, list(map(inputs.text.decode, tokens))))
+    return list(zip(answers, scorer.score_all(answers), strict=True))
+
+
+def _play(
+    inputs: Inputs, game: Game, generate: Generate, scorer: Scorer, heartbeat: Callable[[], None], samples: int
+) -> Iterator[tuple[Answers, Scores]]:
+    at_once = max(1, min(_MAX_OPEN_EPISODES, inputs.config.queue_maxsize) // samples)
+    scored, failure = 0, None
+    for first in range(0, len(inputs.held_out), at_once):
+        examples = [example for example, _ in inputs.held_out[first : first + at_once]]
+        episodes = play_in_rounds(game, [e for e in examples for _ in range(samples)], generate, heartbeat)
+        failure = next((episode.failure for episode in episodes if episode.failure), failure)
+        groups = [answers_of(e, episodes[i * samples : (i + 1) * samples]) for i, e in enumerate(examples)]
+        answers = [group for group in groups if group.tokens]
+        yield from zip(answers, scorer.score_all(answers), strict=True)
+        scored += len(answers)
+        for episode in episodes:
+            episode.release()
+    if not scored:
+        raise Error(f"every held-out episode has failed: {failure}")
 
 
 @dataclass(frozen=True)
 class Evaluation:
     step: int
     # One completion each.
-    results: list[tuple[Answers, Scores]]
+    results: Results
 
     @property
     def reward(self) -> float:
-        return _mean_of_scored(scores.totals[0] for _, scores in self.results)
+        return mean_of_scored(scores.totals[0] for _, scores in self.results)
 
     def metrics(self) -> dict[str, float]:
         record = {
             "eval/reward": self.reward,
+            "eval/prompts": len(self.results),
             "eval/completions/mean_length": statistics.fmean(len(answers.tokens[0]) for answers, _ in self.results),
         }
-        for name in self.results[0][1].by_function:
-            record[f"eval/rewards/{name}"] = _mean_of_scored(scores.by_function[name][0] for _, scores in self.results)
+        each = [scores.by_function for _, scores in self.results]
+        for name in dict.fromkeys(itertools.chain(*each)):
+            record[f"eval/rewards/{name}"] = mean_of_scored(values[name][0] for values in each if name in values)
         return record
 
     def records(self) -> list[dict[str, Any]]:
         return [
             {
                 "step": self.step,
-                "prompt": answers.example.prompt,
+                "prompt": answers.transcripts[0].prompt if answers.transcripts else answers.example.prompt,
                 "completion": answers.texts[0],
                 "reward": None if math.isnan(scores.totals[0]) else scores.totals[0],
             }
@@ -41,6 +85,6 @@ class Evaluation:
         ]
 
 
-def _mean_of_scored(values: Iterable[float]) -> float:
+def mean_of_scored(values: Iterable[float]) -> float:
     scored = [value for value in values if not math.isnan(value)]
     return statistics.fmean(scored) if scored else math.nan

@@ -1,68 +1,79 @@
 """Everything that a run reads, opened and checked before anything starts, the quickest checks first."""
 
-import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from noria._core import BadInput
 from noria.config import Config
-from noria.data import Dataset, Example, Row, open_dataset
+from noria.data import Example
+from noria.episodes.game import Game
 from noria.hub import model_folder
 from noria.prompts import PromptOrder
-from noria.rewards import Reward, RewardFunc, import_rewards, name_rewards
-from noria.run_folder import RunFolder
-from noria.text import Text
+from noria.rewards import Reward
+from noria.task import Given, open_task
+from noria.text import Text, TooLong
+from noria.trackers import check_installed
 
 _PROMPTS_CHECKED_AHEAD = 4096
 
 
 @dataclass(frozen=True)
 class Inputs:
+    # With max_steps filled in.
     config: Config
-    resume: bool
-    folder: RunFolder
     model_folder: Path
     text: Text
     rewards: list[Reward]
+    # None for a single-turn task.
+    game: Game | None
     prompts: PromptOrder
     held_out: list[tuple[Example, list[int]]]
+    # For the user, about prompts that will be skipped.
+    notes: list[str]
+
+    def encode(self, example: Example) -> list[int]:
+        """No tokens for an episode, whose prompt is known only once its environment has been reset."""
+        if not self.game:
+            return self.text.encode(example)
+        if self.game.environments:
+            self.game.environments.pool_for(example)
+        return []
 
 
-def open_inputs(
-    config: Config,
-    dataset: Sequence[Row] | None = None,
-    eval_dataset: Sequence[Row] | None = None,
-    reward_funcs: RewardFunc | Sequence[RewardFunc] | None = None,
-    resume: bool = False,
-) -> Inputs:
-    """An argument replaces the config's key of the same name."""
-    folder = RunFolder(config, resume)
-    training = _dataset(dataset, "dataset", config.dataset, config.dataset_train_split)
-    held_out = _dataset(eval_dataset, "eval_dataset", config.eval_dataset, config.dataset_test_split)
-    if training is None:
-        raise BadInput("dataset is required")
-    if reward_funcs is None:
-        reward_funcs = import_rewards(config.reward_funcs)
-    rewards = name_rewards(reward_funcs if isinstance(reward_funcs, list | tuple) else [reward_funcs])  # type: ignore[list-item]
-    if not rewards:
-        raise BadInput("reward_funcs is required")
-    for reward, rows in itertools.product(rewards, filter(None, [training, held_out])):
-        reward.check_signature(rows.columns)
+def open_inputs(config: Config, given: Given | None = None) -> Inputs:
+    check_installed(config.report_to)
+    task = open_task(config, given or Given())
+    if config.max_steps == -1:
+        steps = math.ceil((config.num_train_epochs or 0) * len(task.dataset) / config.groups_per_step)
+        config = config.model_copy(update={"max_steps": steps})
 
     from noria import engine
 
     files = model_folder(config.model, engine.read_model_config)
     text = Text(files, config, engine.read_model_config(files).max_positions)
-    prompts = PromptOrder(training, config.seed)
-    for number in range(min(len(training), config.max_steps * config.groups_per_step, _PROMPTS_CHECKED_AHEAD)):
-        text.encode(prompts[number])
-    examples = [held_out[i] for i in range(len(held_out))] if held_out else []
-    encoded = [(example, text.encode(example)) for example in examples]
-    return Inputs(config, resume, folder, files, text, rewards, prompts, encoded)
+    game = Game(config, text, task.environments, task.tools) if task.has_episodes else None
+    prompts = PromptOrder(task.dataset, config.seed if config.shuffle_dataset else None)
+    inputs = Inputs(config, files, text, task.rewards, game, prompts, [], [])
+    # More than a short run needs, so that a few long prompts at the start are not taken for all of them.
+    ahead = min(len(task.dataset), max(config.max_steps * config.groups_per_step, 256), _PROMPTS_CHECKED_AHEAD)
+    _encode_what_fits(inputs, (prompts[number] for number in range(ahead)), f"the first {ahead} training prompts")
+    if held_out := task.held_out:
+        examples = (held_out[index] for index in range(len(held_out)))
+        inputs.held_out.extend(_encode_what_fits(inputs, examples, f"the {len(held_out)} held-out prompts"))
+    return inputs
 
 
-def _dataset(rows: Sequence[Row] | None, key: str, source: str | None, split: str) -> Dataset | None:
-    if rows is not None:
-        return Dataset(rows, key)
-    return open_dataset(source, split) if source else None
+def _encode_what_fits(inputs: Inputs, examples: Iterable[Example], which: str) -> list[tuple[Example, list[int]]]:
+    fitting, too_long = [], []
+    for example in examples:
+        try:
+            fitting.append((example, inputs.encode(example)))
+        except TooLong as error:
+            too_long.append(str(error))
+    if not fitting:
+        raise BadInput(f"none of {which} fits: {too_long[0]}")
+    if too_long:
+        inputs.notes.append(f"skipping {len(too_long)} of {which} as too long, such as {too_long[0]}")
+    return fitting

@@ -2,14 +2,16 @@
 
 import functools
 import random
+from array import array
+from collections.abc import Sequence
 
 from noria.data import Dataset, Example
 
 
 class PromptOrder:
-    """Each row once an epoch, in a new order for each epoch."""
+    """Each row once an epoch: in a new order for each epoch, or in the dataset's own if there is no seed."""
 
-    def __init__(self, dataset: Dataset, seed: int) -> None:
+    def __init__(self, dataset: Dataset, seed: int | None) -> None:
         self.dataset = dataset
         self._seed = seed
         # Slow prompts of one epoch are still open when the next begins.
@@ -17,9 +19,9 @@ class PromptOrder:
 
     def __getitem__(self, number: int) -> Example:
         epoch, place = divmod(number, len(self.dataset))
-        return self.dataset[self._rows_of(epoch)[place]]
+        return self.dataset[place if self._seed is None else self._rows_of(epoch)[place]]
 
-    def _shuffle(self, epoch: int) -> list[int]:
-        rows = list(range(len(self.dataset)))
+    def _shuffle(self, epoch: int) -> Sequence[int]:
+        rows = array("Q", range(len(self.dataset)))
         random.Random(f"{self._seed}/{epoch}").shuffle(rows)
         return rows

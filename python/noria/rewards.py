@@ -1,23 +1,32 @@
-"""Reward functions with TRL's signature: finding them, and checking what they take and give."""
+"""Reward functions with TRL's signature: naming them, and checking what they take and give."""
 
 import copy
 import functools
-import importlib.util
 import inspect
 import math
-import sys
-import traceback
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from noria._core import BadInput, Error
-from noria.data import Example
+from noria.builtin_rewards import BuiltinReward
+from noria.data import Example, Messages
+from noria.user_code import describe
 
 RewardFunc = Callable[..., Any]
 _ALWAYS_GIVEN = ("prompts", "completions", "completion_ids")
+
+
+@dataclass(frozen=True)
+class Transcript:
+    """What an episode has beyond a plain completion."""
+
+    # With the environment's opening.
+    prompt: Messages
+    completion: Messages
+    environment: Any
+    # What the environment's get_reward() gave, if it has one.
+    reward: Any
 
 
 @dataclass(frozen=True)
@@ -27,22 +36,34 @@ class Answers:
     example: Example
     tokens: list[list[int]]
     texts: list[str]
+    transcripts: list[Transcript] | None = None
 
     def keywords(self) -> dict[str, Any]:
         """A copy for each call, so that one function cannot change what the next sees."""
         count, prompt = len(self.texts), self.example.prompt
-        chat = [[{"role": "assistant", "content": text}] for text in self.texts]
-        given = ([prompt] * count, self.texts if isinstance(prompt, str) else chat, self.tokens)
+        prompts: list[Any] = [prompt] * count
+        completions: list[Any] = self.texts
+        if self.transcripts:
+            prompts = [transcript.prompt for transcript in self.transcripts]
+            completions = [transcript.completion for transcript in self.transcripts]
+        elif not isinstance(prompt, str):
+            completions = [[{"role": "assistant", "content": text}] for text in self.texts]
         columns = {name: [value] * count for name, value in self.example.columns.items()}
-        return copy.deepcopy(columns | dict(zip(_ALWAYS_GIVEN, given, strict=True)))
+        keywords = copy.deepcopy(columns | dict(zip(_ALWAYS_GIVEN, (prompts, completions, self.tokens), strict=True)))
+        if self.transcripts and self.transcripts[0].environment is not None:
+            keywords["environments"] = [transcript.environment for transcript in self.transcripts]
+        return keywords
 
 
 @dataclass(frozen=True)
 class Reward:
     name: str
     function: RewardFunc
+    weight: float = 1.0
 
     def check_signature(self, columns: Sequence[str]) -> None:
+        if isinstance(self.function, BuiltinReward):
+            self.function.check_columns(columns)
         keywords = [*_ALWAYS_GIVEN, *columns]
         try:
             inspect.signature(self.function).bind(**dict.fromkeys(keywords))
@@ -58,75 +79,44 @@ class Reward:
             result = self.function(**answers.keywords())
         except Exception as error:
             raise self._raised(error, answers) from error
-        return self._awaited(result, answers) if inspect.isawaitable(result) else self._checked(result, answers)
+        return self._awaited(result, answers) if inspect.isawaitable(result) else checked(self.name, result, answers)
 
     async def _awaited(self, pending: Awaitable[Any], answers: Answers) -> list[float]:
         try:
             result = await pending
         except Exception as error:
             raise self._raised(error, answers) from error
-        return self._checked(result, answers)
+        return checked(self.name, result, answers)
 
     def _raised(self, error: Exception, answers: Answers) -> Error:
-        return Error(f"the reward {self.name} raised {_describe(error)} on {answers.example.origin}")
-
-    def _checked(self, result: Any, answers: Answers) -> list[float]:
-        problem = f"the reward {self.name} must return a finite number or None for each completion, but for"
-        count = len(answers.texts)
-        try:
-            values = [math.nan if value is None else value.__float__() for value in result]
-        except (TypeError, ValueError, AttributeError, OverflowError):
-            values = [math.inf] * count
-        if len(values) != count:
-            raise Error(f"{problem} {count} completions it returned {len(values)} values ({answers.example.origin})")
-        if any(map(math.isinf, values)):
-            raise Error(f"{problem} {answers.example.origin} it returned {result!r:.200}")
-        return values
+        return Error(f"the reward {self.name} raised {describe(error)} on {answers.example.origin}")
 
 
-def name_rewards(functions: Iterable[RewardFunc]) -> list[Reward]:
+def checked(name: str, result: Any, answers: Answers) -> list[float]:
+    problem = f"the reward {name} must return a finite number or None for each completion, but for"
+    count = len(answers.texts)
+    try:
+        values = [math.nan if value is None else value.__float__() for value in result]
+    except (TypeError, ValueError, AttributeError, OverflowError):
+        values = [math.inf] * count
+    if len(values) != count:
+        raise Error(f"{problem} {count} completions it returned {len(values)} values ({answers.example.origin})")
+    if any(map(math.isinf, values)):
+        raise Error(f"{problem} {answers.example.origin} it returned {result!r:.200}")
+    return values
+
+
+def name_rewards(functions: Iterable[RewardFunc], weights: Sequence[float] | None = None) -> list[Reward]:
+    functions = list(functions)
+    if weights is not None and len(weights) != len(functions):
+        raise BadInput(f"reward_weights has {len(weights)} weights for {len(functions)} reward functions")
     rewards: dict[str, Reward] = {}
-    for function in functions:
+    for function, weight in zip(functions, weights or [1.0] * len(functions), strict=True):
         if not callable(function):
             raise BadInput(f"a reward must be callable, not {function!r}")
         named = function.func if isinstance(function, functools.partial) else function
         name = stem = getattr(named, "__name__", type(named).__name__).strip("<>")
         while name in rewards:
             name = f"{stem}_{len(rewards) + 1}" if name == stem else f"{name}_"
-        rewards[name] = Reward(name, function)
+        rewards[name] = Reward(name, function, weight)
     return list(rewards.values())
-
-
-def import_rewards(references: Sequence[str]) -> list[RewardFunc]:
-    """Each reference is `FILE.py:FUNCTION`. A file is run once, and may import the files beside it."""
-    import_file = functools.cache(_import_file)
-    functions = []
-    for reference in references:
-        file, _, name = reference.rpartition(":")
-        if not file.endswith(".py"):
-            raise BadInput(f"reward_funcs takes FILE.py:FUNCTION, not {Path(reference).name!r}")
-        module = import_file(Path(file))
-        if not hasattr(module, name):
-            raise BadInput(f"{file} does not define {name!r}")
-        functions.append(getattr(module, name))
-    return functions
-
-
-def _import_file(path: Path) -> ModuleType:
-    if not path.is_file():
-        raise BadInput(f"the reward file {path} does not exist")
-    spec = importlib.util.spec_from_file_location(f"noria_rewards_{path.stem}", path)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.parent))
-    try:
-        spec.loader.exec_module(module)
-    except Exception as error:
-        raise BadInput(f"importing {path} raised {_describe(error)}") from error
-    return module
-
-
-def _describe(error: Exception) -> str:
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    place = "" if isinstance(error, SyntaxError) else f" ({frame.filename}, line {frame.lineno})"
-    return f"{type(error).__name__}: {error}{place}"

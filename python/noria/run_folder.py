@@ -15,14 +15,14 @@ FORMAT_VERSION = 1
 class RunFolder:
     def __init__(self, config: Config, resume: bool = False) -> None:
         """Refuses a folder that holds a run, unless that is to be resumed, and writes nothing yet."""
-        self._config = config
+        self.resume = resume
         self.path = config.output_dir
         self.metrics = self.path / "metrics.jsonl"
         self.weights = self.path / ("adapter" if config.use_peft else "model")
         # Checkpoints that the bucket would not take.
         self.rescue = self.path / "rescue"
         # These travel with each checkpoint. Every line is an object with a `step`.
-        self.logs = [self.metrics, self.path / "eval.jsonl"]
+        self.logs = [self.metrics, self.path / "eval.jsonl", self.path / "samples.jsonl"]
         self._record = self.path / "run.json"
         taken = any(map(Path.exists, [self._record, self.metrics, self.weights, *self.path.glob("checkpoint-*")]))
         if taken and not resume:
@@ -38,11 +38,11 @@ class RunFolder:
                 "to resume from the bucket, choose another output_dir"
             ) from None
 
-    def create(self, run_id: str) -> None:
+    def create(self, config: Config, run_id: str) -> None:
         record = {"format_version": FORMAT_VERSION, "noria": version("noria"), "run_id": run_id}
         self.path.mkdir(parents=True, exist_ok=True)
         partial = self.path / ".run.json.partial"
-        partial.write_text(json.dumps(record | {"config": resolved(self._config)}, indent=2) + "\n", encoding="utf-8")
+        partial.write_text(json.dumps(record | {"config": resolved(config)}, indent=2) + "\n", encoding="utf-8")
         partial.replace(self._record)
 
     def rewind(self, checkpoint: Snapshot | None, generation: int) -> None:

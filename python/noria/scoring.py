@@ -7,10 +7,10 @@ import asyncio
 import functools
 import math
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from noria._core import Error
-from noria.rewards import Answers, Reward
+from noria.rewards import Answers, Reward, checked
 
 _MAX_OPEN_GROUPS = 64
 _STALL_S = 1800
@@ -19,17 +19,21 @@ _STALL_S = 1800
 @dataclass(frozen=True)
 class Scores:
     by_function: dict[str, list[float]]
+    # 1 for a function that has none.
+    weights: dict[str, float] = field(default_factory=dict)
 
     @property
     def totals(self) -> list[float]:
-        """Each completion's sum over the functions that scored it, or NaN if none did."""
-        scored = [[v for v in values if not math.isnan(v)] for values in zip(*self.by_function.values(), strict=True)]
+        """Each completion's weighted sum over the functions that scored it, or NaN if none did."""
+        weighted = [[self.weights.get(name, 1) * v for v in values] for name, values in self.by_function.items()]
+        scored = [[v for v in values if not math.isnan(v)] for values in zip(*weighted, strict=True)]
         return [sum(values) if values else math.nan for values in scored]
 
 
 class Scorer:
     def __init__(self, rewards: Sequence[Reward]) -> None:
         self._rewards = rewards
+        self._weights = {reward.name: reward.weight for reward in rewards}
         self._loop = asyncio.new_event_loop()
         self._open: set[asyncio.Task[None]] = set()
 
@@ -44,12 +48,16 @@ class Scorer:
     def submit(self, answers: Answers, deliver: Callable[[Scores], None]) -> None:
         """Delivers at once, or from `advance` if a reward is async."""
         results = {reward.name: reward(answers) for reward in self._rewards}
+        if transcripts := answers.transcripts:
+            name = type(transcripts[0].environment).__name__
+            if hasattr(transcripts[0].environment, "get_reward") or not results:
+                results[name] = checked(name, [transcript.reward for transcript in transcripts], answers)
         ready = {name: result for name, result in results.items() if isinstance(result, list)}
         waiting = {name: result for name, result in results.items() if not isinstance(result, list)}
         if waiting:
-            self._open.add(self._loop.create_task(_finish(ready, waiting, deliver)))
+            self._open.add(self._loop.create_task(self._finish(ready, waiting, deliver)))
         else:
-            deliver(Scores(ready))
+            deliver(Scores(ready, self._weights))
 
     def advance(self, seconds: float) -> None:
         """Runs the async rewards until a group is scored or the time is up, and raises what they raised."""
@@ -84,9 +92,11 @@ class Scorer:
             self._loop.run_until_complete(asyncio.wait(tasks, timeout=5))
         self._loop.close()
 
-
-async def _finish(
-    ready: dict[str, list[float]], waiting: dict[str, Awaitable[list[float]]], deliver: Callable[[Scores], None]
-) -> None:
-    results = await asyncio.gather(*waiting.values())
-    deliver(Scores(ready | dict(zip(waiting, results, strict=True))))
+    async def _finish(
+        self,
+        ready: dict[str, list[float]],
+        waiting: dict[str, Awaitable[list[float]]],
+        deliver: Callable[[Scores], None],
+    ) -> None:
+        results = await asyncio.gather(*waiting.values())
+        deliver(Scores(ready | dict(zip(waiting, results, strict=True)), self._weights))

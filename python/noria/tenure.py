@@ -5,21 +5,23 @@ from collections.abc import Iterator
 
 from noria import _core, engine
 from noria.buckets import open_bucket
+from noria.config import Config
 from noria.display import Display
 from noria.inputs import Inputs
 from noria.options import checkpoint_options, publisher_options, trainer_options
+from noria.run_folder import RunFolder
 
 # The settings that give a checkpoint's tensors and prompt numbers their meaning.
-_FIXED = ("use_peft", "seed")
+_FIXED = ("use_peft", "seed", "shuffle_dataset")
 _FIXED_FOR_LORA = ("lora_r", "lora_alpha", "lora_target_modules", "use_rslora")
 
 
 @contextlib.contextmanager
-def take_charge(inputs: Inputs, display: Display) -> Iterator[engine.Tenure]:
+def take_charge(inputs: Inputs, folder: RunFolder, display: Display) -> Iterator[engine.Tenure]:
     """Whatever can be checked is checked before a trainer that is still running is fenced off."""
-    config, folder = inputs.config, inputs.folder
+    config = inputs.config
     bucket, rescue = open_bucket(config.bucket_url), open_bucket(str(folder.rescue))
-    request = _lease_request(inputs)
+    request = _lease_request(inputs, folder)
     _core.Lease.check_request(bucket, request)
     bucket.check_writable()
     if (saved := _core.list_checkpoints(bucket)) and saved[-1].step > config.max_steps:
@@ -28,7 +30,7 @@ def take_charge(inputs: Inputs, display: Display) -> Iterator[engine.Tenure]:
 
     lease = _core.Lease(bucket, request)
     try:
-        with contextlib.closing(_restore(inputs, trainer, lease, [bucket, rescue])) as tenure:
+        with contextlib.closing(_restore(config, folder, trainer, lease, [bucket, rescue])) as tenure:
             inherited = trainer.steps
             if lease.generation > 1:
                 display.say(f"resuming run {lease.run_id} after step {inherited}, as version {tenure.version}")
@@ -36,7 +38,7 @@ def take_charge(inputs: Inputs, display: Display) -> Iterator[engine.Tenure]:
                 yield tenure
             except BaseException:
                 if trainer.steps > inherited:
-                    _save_on_the_way_out(inputs, tenure, lease, rescue, display)
+                    _save_on_the_way_out(folder, tenure, lease, rescue, display)
                 raise
             tenure.checkpoint_now(rescue)
     except BaseException:
@@ -46,10 +48,10 @@ def take_charge(inputs: Inputs, display: Display) -> Iterator[engine.Tenure]:
         raise
 
 
-def _lease_request(inputs: Inputs) -> _core.LeaseRequest:
+def _lease_request(inputs: Inputs, folder: RunFolder) -> _core.LeaseRequest:
     config = inputs.config
     request = _core.LeaseRequest()
-    request.resume, request.run_id, request.max_staleness = inputs.resume, inputs.folder.run_id, config.max_staleness
+    request.resume, request.run_id, request.max_staleness = folder.resume, folder.run_id, config.max_staleness
     fixed = _FIXED + (_FIXED_FOR_LORA if config.use_peft else ())
     request.identity = {key: str(getattr(config, key)) for key in fixed} | {
         "model": f"weights {_core.weights_hash(inputs.model_folder)}",
@@ -58,16 +60,17 @@ def _lease_request(inputs: Inputs) -> _core.LeaseRequest:
     return request
 
 
-def _restore(inputs: Inputs, trainer: engine.Trainer, lease: _core.Lease, buckets: list[_core.Bucket]) -> engine.Tenure:
-    config, folder = inputs.config, inputs.folder
+def _restore(
+    config: Config, folder: RunFolder, trainer: engine.Trainer, lease: _core.Lease, buckets: list[_core.Bucket]
+) -> engine.Tenure:
     checkpoint = _core.read_newest_checkpoint(buckets) if lease.generation > 1 else None
-    folder.create(lease.run_id)
+    folder.create(config, lease.run_id)
     folder.rewind(checkpoint, lease.generation)
     return engine.Tenure(trainer, lease, checkpoint, publisher_options(config), checkpoint_options(config, folder.logs))
 
 
 def _save_on_the_way_out(
-    inputs: Inputs, tenure: engine.Tenure, lease: _core.Lease, rescue: _core.Bucket, display: Display
+    folder: RunFolder, tenure: engine.Tenure, lease: _core.Lease, rescue: _core.Bucket, display: Display
 ) -> None:
     """Raises nothing of its own, so that the cause of the run's end is the one reported."""
     step = tenure.trainer.steps
@@ -80,7 +83,7 @@ def _save_on_the_way_out(
     if lease.lost:
         return
     try:
-        tenure.trainer.save_checkpoint(inputs.folder.checkpoint(step))
-        display.say(f"saved {inputs.folder.checkpoint(step)}")
+        tenure.trainer.save_checkpoint(folder.checkpoint(step))
+        display.say(f"saved {folder.checkpoint(step)}")
     except (_core.Error, OSError, RuntimeError) as error:
-        display.say(f"not saved to {inputs.folder.path}: {error}")
+        display.say(f"not saved to {folder.path}: {error}")

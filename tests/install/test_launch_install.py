@@ -1,4 +1,8 @@
+<<<<<<< HEAD
+"""`make launch-test`: jobs that lack Noria build the shipped source. It takes about ten minutes on two cores."""
+=======
 """`make test-install`: jobs that lack Noria build the shipped source. ccache knows it from `make install`."""
+>>>>>>> hub/main
 
 import os
 import re

@@ -1,21 +1,27 @@
 """Bad input gets one clear message before anything starts, and files as people save them read like clean ones."""
 
+import importlib.metadata
 import json
+import runpy
 import shutil
 import socket
-import subprocess
 from pathlib import Path
 
 import datasets
 import pytest
-from clients import NORIA
+import typer
+from commands import fail, succeed
 from noria.config import Config
 from noria.config_file import load_config, make_config
 from noria.data import open_dataset
+from noria.engine_check import check_engine
 from noria.inputs import open_inputs
 from noria.prompts import PromptOrder
+from noria.task import Given, import_code
+from tiny import QUICKSTART_MODEL
 
 import noria
+from noria import cli
 
 ROOT = Path(__file__).parents[2]
 ROWS = [{"prompt": "café", "answer": "007"}, {"prompt": [{"role": "user", "content": "hi"}], "extra": 1}]
@@ -30,12 +36,6 @@ def run_file(tiny, tmp_path):
     settings = f'model = "{tiny}"\ndataset = "rows.jsonl"\nreward_funcs = ["rewards.py:one"]\noutput_dir = "out"\n'
     (tmp_path / "run.toml").write_text(settings + "max_steps = 2\nmax_completion_length = 4\n")
     return tmp_path / "run.toml"
-
-
-def noria_fails(*arguments):
-    result = subprocess.run([*NORIA, *map(str, arguments)], capture_output=True, text=True)
-    assert result.stderr.startswith("noria: error: ") and result.stderr.count("\n") == 1, result.stderr
-    return result.returncode, result.stderr
 
 
 @pytest.mark.parametrize(
@@ -108,23 +108,19 @@ def test_a_datasets_folder_and_epochs(tmp_path):
 
 
 def test_the_command_reports_in_one_line(run_file, tiny, tmp_path):
-    assert noria_fails("train", run_file, "--set", "sede=1") == (
-        2,
-        f"noria: error: {run_file}: unknown key 'sede' (did you mean 'seed'?)\n",
-    )
-    assert noria_fails("train", tmp_path / "absent.toml")[0] == 2
+    message = fail(2, "train", run_file, "--set", "sede=1")
+    assert message == f"noria: error: {run_file}: unknown key 'sede' (did you mean 'seed'?)\n"
+    fail(2, "train", tmp_path / "absent.toml")
 
     weights = shutil.copytree(tiny, tmp_path / "cut") / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-1])
-    status, message = noria_fails("train", run_file, "--set", f"model={weights.parent}")
-    assert (status, str(weights) in message) == (1, True)
+    assert str(weights) in fail(1, "train", run_file, "--set", f"model={weights.parent}")
     assert not (tmp_path / "out").exists()
 
     with socket.create_server(("127.0.0.1", 0)) as busy:
         port = busy.getsockname()[1]
         for command in (["serve", tiny], ["route", "--upstream", f"http://127.0.0.1:{port}"]):
-            status, message = noria_fails(*command, "--port", port)
-            assert (status, f"127.0.0.1:{port}" in message) == (2, True)
+            assert f"127.0.0.1:{port}" in fail(2, *command, "--port", port)
 
 
 def test_an_earlier_run_is_never_overwritten(run_file):
@@ -139,17 +135,38 @@ def test_an_earlier_run_is_never_overwritten(run_file):
 )
 def test_shipped_configs_open_and_hold_their_test_prompts_out(path, tmp_path):
     config = load_config(path, [f"output_dir={tmp_path}"])
-    held_out = {str(example.prompt) for example, _ in open_inputs(config).held_out}
-    training = open_dataset(config.dataset, "train")
-    assert held_out and held_out.isdisjoint(str(training[i].prompt) for i in range(len(training)))
+    if config.model != QUICKSTART_MODEL:
+        # Its model and data are too large to fetch.
+        assert import_code(config, Given())[0]
+        return
+    inputs = open_inputs(config)
+    held_out = {str(example.prompt or example.columns) for example, _ in inputs.held_out}
+    training = inputs.prompts.dataset
+    assert held_out and held_out.isdisjoint(
+        str(training[i].prompt or training[i].columns) for i in range(len(training))
+    )
 
 
-def test_every_key_is_documented():
-    page = (ROOT / "docs/config.md").read_text()
-    assert [key for key in Config.model_fields if f"`{key}`" not in page] == []
+def test_the_config_reference_is_up_to_date():
+    page = runpy.run_path(ROOT / "scripts/config_reference.py")["render"]()
+    assert (ROOT / "docs/config.md").read_text() == page, "run `make format`"
+    assert [key for key in Config.model_fields if f"| `{key}` |" not in page] == []
 
 
 def test_a_stored_run_of_format_1_still_resolves():
     stored = json.loads((ROOT / "tests/fixtures/run-v1/run.json").read_text())
     resolved = make_config(stored["config"]).model_dump(mode="json")
     assert {key: resolved[key] for key in stored["config"]} == stored["config"]
+
+
+def test_another_torch_is_named_with_the_way_out(monkeypatch):
+    check_engine()
+    monkeypatch.setattr("importlib.metadata.version", lambda _: "2.4.1+cpu")
+    with pytest.raises(noria.BadInput, match=r"built for torch 2\.\d+, and this is torch 2.4.1\+cpu.*no-build-isol"):
+        check_engine()
+
+
+def test_every_command_has_an_example_and_there_is_a_version():
+    assert succeed("--version") == f"noria {importlib.metadata.version('noria')}\n"
+    for name in typer.main.get_command(cli.app).commands:
+        assert "noria " + name in succeed(name, "--help").partition("Example")[2], name

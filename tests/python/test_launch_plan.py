@@ -1,5 +1,6 @@
 """What a launch ships and refuses before any job exists, and when its replicas leave."""
 
+import contextlib
 import os
 import shlex
 from pathlib import Path
@@ -12,7 +13,7 @@ from noria.launch import user_files
 from noria.launch.scheduler import Job, State
 from noria.launch.source import source_files
 from noria.launch.watch import TrainerWatch
-from noria.rewards import import_rewards
+from noria.task import Given, import_code
 from s3_server import WRITER, aws_environment
 
 ROOT = Path(__file__).parents[2]
@@ -131,9 +132,19 @@ def test_the_example_plans_two_vllm_replicas_with_a_slot_for_every_version():
     assert {"--engine=vllm", "--max-loras=6", "--max-lora-rank=1", "--max-model-len=4096"} <= set(serves[0])
 
 
+def test_environments_and_tools_are_shipped_with_what_they_import():
+    run_file = ROOT / "examples/wordle/run.toml"
+    table = f'environment_factory={{"a: b" = "{run_file.parent}/server.py:WordleService"}}'
+    config = load_config(run_file, [table, "reward_funcs=exact_match"])
+    shipment = user_files.find_user_files(run_file, config, with_data=True)
+    assert {"files/server.py", "files/wordle.py", "files/train.csv"} <= set(shipment.files)
+    with contextlib.chdir(run_file.parent):
+        assert load_config(run_file, shipment.overrides) == config
+
+
 def test_the_examples_reward_grades_the_last_box_of_a_finished_answer():
     config = load_config(EXAMPLE)
-    (reward,) = import_rewards(config.reward_funcs)
+    (reward,), _, _ = import_code(config, Given())
     cases = [
         (r"so \boxed{\frac{1}{2}}.", 9, "0.5", 1),
         (r"\boxed{3}, no: \boxed{4}", 9, "4", 1),

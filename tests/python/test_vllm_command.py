@@ -9,7 +9,6 @@ import sys
 import pytest
 from clients import NORIA
 from commands import fail
-
 from noria.vllm import asgi
 
 

@@ -1,5 +1,6 @@
 """`noria pull`."""
 
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
@@ -33,7 +34,15 @@ def pull(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="An absent or empty folder.")],
     version: Annotated[int | None, typer.Option(min=0, max=2**62, metavar="N", help="By default the newest.")] = None,
     base: Base = None,
+    merge: Annotated[bool, typer.Option("--merge", help="Fold an adapter into its base model.")] = False,
 ) -> None:
-    """Write a version as a folder that transformers or PEFT loads."""
+    """Write a version as a folder that transformers or PEFT loads.
+
+    Example: noria pull runs/quickstart/bucket --merge -o model
+    """
     pulled = _core.pull(open_bucket(bucket), version, output, base_resolver(base))
+    if merge and (adapter_config := output / "adapter_config.json").exists():
+        from noria.merge import merge_adapter
+
+        merge_adapter(base_resolver(base)(json.loads(adapter_config.read_bytes())["base_model_name_or_path"]), output)
     print(f"wrote version {pulled} to {output}")

@@ -6,12 +6,13 @@ from typing import Annotated
 
 import typer
 
+RunFile = Annotated[Path, typer.Argument(metavar="RUN.toml", help="The run's settings.")]
+Overrides = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Replace a setting.")]
+
 
 def train(
-    run_file: Annotated[Path, typer.Argument(metavar="RUN.toml", help="The run's settings.")],
-    overrides: Annotated[
-        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Replace a setting.")
-    ] = None,
+    run_file: RunFile,
+    overrides: Overrides = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Check the inputs and print the resolved settings.")
     ] = False,
@@ -25,20 +26,24 @@ def train(
     """
     from noria.config_file import load_config
     from noria.inputs import open_inputs
-    from noria.run_folder import resolved
+    from noria.run_folder import RunFolder, resolved
 
-    inputs = open_inputs(load_config(run_file, overrides or ()), resume=resume)
+    config = load_config(run_file, overrides or ())
+    folder = RunFolder(config, resume)
+    inputs = open_inputs(config)
     if dry_run:
+        for note in inputs.notes:
+            print(note, file=sys.stderr)
         print(json.dumps(resolved(inputs.config), indent=2))
         return
 
     from noria.run import run
 
     signal.signal(signal.SIGTERM, _stop)
-    run(inputs)
+    run(inputs, folder)
 
 
 def _stop(number: int, _frame: object) -> None:
-    """As an exception, so that the run leaves a checkpoint. Schedulers repeat the signal, which must not cut that short."""
+    """As an exception, so that the run leaves a checkpoint, which a repeat of the signal must not cut short."""
     signal.signal(number, signal.SIG_IGN)
     sys.exit(128 + number)

@@ -24,6 +24,7 @@ from noria.launch.scheduler import Scheduler, open_scheduler
 from noria.launch.source import fingerprint
 from noria.launch.user_files import UserFiles, find_user_files, unlisted_packages
 from noria.run_folder import RunFolder
+from noria.task import Given, check_required
 
 _FILES_SHOWN = 30
 
@@ -31,9 +32,7 @@ _FILES_SHOWN = 30
 def launch(run_file: Path, overrides: Sequence[str], on: str, *, resume: bool, dry_run: bool) -> int:
     """Returns the trainer's exit status."""
     config = load_config(run_file, overrides)
-    for key in ("dataset", "reward_funcs"):
-        if not getattr(config, key):
-            raise BadInput(f"{key} is required")
+    check_required(config, Given())
     remote = on == "hf-jobs"
     shipment = find_user_files(run_file, config, with_data=remote)
     plan = _make_plan(config, on, shipment, overrides)

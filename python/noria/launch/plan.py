@@ -73,9 +73,11 @@ def serve_command(config: Config, host: str, port: int | str) -> list[str]:
     ]
 
 
-def override(key: str, value: str | list[str]) -> str:
-    """For `--set`, which takes a path or a URL as it is. A JSON list of strings is TOML too."""
-    return f"{key}={value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
+def override(key: str, value: str | list[str] | dict[str, str]) -> str:
+    """For `--set`, which takes a path or a URL as it is. JSON of strings is TOML too, once `=` stands for `:`."""
+    return (
+        f"{key}={value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, separators=(', ', ' = '))}"
+    )
 
 
 def shown(command: Sequence[str]) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 from noria._core import BadInput
 from noria.data import open_dataset
 from noria.launch.plan import Plan
-from noria.rewards import import_rewards, name_rewards
+from noria.task import Given, fit_rewards, import_code, prompt_form
 
 
 def _rehearse(shipped: Path) -> str:
@@ -19,9 +19,10 @@ def _rehearse(shipped: Path) -> str:
     os.chdir((shipped / plan.run_file).parent)
     config = plan.config()
     sources = [(config.dataset, config.dataset_train_split), (config.eval_dataset, config.dataset_test_split)]
-    datasets = [open_dataset(source, split) for source, split in sources if source and Path(source).is_file()]
+    form = prompt_form(config, Given())
+    datasets = [open_dataset(source, split, form) for source, split in sources if source and Path(source).is_file()]
     try:
-        rewards = name_rewards(import_rewards(config.reward_funcs))
+        functions, factory, _ = import_code(config, Given())
     except BadInput as error:
         cause = error.__cause__
         if cause is None or isinstance(cause, SyntaxError | NameError):
@@ -34,9 +35,7 @@ def _rehearse(shipped: Path) -> str:
             raise BadInput(f"{error}; launch.include ships more files, and launch.packages installs more") from None
         # The job has other packages than this machine, and perhaps a GPU.
         return f"the rewards were not tried, because here {error}"
-    for reward in rewards:
-        for dataset in datasets:
-            reward.check_signature(dataset.columns)
+    fit_rewards(config, functions, datasets, bool(factory))
     return ""
 
 

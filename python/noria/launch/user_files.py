@@ -9,12 +9,15 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
+from noria import builtin_rewards
 from noria._core import BadInput
 from noria.config import Config
 from noria.launch.plan import override
+from noria.user_code import split_reference
 
 MAX_BYTES = 1 << 30
 MAX_FILES = 10_000
+_FACTORY = "environment_factory"
 _PRIVATE = (".*", "*.env", "*.pem", "*.key", "id_rsa*", "id_ecdsa*", "id_ed25519*", "credentials", "credentials.json")
 
 
@@ -34,15 +37,23 @@ def find_user_files(run_file: Path, config: Config, with_data: bool) -> UserFile
     home = run_file.parent.resolve()
     chosen = _Selection()
     chosen.add(home / run_file.name)
-    rewards = []
-    for reference in config.reward_funcs:
-        file, _, function = reference.rpartition(":")
-        if not file.endswith(".py"):
-            raise BadInput(f"reward_funcs takes FILE.py:FUNCTION, not {Path(reference).name!r}")
-        if not Path(file).is_file():
-            raise BadInput(f"the reward file {file} does not exist")
-        chosen.add_with_imports(Path(file))
-        rewards.append(f"{_relative(Path(file), home)}:{function}")
+
+    def ship(reference: str, key: str) -> str:
+        if reference in builtin_rewards.NAMES:
+            return reference
+        file, name = split_reference(reference, key)
+        chosen.add_with_imports(file)
+        return f"{_relative(file, home)}:{name}"
+
+    code = [
+        override(key, [ship(each, key) for each in getattr(config, key)])
+        for key in ("reward_funcs", "tools")
+        if getattr(config, key)
+    ]
+    if isinstance(factory := config.environment_factory, dict):
+        code.append(override(_FACTORY, {name: ship(each, _FACTORY) for name, each in factory.items()}))
+    elif factory:
+        code.append(override(_FACTORY, ship(factory, _FACTORY)))
     for pattern in config.launch.include:
         chosen.add_included(home, pattern)
 
@@ -65,13 +76,20 @@ def find_user_files(run_file: Path, config: Config, with_data: bool) -> UserFile
     shipped_home = Path("files") / home.relative_to(root)
     if model_files:
         places["model"] = _relative(Path("model"), shipped_home)
-    overrides = [override("reward_funcs", rewards), *(override(key, place) for key, place in places.items())]
+    overrides = [*code, *(override(key, place) for key, place in places.items())]
     return UserFiles(files, str(shipped_home / run_file.name), overrides, chosen.imports)
 
 
 def unlisted_packages(shipment: UserFiles, config: Config) -> list[str]:
     """Warnings of imports that work here and that a new machine may lack. Another package may well bring them in."""
-    wanted = {_project(text) for text in [*(metadata.requires("noria") or []), "noria", *config.launch.packages]}
+    wanted = {
+        _project(text)
+        for text in [
+            *(need for need in metadata.requires("noria") or [] if "extra ==" not in need),
+            "noria",
+            *config.launch.packages,
+        ]
+    }
     providers = metadata.packages_distributions()
     return [
         f"the rewards import {name}; unless the trainer's image has it, add {providers[name][0]} to launch.packages"

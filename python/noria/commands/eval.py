@@ -1,0 +1,54 @@
+"""`noria eval`."""
+
+import json
+import sys
+from typing import Annotated
+
+import typer
+
+from noria._core import BadInput
+from noria.commands.train import Overrides, RunFile
+
+
+def evaluate(
+    run_file: RunFile,
+    version: Annotated[
+        int | None, typer.Option(min=0, max=2**62, metavar="N", help="By default the newest. 0 is the base model.")
+    ] = None,
+    samples: Annotated[int, typer.Option(min=1, max=1024, help="Answers to each prompt, the largest k of pass@k.")] = 1,
+    temperature: Annotated[
+        float | None, typer.Option(min=0, max=2, help="By default 0 for one sample, and the run's for more.")
+    ] = None,
+    threshold: Annotated[float, typer.Option(help="An answer passes with this reward or more.")] = 1.0,
+    overrides: Overrides = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Score a published version on the run's eval_dataset, with 95% confidence intervals.
+
+    Example: noria eval examples/quickstart/run.toml --samples 8
+    """
+    from noria.config_file import load_config
+    from noria.inputs import open_inputs
+
+    config = load_config(run_file, overrides or ())
+    if not config.eval_dataset:
+        raise BadInput(f"{run_file} has no eval_dataset; give one there, or with --set eval_dataset=FILE")
+    if temperature is None:
+        temperature = 0.0 if samples == 1 else config.temperature
+    # The training rows play no part, and need not be on this machine.
+    unused = {"dataset": config.eval_dataset, "dataset_train_split": config.dataset_test_split}
+    inputs = open_inputs(config.model_copy(update=unused))
+    print(*(f"{note}\n" for note in inputs.notes if "held-out" in note), sep="", end="", file=sys.stderr)
+
+    from noria.exam import sit_exam, summarize
+
+    version, results = sit_exam(inputs, version, samples, temperature)
+    summary = summarize(results, samples, threshold)
+    if as_json:
+        print(json.dumps({"version": version, "temperature": temperature} | summary, indent=2))
+        return
+    print(f"version {version}: {summary['prompts']} prompts, {samples} answers each at temperature {temperature:g}")
+    for name, figure in summary.items():
+        if isinstance(figure, dict):
+            interval = "" if figure["low"] is None else f"  ({figure['low']:.3f} to {figure['high']:.3f})"
+            print(f"  {name:<10} {figure['mean']:.3f}{interval}")

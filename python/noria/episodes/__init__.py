@@ -1,0 +1,1 @@
+"""Multi-turn rollouts: environments and tools with TRL's conventions. docs/environments.md describes them."""

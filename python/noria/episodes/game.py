@@ -1,0 +1,38 @@
+"""What all of a run's episodes share: environments, tools, the way they become tokens, and the limits."""
+
+import asyncio
+import functools
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from noria._core import BadInput
+from noria.config import Config
+from noria.episodes.dialogue import Dialogue
+from noria.episodes.environments import Environments, Tool, tools_of
+from noria.text import Text
+
+
+class Game:
+    def __init__(self, config: Config, text: Text, environments: Environments | None, tools: Sequence[Tool]) -> None:
+        """Throws BadInput if the tools or the chat template will not do."""
+        self.config, self.text, self.environments = config, text, environments
+        self.max_tokens = min(text.context, config.max_episode_tokens or text.context)
+        self._standalone = list(tools)
+        specimens = [pool.specimen for pool in environments.pools.values()] if environments else [None]
+        toolboxes = list(map(self.tools_for, specimens))
+        self.dialogue = Dialogue(text, calls_tools=any(toolboxes) and not config.reply_tool)
+        for offered in toolboxes:
+            if config.reply_tool and config.reply_tool not in offered:
+                raise BadInput(f"reply_tool is {config.reply_tool!r}, but the tools are {list(offered)}")
+            self.dialogue.check(list(offered.values()))
+
+    def tools_for(self, environment: Any) -> dict[str, Tool]:
+        return {tool.__name__: tool for tool in [*self._standalone, *tools_of(environment)]}
+
+    @functools.cached_property
+    def event_loop(self) -> asyncio.AbstractEventLoop:
+        """One for all async tools, since a client that they share is bound to its loop."""
+        loop = asyncio.new_event_loop()
+        threading.Thread(target=loop.run_forever, name="noria-tools", daemon=True).start()
+        return loop

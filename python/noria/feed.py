@@ -1,0 +1,79 @@
+"""What the rollout needs from Python while the trainer works: prompts, episodes and rewards."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from datetime import timedelta
+
+from noria import _core
+from noria.episodes.director import Director, answers_of, metrics_of
+from noria.episodes.episode import Episode
+from noria.inputs import Inputs
+from noria.rewards import Answers
+from noria.scoring import Scorer, Scores
+
+OnScored = Callable[[Answers, Scores], None]
+_SKIPS_SHOWN = 5
+
+
+class Feed:
+    def __init__(
+        self,
+        inputs: Inputs,
+        rollout: _core.Rollout,
+        used: _core.PromptLedger,
+        skip: Callable[[int], None],
+        say: Callable[[str], None],
+    ) -> None:
+        self._inputs, self._rollout, self._skip, self._say = inputs, rollout, skip, say
+        self._unused = itertools.chain(sorted(used.open), itertools.count(used.next))
+        self._skipped = 0
+        self.scorer = Scorer(inputs.rewards)
+        self._director = Director(inputs.game, rollout, inputs.prompts) if inputs.game else None
+
+    def close(self) -> None:
+        if self._director:
+            self._director.close()
+        self.scorer.close()
+        if self._skipped > _SKIPS_SHOWN:
+            self._say(f"skipped {self._skipped} prompts in all")
+
+    def add_prompts(self) -> None:
+        for number in itertools.islice(self._unused, self._rollout.prompts_wanted()):
+            try:
+                tokens = self._inputs.encode(self._inputs.prompts[number])
+            except _core.BadInput as error:
+                # The first prompts were checked before the start. A later one is not worth the run.
+                self._skip(number)
+                self._skipped += 1
+                if self._skipped <= _SKIPS_SHOWN:
+                    self._say(f"skipped {error}")
+            else:
+                self._rollout.add_prompt(number, tokens)
+
+    def score(self, patience_s: float, on_scored: OnScored) -> None:
+        """Starts on one group, and lets the async rewards work. It waits only if there is nothing to do."""
+        patience = timedelta(seconds=0 if self.scorer.busy else patience_s)
+        group = None if self.scorer.full else self._rollout.take_unscored(patience)
+        if group:
+            self._submit(group, on_scored)
+        self.scorer.advance(0 if group else patience_s)
+
+    def _submit(self, group: _core.UnscoredGroup, on_scored: OnScored) -> None:
+        example = self._inputs.prompts[group.prompt_id]
+        if self._director:
+            episodes = self._director.take(group)
+            answers = answers_of(example, episodes)
+        else:
+            episodes = []
+            answers = Answers(example, group.completions, list(map(self._inputs.text.decode, group.completions)))
+        if answers.tokens:
+            self.scorer.submit(answers, functools.partial(self._deliver, group.id, answers, episodes, on_scored))
+
+    def _deliver(
+        self, group: int, answers: Answers, episodes: list[Episode], on_scored: OnScored, scores: Scores
+    ) -> None:
+        self._rollout.score(group, scores.totals, scores.by_function, metrics_of(episodes) if episodes else {})
+        for episode in episodes:
+            episode.release()
+        on_scored(answers, scores)
