@@ -38,7 +38,8 @@ struct Stages {
 
   std::pair<double, Bottleneck> slowest() const {
     std::pair found(trainer, kTrainer);
-    for (const auto& stage : {std::pair(cap, kInflightCap), {replicas, kGeneration}, {reward, kReward}, {loop(), kStaleness}}) {
+    for (const auto& stage :
+         {std::pair(cap, kInflightCap), {replicas, kGeneration}, {reward, kReward}, {loop(), kStaleness}}) {
       if (stage.first > found.first) found = stage;
     }
     return found;
@@ -92,7 +93,8 @@ class Adviser {
   }
 
  private:
-  Advice predict(std::string setting, std::string value, const Stages& after, bool at_most, std::string_view why) const {
+  Advice predict(std::string setting, std::string value, const Stages& after, bool at_most,
+                 std::string_view why) const {
     const auto [step, next] = after.slowest();
     Advice advice{std::move(setting), std::move(value), std::max(f_.step / step, 1.0), at_most, next};
     advice.text = fmt::format("Set {} = {}: {}.", advice.setting, advice.value, why);
@@ -165,15 +167,14 @@ class Adviser {
   void shorten_queue() {
     const double size = std::fmax(2 * f_.samples, std::floor(setup_.queue_maxsize / 3));
     if (size >= f_.queue) return;
-    offer("queue_maxsize", whole(size), now_, false,
-          "samples only grow stale in a full queue, so a shorter one lowers the staleness");
+    offer("queue_maxsize", whole(size), now_, false, "a shorter queue feeds the trainer as well, with less staleness");
   }
 
   void sync_less_often() {
     const double steps = known_or(f_.sync_steps, std::max(1.0, std::round(f_.sync_each / f_.sync)));
     // Until the sync is a tenth of the rest.
-    const double factor = std::clamp(power_of_two_from(10 * f_.sync / (now_.trainer - f_.sync)), 2.0,
-                                     bottleneck_ == kSync ? 8.0 : 2.0);
+    const double factor =
+        std::clamp(power_of_two_from(10 * f_.sync / (now_.trainer - f_.sync)), 2.0, bottleneck_ == kSync ? 8.0 : 2.0);
     Stages after = now_;
     after.trainer -= f_.sync * (1 - 1 / factor);
     after.sync_steps *= factor;
@@ -183,9 +184,7 @@ class Adviser {
   }
 
   // The least factor on the staleness window, up to `most`, at which the loop no longer sets the pace.
-  double widening(double most) const {
-    return std::clamp(kHeadroom * now_.loop() / now_.without_loop(), 1.0, most);
-  }
+  double widening(double most) const { return std::clamp(kHeadroom * now_.loop() / now_.without_loop(), 1.0, most); }
 
   void hide_lag() {
     Stages after = now_;
@@ -249,17 +248,18 @@ class Adviser {
     const double factor = std::clamp(known_or(f_.step / now_.trainer, 2), 1.0, 4.0);
     const double wanted = std::max(f_.replicas + 1, std::ceil(f_.replicas * factor));
     const double added = known_or(wanted / f_.replicas, 2);
-    std::string why = setup_.shared_device ? "they need devices of their own, so give them as URLs" : "they share the load";
+    std::string why =
+        setup_.shared_device ? "they need devices of their own, so give them as URLs" : "they share the load";
     if (!f_.self_tuning && known(f_.cap))
       why += fmt::format(". Raise {} with them, to {:.0f}", setup_.inflight_setting, f_.cap * added);
-    offer("replicas", known(f_.replicas) ? whole(wanted) : R"("twice as many")", with_replicas(added), !saturated(f_), why);
+    offer("replicas", known(f_.replicas) ? whole(wanted) : R"("twice as many")", with_replicas(added), !saturated(f_),
+          why);
   }
 
   Advice another_replica() const {
     const bool helps = bottleneck_ == kGeneration;
     const double replicas = f_.replicas + (helps ? 1 : 0);
-    Advice advice{"replicas", whole(replicas), 1, false, bottleneck_,
-                  "Would another replica help? "};
+    Advice advice{"replicas", whole(replicas), 1, false, bottleneck_, "Would another replica help? "};
     if (!helps) {
       advice.text += bottleneck_ == kInflightCap ? "No: the same requests would be spread thinner. Raise the cap first."
                      : bottleneck_ == kTrainer || bottleneck_ == kBalanced

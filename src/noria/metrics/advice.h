@@ -9,8 +9,8 @@ namespace noria::metrics {
 
 struct Advice {
   std::string setting{};
-  std::string value{};  // JSON, which for these is also TOML.
-  double gain = NAN;    // The predicted factor on steps a second.
+  std::string value{};   // JSON, which for these is also TOML.
+  double gain = NAN;     // The predicted factor on steps a second.
   bool at_most = false;  // The gain is a bound, since the log does not show what another stage can do.
   Bottleneck next = Bottleneck::kUnknown;
   std::string text{};

@@ -36,7 +36,8 @@ std::vector<Point> accumulate(Window steps, const Run& run) {
     const double each = known_or(value(record, "perf/step_s") * all.step / logged_step, all.step);
     const double seconds = has_clock ? value(record, "time") - total.seconds : count * each;
     total.seconds += seconds;
-    total.replica_seconds += seconds * known_or(value(record, "replicas/up"), known_or(run.setup.replicas, all.replicas));
+    total.replica_seconds +=
+        seconds * known_or(value(record, "replicas/up"), known_or(run.setup.replicas, all.replicas));
     total.samples += count * known_or(value(record, "batch/samples_per_step"), all.samples);
     total.tokens += count * known_or(value(record, "batch/trained_tokens_per_step"), tokens);
     total.reward = value(record, "reward");
@@ -124,6 +125,8 @@ class Account {
   std::vector<Point> points_;
 };
 
+double tenths(double number) { return std::round(10 * number) / 10; }
+
 // One later run against the first.
 class Pair {
  public:
@@ -134,7 +137,8 @@ class Pair {
     std::vector<std::string> found;
     const auto differs = [&](const char* figure, std::string_view what) {
       if (std::abs(ratio(figure) - 1) > kSame)
-        found.push_back(fmt::format("{:.6g} {} against {:.6g}", value(b_, figure), what, value(a_, figure)));
+        found.push_back(
+            fmt::format("{:.7g} {} against {:.7g}", tenths(value(b_, figure)), what, tenths(value(a_, figure))));
     };
     differs("replicas", "replicas");
     if (first_.trainer_devices != later_.trainer_devices)
@@ -152,22 +156,26 @@ class Pair {
   }
 
   std::vector<std::string> findings(double target) const {
-    std::vector<std::string> lines;
+    std::vector<std::string> ratios;
     const auto add = [&](double factor, std::string_view what) {
-      if (known(factor)) lines.push_back(fmt::format("{} has {:.2f} times {} {}.", later_.name, factor, what, first_.name));
+      if (known(factor)) ratios.push_back(fmt::format("{:.2f} times the {}", factor, what));
     };
     const char* bill = known(ratio("cost")) ? "cost" : "device_hours";
     const std::string money = known(ratio("cost")) ? "cost" : "device-hours";
-    add(ratio("wall_s"), "the wall time of");
-    add(ratio(bill), fmt::format("the {} of", money));
-    add(ratio("samples") / ratio(bill), fmt::format("the samples for the same {} as", money));
-    add(ratio("target_s"), fmt::format("the time to a reward of {:.3g} of", target));
-    add(ratio(std::string("target_") + bill), fmt::format("the {} to that reward of", money));
+    add(ratio("wall_s"), "wall time");
+    add(ratio(bill), money);
+    add(ratio("samples") / ratio(bill), fmt::format("samples for the same {}", money));
+    add(ratio("target_s"), fmt::format("time to a reward of {:.3g}", target));
+    add(ratio(std::string("target_") + bill), fmt::format("{} to that reward", money));
+    std::vector<std::string> lines;
+    if (!ratios.empty())
+      lines.push_back(fmt::format("Against {}, {} has {}.", first_.name, later_.name, fmt::join(ratios, ", ")));
     const double gap = value(b_, "reward") - value(a_, "reward");
     if (known(gap + noise())) {
-      lines.push_back(fmt::format("Their final rewards differ by {:+.3f} ± {:.3f}, which is {} the noise between steps. "
-                                  "Another seed would add noise of its own.",
-                                  gap, noise(), rewards_differ() ? "beyond" : "within"));
+      lines.push_back(
+          fmt::format("Their final rewards differ by {:+.3f} ± {:.3f}, which is {} the noise between steps. "
+                      "Another seed would add noise of its own.",
+                      gap, noise(), rewards_differ() ? "beyond" : "within"));
     }
     return lines;
   }
@@ -201,8 +209,8 @@ Comparison compare(const std::vector<Run>& runs, const Prices& prices, double ta
     const Pair pair(runs[0], comparison.runs[0], runs[i], totals);
     std::ranges::move(pair.findings(comparison.target_reward), std::back_inserter(comparison.findings));
     if (const std::vector<std::string> found = pair.differences(); !found.empty()) {
-      comparison.differences.push_back(fmt::format("{} and {} are not like for like: {}.", runs[i].name, runs[0].name,
-                                                   fmt::join(found, "; ")));
+      comparison.differences.push_back(
+          fmt::format("{} and {} are not like for like: {}.", runs[i].name, runs[0].name, fmt::join(found, "; ")));
     }
   }
   comparison.like_for_like = comparison.differences.empty();

@@ -64,13 +64,19 @@ class Doctor {
     }
     diagnosis.advice = advise(diagnosis.bottleneck, latest, setup_);
     diagnosis.missing = missing(diagnosis.bottleneck, latest, setup_);
-    diagnosis.figures = {{"first_step", latest.first_step}, {"last_step", latest.last_step},
-                         {"step_s", latest.step},           {"rollout_wait_s", latest.wait},
-                         {"compute_s", latest.compute},     {"weight_sync_s", latest.sync},
+    diagnosis.figures = {{"first_step", latest.first_step},
+                         {"last_step", latest.last_step},
+                         {"step_s", latest.step},
+                         {"rollout_wait_s", latest.wait},
+                         {"compute_s", latest.compute},
+                         {"weight_sync_s", latest.sync},
                          {"version_lag_s", latest.explains_admission ? latest.lag : NAN},
-                         {"inflight", latest.inflight},     {"inflight_cap", latest.cap},
-                         {"replicas", latest.replicas},     {"generated_tok_s", latest.tokens_per_s},
-                         {"score_s", latest.score},         {"queue", latest.queue},
+                         {"inflight", latest.inflight},
+                         {"inflight_cap", latest.cap},
+                         {"replicas", latest.replicas},
+                         {"generated_tok_s", latest.tokens_per_s},
+                         {"score_s", latest.score},
+                         {"queue", latest.queue},
                          {"staleness", latest.staleness}};
     std::erase_if(diagnosis.figures, [](const auto& entry) { return !known(entry.second); });
     return diagnosis;
@@ -155,7 +161,8 @@ Diagnosis diagnose(const History& history, const Setup& setup) {
     diagnosis = Doctor(steps, setup).diagnose();
   } else {
     diagnosis.summary = summary(kUnknown, {});
-    diagnosis.missing = {fmt::format("more steps (the log has {}, and a verdict needs {})", steps.size(), kFewestRecords)};
+    diagnosis.missing = {
+        fmt::format("more steps (the log has {}, and a verdict needs {})", steps.size(), kFewestRecords)};
   }
   if (diagnosis.bottleneck == kUnknown)
     diagnosis.evidence.push_back(fmt::format("Missing: {}.", fmt::join(diagnosis.missing, "; ")));

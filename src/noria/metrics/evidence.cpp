@@ -27,15 +27,18 @@ std::string requests(const Figures& f) {
   if (!known(f.inflight)) return {};
   return fmt::format("{:.0f} requests are in flight", f.inflight) + if_known(", under a cap of {:.0f}", f.cap) +
          (f.self_tuning ? " that tunes itself" : "") + (f.cap_inferred ? " (inferred: the count never moves)" : "") +
-         (pinned(f) ? if_known(", pinned there {:.0f}% of the time", percent(f.pinned_share)) : "") + ".";
+         (pinned(f) && starved(f) != false ? if_known(", pinned there {:.0f}% of the time", percent(f.pinned_share))
+                                           : "") +
+         ".";
 }
 
 std::string staleness(const Figures& f, const Figures& early, const Setup& setup) {
   if (!known(f.staleness)) return {};
   const bool rose = f.staleness >= early.staleness + 0.25;
   return fmt::format("Mean staleness is {:.1f} versions", f.staleness) +
-         (rose ? fmt::format(", up from {:.1f}: samples have become staler", early.staleness) : "") +
-         if_known(" (max_staleness is {:.0f})", setup.max_staleness) + ".";
+         (rose ? fmt::format(", up from {:.1f}", early.staleness) : "") +
+         if_known(" (max_staleness is {:.0f})", setup.max_staleness) +
+         (f.queue_fill >= 0.7 && f.staleness >= 1 ? ": samples grow staler while they wait in the full queue." : ".");
 }
 
 }  // namespace
@@ -48,8 +51,9 @@ std::string summary(Bottleneck bottleneck, const Figures& f) {
       return saturated(f) ? "Generation is the bottleneck: the trainer waits, and the replicas are saturated."
                           : "Generation is the bottleneck: the trainer waits for the replicas.";
     case kInflightCap:
-      return pinned(f) ? "The in-flight cap is the bottleneck: the trainer waits while requests are pinned at the cap."
-                       : "The cap on admitted samples is the bottleneck: the trainer waits while queue_maxsize is used up.";
+      return pinned(f)
+                 ? "The in-flight cap is the bottleneck: the trainer waits while requests are pinned at the cap."
+                 : "The cap on admitted samples is the bottleneck: the trainer waits while queue_maxsize is used up.";
     case kReward:
       return "The rewards are the bottleneck: the trainer waits for finished completions to be scored.";
     case kSync:
@@ -73,10 +77,12 @@ std::vector<std::string> evidence(const Figures& f, const Figures& early, const 
       if_known("The trainer waits {:.3g} s for samples in a step of {:.3g} s ({:.0f}%).", f.wait, f.step,
                percent(f.wait / f.step)),
       if_known("Forward and backward take {:.3g} s ({:.0f}% of a step).", f.fwd_bwd, percent(f.fwd_bwd / f.step)),
-      f.samples_per_row < 2 ? if_known("A row holds {:.2g} samples.", f.samples_per_row) : "",
+      f.samples_per_row < 2 ? if_known("Rows are not packed: samples per row is {:.2g}.", f.samples_per_row) : "",
       if_known("MFU is {:.3g}%.", f.mfu),
-      f.checkpointing ? if_known("That is {:.1f} times the forward pass, with gradient checkpointing.", f.fwd_bwd / f.fwd)
-                      : "",
+      f.checkpointing
+          ? if_known("Forward and backward take {:.1f} times the forward pass: gradient checkpointing is on.",
+                     f.fwd_bwd / f.fwd)
+          : "",
       f.sync >= 0.05 * f.step
           ? if_known("A sync holds the trainer for {:.3g} s, which is {:.3g} s a step.", f.sync_each, f.sync)
           : "",
@@ -84,13 +90,15 @@ std::vector<std::string> evidence(const Figures& f, const Figures& early, const 
       known(f.queue) ? fmt::format("The queue holds {:.0f} samples", f.queue) +
                            (f.explains_admission ? "" : if_known(" of {:.0f}", setup.queue_maxsize)) + "."
                      : "",
-      f.backpressure >= 0.05 * f.step ? if_known("Generation waits {:.3g} s a step for the trainer.", f.backpressure) : "",
+      f.backpressure >= 0.05 * f.step ? if_known("Generation waits {:.3g} s a step for the trainer.", f.backpressure)
+                                      : "",
       requests(f),
       if_known("The replicas generate {:.0f} tokens a second.", f.tokens_per_s),
       if_known("They run {:.0f} requests and queue {:.0f}.", f.running, f.queued),
       f.kv_cache_usage >= 0.01 ? if_known("Their KV cache is {:.0f}% full.", percent(f.kv_cache_usage)) : "",
       saturated(f) && f.explains_admission
-          ? if_known("For {:.0f}% of the time, more requests would not have given more tokens.", percent(f.saturated_share))
+          ? if_known("For {:.0f}% of the time, more requests would not have given more tokens.",
+                     percent(f.saturated_share))
           : "",
       scoring_matters ? if_known("Scoring a group takes {:.3g} s.", f.score) : "",
       scoring_matters ? if_known("A group waits {:.3g} s to be scored.", f.score_wait) : "",
@@ -141,7 +149,8 @@ std::vector<std::string> warnings(Window steps) {
   }
   const std::vector<double> spreads = values(latest, "reward_std");
   const double flat_steps = 1.0 * std::ranges::count_if(spreads, [](double std) { return std < 1e-6; });
-  const double share = known_or(typical("frac_zero_std_groups"), spreads.size() >= 3 ? flat_steps / spreads.size() : NAN);
+  const double share =
+      known_or(typical("frac_zero_std_groups"), spreads.size() >= 3 ? flat_steps / spreads.size() : NAN);
   if (share >= kNoSignalShare) {
     lines.push_back(fmt::format("No reward signal in {:.0f}% of groups: their rewards are all equal", percent(share)) +
                     if_known(" (the mean reward is {:.3g})", mean(latest, "reward")) +

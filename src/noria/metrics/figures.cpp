@@ -45,8 +45,8 @@ void read_batches(Figures& f, Window window, const Setup& setup) {
   f.samples = known_or(mean(window, "batch/samples_per_step"), setup.samples_per_step);
   f.groups = known_or(f.samples / setup.num_generations, mean(window, "batch/groups_per_step"));
   f.samples_per_row = mean(window, "batch/samples_per_row");
-  f.row_tokens = known_or(mean(window, "batch/row_tokens_mean"),
-                          mean(window, "sample/forwarded_tokens_mean") * f.samples_per_row);
+  f.row_tokens =
+      known_or(mean(window, "batch/row_tokens_mean"), mean(window, "sample/forwarded_tokens_mean") * f.samples_per_row);
   f.forwarded_tokens = mean(window, "batch/forwarded_tokens_per_step");
   f.trained_tokens = mean(window, "batch/trained_tokens_per_step");
   f.mfu = known_or(mean(window, "perf/mfu_fwd_bwd"), mean(window, "perf/mfu_wall_clock"));
@@ -72,8 +72,8 @@ void read_requests(Figures& f, Window window, const Setup& setup) {
   f.running = mean(window, "rollout/vllm_running_requests");
   f.queued = mean(window, "rollout/vllm_queued_requests");
   f.kv_cache_usage = mean(window, "rollout/kv_cache_usage");
-  const bool crowded = f.queued >= std::max(1.0, 0.1 * known_or(f.running, known_or(f.inflight, 0))) ||
-                       f.kv_cache_usage >= 0.85;
+  const bool crowded =
+      f.queued >= std::max(1.0, 0.1 * known_or(f.running, known_or(f.inflight, 0))) || f.kv_cache_usage >= 0.85;
   f.saturated_share = known_or(mean(window, "rollout/saturated_s") / f.step,
                                known(f.queued) || known(f.kv_cache_usage) ? static_cast<double>(crowded) : NAN);
 }

@@ -47,7 +47,8 @@ void InflightLimit::answered(const TimedRequest& request, Seconds now) {
   recent_time_ += now - std::exchange(last_answer_, now).value_or(now);
   // The router's figures lag, so one reading may be from before the last change.
   const double turnovers = blind() ? 2 : 0.5;
-  if (++round_.answered >= std::max(kFewestAnswers, turnovers * value()) && (blind() || round_.readings >= 2)) end_round();
+  if (++round_.answered >= std::max(kFewestAnswers, turnovers * value()) && (blind() || round_.readings >= 2))
+    end_round();
 }
 
 void InflightLimit::observe(const FleetLoad& load, std::size_t open_requests) {
@@ -75,8 +76,7 @@ void InflightLimit::observe(const FleetLoad& load, std::size_t open_requests) {
 
 bool InflightLimit::saturated(std::size_t open_requests) const {
   if (open_requests == 0) return false;
-  return load_.surplus >= 1 || load_.kv_cache_usage >= kBusyCache ||
-         open_requests >= saturating_requests_;
+  return load_.surplus >= 1 || load_.kv_cache_usage >= kBusyCache || open_requests >= saturating_requests_;
 }
 
 double InflightLimit::follow_load(const Round& round) const {

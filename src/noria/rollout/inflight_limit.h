@@ -13,8 +13,8 @@ namespace noria::rollout {
 // since a request that waits on a replica only gets older. How much work there is to send is Lookahead's decision.
 //
 // It moves once a round, which lasts until enough requests have been answered to show the last move. It grows if it
-// held requests back while the replicas had room, and shrinks if they queued, their caches were full, or half the requests
-// gave the same throughput. It scales at once with the number of replicas.
+// held requests back while the replicas had room, and shrinks if they queued, their caches were full, or half the
+// requests gave the same throughput. It scales at once with the number of replicas.
 class InflightLimit {
  public:
   explicit InflightLimit(const Options& options);

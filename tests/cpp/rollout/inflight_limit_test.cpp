@@ -31,7 +31,8 @@ TEST(InflightLimit, FollowsReplicasThatJoinAndLeave) {
 }
 
 TEST(InflightLimit, StaysWithinWhatTheCacheHolds) {
-  const Simulation run(kRoomyBudget, {.step = 0.01, .replicas = 1, .hardware = {.slots = 1000, .cache_tokens = 12'000}});
+  const Simulation run(kRoomyBudget,
+                       {.step = 0.01, .replicas = 1, .hardware = {.slots = 1000, .cache_tokens = 12'000}});
   EXPECT_THAT(mean_between(run, "rollout/kv_cache_usage", 60, 120), AllOf(Ge(0.75), Le(0.97)));
 }
 

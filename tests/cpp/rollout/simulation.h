@@ -56,7 +56,7 @@ class Simulation {
       const auto event = events_.extract(events_.begin());
       now = event.key();
       event.mapped()();
-      advance();
+      if (events_.empty() || events_.begin()->first > now) advance();
     }
     EXPECT_TRUE(pipeline_.finished()) << "stuck after step " << step_;
     ledger = pipeline_.ledger();
