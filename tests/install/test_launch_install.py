@@ -1,8 +1,4 @@
-<<<<<<< HEAD
-"""`make launch-test`: jobs that lack Noria build the shipped source. It takes about ten minutes on two cores."""
-=======
-"""`make test-install`: jobs that lack Noria build the shipped source. ccache knows it from `make install`."""
->>>>>>> hub/main
+"""`make launch-test`: jobs that lack Noria build the shipped source. ccache knows it from `make install`."""
 
 import os
 import re
