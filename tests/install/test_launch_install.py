@@ -87,7 +87,7 @@ def test_beside_vllm_only_the_core_is_built_and_no_package_changes(run_on_jobs, 
     shutil.copy(_INTEROP / "bin/vllm", image / "bin")
     before = installed(image / "bin/python")
     env = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
-    env |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "GLOO_SOCKET_IFNAME": "lo"}
+    env |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "GLOO_SOCKET_IFNAME": "lo", "TORCH_COMPILE_DISABLE": "1"}
     flags = ["--host=127.0.0.1", "--kv-cache-gib=0.1", "--", "--enforce-eager", "--dtype=float32"]
     launch = {"packages": ["six"], "env": env, "replica_args": flags}
     _, work = run_on_jobs(sys.executable, image / "bin/python", launch, replica_engine="vllm")

@@ -116,7 +116,7 @@ def main(archive: str, work: str, name: str, *more: str) -> None:
     # A container sees every core of its host, and has the memory for only a few compilers.
     os.environ.setdefault("CMAKE_BUILD_PARALLEL_LEVEL", str(min(8, len(os.sched_getaffinity(0)))))
     python = prepare_python(plan, name, shipped / "source", Path(work, f"{name}-install"))
-    os.execv(python, [python, "-P", "-m", "noria.launch.job", work, name, *more])
+    os.execv(python, [str(python), "-P", "-m", "noria.launch.job", work, name, *more])
 
 
 if __name__ == "__main__":

@@ -51,7 +51,6 @@ def follow(scheduler: Scheduler, settings: LaunchSettings, just_submitted: bool,
     log.show()
     trainer = known.get(TRAINER)
     status = 0 if trainer and trainer.state is State.SUCCEEDED else log.status
-    # A job that was cancelled as its trainer finished has still finished.
     if status != 0:
         for name in scheduler.plan.replicas:
             if name in known and known[name].crashed:

@@ -54,8 +54,6 @@ def own_namespace() -> str:
 
 
 class HfJobs(Scheduler):
-    shares_files = False
-
     def __init__(self, plan: Plan, folder: Path) -> None:
         super().__init__(plan, folder)
         self._copiers: dict[str, threading.Thread] = {}
@@ -133,6 +131,7 @@ class HfJobs(Scheduler):
         return f"{self.plan.namespace}/jobs-artifacts"
 
     def _submit(self, config: Config, name: str, secrets: Mapping[str, str]) -> None:
+        # Here, because an older client, as in some image, is enough for watching and cancelling.
         from huggingface_hub import Volume
 
         folder = f"noria/{self.plan.id}"

@@ -18,7 +18,7 @@ from noria.config_file import load_config
 from noria.launch.archive import refuse_secrets, rehearse, write_archive
 from noria.launch.credentials import Credentials, find_credentials
 from noria.launch.follow import follow, say
-from noria.launch.plan import ARCHIVE_FILE, PLAN_FILE, TRAINER, Plan, override, serve_command, shown
+from noria.launch.plan import ARCHIVE_FILE, HF_JOBS, PLAN_FILE, TRAINER, Plan, override, serve_command, shown
 from noria.launch.results import fetch_results
 from noria.launch.scheduler import Scheduler, open_scheduler
 from noria.launch.source import fingerprint
@@ -33,7 +33,7 @@ def launch(run_file: Path, overrides: Sequence[str], on: str, *, resume: bool, d
     """Returns the trainer's exit status."""
     config = load_config(run_file, overrides)
     check_required(config, Given())
-    remote = on == "hf-jobs"
+    remote = on == HF_JOBS
     shipment = find_user_files(run_file, config, with_data=remote)
     plan = _make_plan(config, on, shipment, overrides)
     folder = config.output_dir / "launches" / plan.id
@@ -85,7 +85,7 @@ def attach(run_file: Path, overrides: Sequence[str], on: str) -> int:
 def _make_plan(config: Config, on: str, shipment: UserFiles, overrides: Sequence[str]) -> Plan:
     count = config.replicas if isinstance(config.replicas, int) else 0
     # Jobs on other disks have their own, beside the unpacked archive.
-    output_dir = str(config.output_dir) if on == "slurm" else "../" * len(Path(shipment.run_file).parts) + "run"
+    output_dir = str(config.output_dir) if on != HF_JOBS else "../" * len(Path(shipment.run_file).parts) + "run"
     places = [override("output_dir", output_dir), override("bucket", config.bucket_url), *shipment.overrides]
     replaced = {text.partition("=")[0] for text in places}
     return Plan(
@@ -134,7 +134,7 @@ def _check_bucket(config: Config, resume: bool, run_id: str) -> None:
 def _last_launch(config: Config) -> Scheduler | None:
     plans = config.output_dir.glob(f"launches/*/{PLAN_FILE}")
     folder = max((path.parent for path in plans), default=None)
-    return folder and open_scheduler(Plan.read(folder), folder)
+    return open_scheduler(Plan.read(folder), folder) if folder else None
 
 
 def _refuse_second_launch(config: Config) -> None:
@@ -160,7 +160,7 @@ def _stay(scheduler: Scheduler, config: Config, just_submitted: bool) -> int:
         _end(scheduler)
         say("cancelled; --attach fetches the metrics so far, and --resume continues")
         raise
-    if scheduler.shares_files:
+    if scheduler.plan.on != HF_JOBS:
         say(f"the run is in {config.output_dir}")
     else:
         try:

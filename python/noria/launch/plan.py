@@ -13,6 +13,8 @@ from noria.config import Config
 from noria.config_file import load_config
 from noria.fleet import serve_arguments
 
+# The scheduler whose jobs cannot see the launcher's files.
+HF_JOBS = "hf-jobs"
 TRAINER = "trainer"
 PLAN_FILE = "launch.json"
 ARCHIVE_FILE = "launch.zip"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from noria._core import Error
 from noria.config import Config
-from noria.launch.plan import TRAINER, Plan
+from noria.launch.plan import HF_JOBS, TRAINER, Plan
 
 
 class State(Enum):
@@ -43,9 +43,6 @@ class Scheduler(ABC):
 
     Jobs are found by the launch's id, so that one whose submission was never confirmed is found too.
     """
-
-    # Whether the jobs see the launcher's files.
-    shares_files: bool
 
     def __init__(self, plan: Plan, folder: Path) -> None:
         """`folder` is the launch's own, on the machine of the caller."""
@@ -97,4 +94,4 @@ def open_scheduler(plan: Plan, folder: Path) -> Scheduler:
     from noria.launch.hf_jobs import HfJobs
     from noria.launch.slurm import Slurm
 
-    return (HfJobs if plan.on == "hf-jobs" else Slurm)(plan, folder)
+    return (HfJobs if plan.on == HF_JOBS else Slurm)(plan, folder)

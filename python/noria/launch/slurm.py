@@ -23,8 +23,6 @@ _STATES |= dict.fromkeys(_FAILED, State.FAILED)
 
 
 class Slurm(Scheduler):
-    shares_files = True
-
     def describe(self, config: Config, name: str) -> str:
         return shlex.join(self._sbatch(config, name, [f"<{replica}>" for replica in self.plan.replicas]))
 
@@ -54,7 +52,7 @@ class Slurm(Scheduler):
         # Other jobs share the node, so no port is sure to be free.
         with socket.socket() as probe:
             probe.bind(("", port))
-            port = probe.getsockname()[1]
+            port = int(probe.getsockname()[1])
         staged = self.folder / f"{name}.url.new"
         staged.write_text(f"http://{os.environ['SLURMD_NODENAME']}:{port}")
         staged.rename(staged.with_suffix(""))
