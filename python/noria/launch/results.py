@@ -24,7 +24,7 @@ def fetch_results(config: Config, bucket_url: str, finished: bool) -> None:
     run_id = json.loads(bucket.get("run.json"))["run_id"]
     if folder.run_id not in ("", run_id):
         raise _core.Error(f"{folder.path} holds run {folder.run_id}, and the bucket holds run {run_id}")
-    folder.create(run_id)
+    folder.create(config, run_id)
     write_logs(checkpoint, folder.path)
     say(f"fetched {folder.metrics}, up to step {checkpoint.step}")
     if finished:
