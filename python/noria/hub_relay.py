@@ -22,7 +22,7 @@ from xml.etree import ElementTree
 
 from huggingface_hub import HfApi, get_session, get_token
 from huggingface_hub.errors import HfHubHTTPError
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 _TIMEOUT_S = 60
 _PACING_HEADERS = "RateLimit", "Retry-After"
