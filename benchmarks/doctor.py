@@ -1,7 +1,7 @@
 """Induces each bottleneck in a real run, asks `noria doctor`, follows its first advice and measures the gain.
 
-The model is small and random. The trainer, the router and the replicas are real. Slow replicas, a slow bucket and a slow
-reward are made by waiting (slow_parts.py), so they take no time from the trainer, as on machines of their own.
+The model is small and random. The trainer, the router and the replicas are real. Slow replicas, a slow bucket and a
+slow reward are made by waiting (slow_parts.py), so they take no time from the trainer, as on machines of their own.
 """
 
 import argparse

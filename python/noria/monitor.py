@@ -22,6 +22,7 @@ class Monitor:
         self._config, self._display = config, display
         self._samples: Samples | None = Samples(config.output_dir, config.max_steps)
         self._trackers: list[Tracker] = []
+        self._has_stepped = False
 
     def __enter__(self) -> Self:
         self._trackers = [Tracker(name, self._config, self._display.say) for name in set(self._config.report_to)]
@@ -29,9 +30,8 @@ class Monitor:
 
     def __exit__(self, *_: object) -> None:
         try:
-            log = read_run(self._config.output_dir)
-            if any(record["step"] > 0 for record in log.history):
-                self._display.say(f"\n{as_text(diagnose(log))}\n")
+            if self._has_stepped:
+                self._display.say(f"\n{as_text(diagnose(read_run(self._config.output_dir)))}\n")
         except (Error, OSError) as error:
             self._display.say(f"no verdict: {error}")
         finally:
@@ -39,6 +39,7 @@ class Monitor:
                 tracker.close()
 
     def step(self, step: int, record: Mapping[str, float]) -> None:
+        self._has_stepped = True
         self._display.step(step, record)
         self._track(step, record)
 

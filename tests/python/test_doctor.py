@@ -92,6 +92,7 @@ def test_it_says_when_the_bottleneck_moved_and_that_samples_are_staler(doctor):
         (STARVED | {"rollout/score_block_s": 4}, "reward", "reward_funcs"),
         (STARVED | {"rollout/score_queue_size": 15, "rollout/score_wait_s": 8}, "reward", "reward_funcs"),
         (STARVED | {"sample/dropped_stale_total": 90, "sample/staleness_max": 4}, "staleness", "max_staleness"),
+        (STARVED | {INFLIGHT: 60, "env/episode_s": 7, "rollout/duration_s": 9}, "reward", "environment_factory"),
         (RUNS[2] | {SYNC: 40}, "sync", "weight_sync_steps"),
         (RUNS[2] | {QUEUE: 150, BACKPRESSURE: 0}, "balanced", "gradient_checkpointing"),
         ({QUEUE: 2, INFLIGHT: 128}, "inflight_cap", "max_inflight_tasks"),

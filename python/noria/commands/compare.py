@@ -19,7 +19,8 @@ from noria.run_log import RunLog, read_run
 _RECIPE = (
     "model dataset eval_dataset reward_funcs chat_template_kwargs num_generations max_completion_length temperature "
     "use_peft lora_r lora_alpha lora_target_modules use_rslora epsilon epsilon_high learning_rate lr_scheduler_type "
-    "warmup_steps adam_beta1 adam_beta2 adam_epsilon weight_decay max_grad_norm max_staleness weight_sync_steps"
+    "warmup_steps adam_beta1 adam_beta2 adam_epsilon weight_decay max_grad_norm max_staleness weight_sync_steps "
+    "reward_weights environment_factory tools reply_tool max_tool_calling_iterations max_episode_tokens"
 )
 
 

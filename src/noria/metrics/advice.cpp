@@ -87,7 +87,9 @@ class Adviser {
     if (bottleneck_ == kInflightCap) pinned(f_) ? raise_cap() : raise_queue();
     if (bottleneck_ == kReward && rewards_pile_up(f_)) score_side_by_side();
     if (bottleneck_ == kSync) sync_blocks_trainer(f_) ? sync_less_often() : hide_lag();
-    if (bottleneck_ == kStaleness || (bottleneck_ == kReward && !rewards_pile_up(f_))) allow_staler();
+    if (bottleneck_ == kStaleness || (bottleneck_ == kReward && !rewards_pile_up(f_) && f_.explains_admission))
+      allow_staler();
+    if (bottleneck_ == kReward && environment_is_slow(f_)) speed_up_environment();
     if (bottleneck_ != kUnknown) advice_.push_back(another_replica());
     return std::move(advice_);
   }
@@ -235,6 +237,14 @@ class Adviser {
     after.reward = NAN;
     offer("reward_funcs", R"("async def")", after, !generation_is_measured(),
           "async rewards score many groups at once. Await the network, or send heavy work to a process pool");
+  }
+
+  void speed_up_environment() {
+    Stages after = now_;
+    after.latency -= f_.environment / 2;
+    if (!f_.explains_admission) after.replicas *= 1 - f_.environment_share / 2;
+    offer("environment_factory", R"("a faster environment")", after, true,
+          "this is the forecast for one twice as fast");
   }
 
   Stages with_replicas(double factor) const {

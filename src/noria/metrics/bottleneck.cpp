@@ -35,8 +35,9 @@ Bottleneck slowest_in_loop(const Figures& f) {
 Bottleneck why_starved(const Figures& f) {
   if (rewards_pile_up(f)) return kReward;
   if (saturated(f)) return kGeneration;
-  if (pinned(f)) return f.self_tuning ? kGeneration : kInflightCap;
-  if (f.staleness_share >= 0.3) return slowest_in_loop(f);
+  if (pinned(f) && !f.self_tuning) return kInflightCap;
+  if (environment_is_slow(f)) return kReward;
+  if (!pinned(f) && f.staleness_share >= 0.3) return slowest_in_loop(f);
   return kGeneration;
 }
 
@@ -90,6 +91,8 @@ bool rewards_pile_up(const Figures& f) {
   if (f.explains_admission) return false;
   return known(f.score_wait) ? f.score_wait >= 0.5 * f.step && !(f.score_queue < 1) : f.score_queue >= 4;
 }
+
+bool environment_is_slow(const Figures& f) { return f.environment_share >= 0.5 && !(f.lag > f.environment); }
 
 Bottleneck judge(const Figures& f) {
   if (sync_blocks_trainer(f)) return kSync;

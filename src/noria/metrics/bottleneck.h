@@ -20,6 +20,7 @@ bool pinned(const Figures& figures);
 bool saturated(const Figures& figures);
 bool sync_blocks_trainer(const Figures& figures);
 bool rewards_pile_up(const Figures& figures);
+bool environment_is_slow(const Figures& figures);
 
 Bottleneck judge(const Figures& figures);
 

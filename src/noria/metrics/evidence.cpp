@@ -55,6 +55,8 @@ std::string summary(Bottleneck bottleneck, const Figures& f) {
                  ? "The in-flight cap is the bottleneck: the trainer waits while requests are pinned at the cap."
                  : "The cap on admitted samples is the bottleneck: the trainer waits while queue_maxsize is used up.";
     case kReward:
+      if (environment_is_slow(f) && !rewards_pile_up(f))
+        return "The environment is the bottleneck: the trainer waits for episodes that spend most of their time in it.";
       return "The rewards are the bottleneck: the trainer waits for finished completions to be scored.";
     case kSync:
       return sync_blocks_trainer(f) ? "Weight sync is the bottleneck: the trainer stands still for it."
@@ -102,6 +104,8 @@ std::vector<std::string> evidence(const Figures& f, const Figures& early, const 
           : "",
       scoring_matters ? if_known("Scoring a group takes {:.3g} s.", f.score) : "",
       scoring_matters ? if_known("A group waits {:.3g} s to be scored.", f.score_wait) : "",
+      if_known("An episode spends {:.3g} s in its environment ({:.0f}% of its time).", f.environment,
+               percent(f.environment_share)),
       f.score_queue >= 2 ? if_known("{:.0f} groups wait to be scored.", f.score_queue) : "",
       f.score_block > 0 ? if_known("Scoring stalls generation for {:.3g} s.", f.score_block) : "",
       starved(f) == true && f.staleness_share >= 0.3

@@ -115,6 +115,8 @@ Figures Figures::of(Window window, const Setup& setup, double sync_steps) {
   f.score_wait = mean(window, "rollout/score_wait_s");
   f.score_queue = mean(window, "rollout/score_queue_size");
   f.score_block = mean_of_events(window, "rollout/score_block_s");
+  f.environment = mean(window, "env/episode_s");
+  f.environment_share = f.environment / mean(window, "rollout/duration_s");
   return f;
 }
 

@@ -27,6 +27,7 @@ struct Figures {
   double running, queued, kv_cache_usage, saturated_share;
 
   double score, score_wait, score_queue, score_block;
+  double environment, environment_share;  // Of an episode.
   double staleness, staleness_max, dropped, dropped_share;
 
   // Only Noria logs why admission stood still.
