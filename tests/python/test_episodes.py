@@ -58,7 +58,9 @@ def test_a_task_is_learned_through_an_openenv_server(tiny, tmp_path):
             return self.last.reward
 
     rows = [{"letter": letter} for letter in "xy" * 4]
-    config = settings(tiny, tmp_path, max_steps=60, reply_tool="say", max_staleness=1, learning_rate=0.004)
+    config = settings(tiny, tmp_path, max_steps=80, reply_tool="say", max_staleness=1, learning_rate=0.002)
+    # A random model of this size cannot grow confident, so a low temperature has to do that for it.
+    config["temperature"] = 0.3
     with python_process(Path(__file__).with_name("hint_server.py")) as server:
         url = server.stdout.readline().strip()
         noria.train(config, dataset=rows, eval_dataset=rows, environment_factory=Remote)
