@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the committed tree in each way that users do, outside the checkout, and uses it there.
+# Installs Noria in each way that users do, outside the checkout, and uses it there.
 set -euo pipefail
 source=$(git -C "$(dirname "$0")" rev-parse --show-toplevel)
 uv=$source/.venv/bin/uv
@@ -20,7 +20,8 @@ train_with() {
 }
 
 echo "== A wheel"
-"$uv" build --quiet --system-certs --wheel --python "$source/.venv/bin/python" --out-dir dist clone
+"$uv" build --quiet --system-certs --wheel --no-build-isolation --python "$source/.venv/bin/python" \
+  -Cbuild-dir=build/wheel --out-dir dist "$source"
 new_environment wheel
 install wheel "$(echo dist/noria-*.whl)[engine]"
 train_with wheel
@@ -28,7 +29,8 @@ train_with wheel
 echo "== pip install git+file://"
 new_environment git
 install git pip
-git/bin/pip install --quiet --no-compile "noria[engine] @ git+file://$work/clone"
+# The folder has the depth of the checkout's own, so that ccache knows the files that need neither torch nor Python.
+git/bin/pip install --quiet --no-compile --config-settings build-dir=build/git "noria[engine] @ git+file://$work/clone"
 train_with git
 
 echo "== Beside another torch, which must stay"

@@ -95,7 +95,10 @@ def _json_list(path: Path) -> Iterator[Numbered]:
 
 def _csv_rows(path: Path, known_column: str) -> Iterator[Numbered]:
     csv.field_size_limit(max(csv.field_size_limit(), _MAX_LINE_CHARACTERS))
-    records = _csv_records(path, _delimiter(path, known_column))
+    first = next(filter(str.strip, _lines(path)), "")
+    delimiter = "\t" if path.suffix.lower() == ".tsv" else _delimiter(first, known_column)
+    # A header typed as "a, b" shows that the space is part of the delimiter.
+    records = _csv_records(path, delimiter, spaced=f"{delimiter} " in first)
     line, header = next(records, (1, []))
     names = [name.strip() for name in header]
     if repeated := [name for name in names if name and names.count(name) > 1]:
@@ -111,18 +114,16 @@ def _csv_rows(path: Path, known_column: str) -> Iterator[Numbered]:
         yield line, {name: value for name, value in zip(names, values, strict=False) if name}
 
 
-def _delimiter(path: Path, known_column: str) -> str:
-    first = next(filter(str.strip, _lines(path)), "")
-
+def _delimiter(header: str, known_column: str) -> str:
     def merit(delimiter: str) -> tuple[bool, int]:
-        names = [name.strip() for name in next(csv.reader([first], delimiter=delimiter), [])]
+        names = [name.strip() for name in next(csv.reader([header], delimiter=delimiter), [])]
         return known_column in names, len(names)
 
-    return max("\t" if path.suffix.lower() == ".tsv" else _DELIMITERS, key=merit)
+    return max(_DELIMITERS, key=merit)
 
 
-def _csv_records(path: Path, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    reader, line = csv.reader(_lines(path), delimiter=delimiter, strict=True), 1
+def _csv_records(path: Path, delimiter: str, spaced: bool) -> Iterator[tuple[int, list[str]]]:
+    reader, line = csv.reader(_lines(path), delimiter=delimiter, skipinitialspace=spaced, strict=True), 1
     try:
         for values in reader:
             if any(value.strip() for value in values):

@@ -38,12 +38,13 @@ def read(path):
     ("name", "text"),
     [
         ("a.csv", CSV),
+        ("a.csv", CSV.replace(",", ", ").replace(",  ", ", ")),
         ("a.CSV", SEMICOLONS),
         ("a.tsv", SEMICOLONS.replace("a;b", "a:b").replace(";", "\t").replace("a:b", "a;b")),
         ("a.json", json.dumps(RECORDS, indent=1, ensure_ascii=False)),
         ("a.json", "\n".join(map(json.dumps, RECORDS))),
     ],
-    ids=["commas", "semicolons", "tabs", "list", "lines"],
+    ids=["commas", "spaces", "semicolons", "tabs", "list", "lines"],
 )
 def test_every_text_format_gives_the_values_as_written(tmp_path, name, text, windows):
     (tmp_path / name).write_bytes((f"\ufeff{text}".replace("\n", "\r\n") if windows else text).encode())
