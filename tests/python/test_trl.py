@@ -1,0 +1,82 @@
+"""TRL's own trainer, client and rollout worker against a router and two replicas."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from clients import replica, routed
+from noria.trl import WeightTransfer
+from tiny import assert_same, load, logprobs, make_model
+
+import noria
+
+PROMPT = list(range(10, 30))
+
+
+def run(script, *arguments):
+    command = [sys.executable, Path(__file__).with_name(script), *arguments]
+    subprocess.run(command, check=True, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"})
+
+
+def assert_all_serve(router, expected, **fields):
+    for server in router.replicas:
+        choice = server.choice(PROMPT, **fields)
+        assert_same(choice["logprobs"]["token_logprobs"], logprobs(expected, PROMPT, choice["token_ids"]))
+
+
+def served_at_each_count(folder):
+    """What the router listed whenever TRL told its rollout worker of a new version."""
+    log = json.loads((folder / "log.json").read_text())
+    assert [step["grad_norm"] > 0 for step in log["steps"]] == [True] * 4
+    # Only the first step is on-policy, because TRL's loader runs a batch ahead.
+    assert log["steps"][0]["sampling/sampling_logp_difference/max"] < 1e-4
+    assert [count for count, _ in log["counts"]] == [1, 2, 3, 4, 5]
+    return log["counts"]
+
+
+def test_with_lora_stock_trl_needs_only_the_routers_url(tiny, tmp_path):
+    with routed(tiny, served_model_name=str(tiny)) as router:
+        run("trl_run.py", "lora", tiny, router.url, tmp_path)
+        for count, cards in served_at_each_count(tmp_path):
+            assert {card["id"]: card["replicas"] for card in cards}[f"trl-policy-v{count}"] == 2
+        assert all(server.metric("vllm:generation_tokens_total") > 0 for server in router.replicas)
+        assert {card["id"] for card in router.get("/v1/models")["data"][1:]} == {"trl-policy-v4", "trl-policy-v5"}
+        assert_all_serve(router, load(tiny, tmp_path / "trained"), model="trl-policy-v5")
+
+
+def test_full_weights_reach_the_replicas_before_trl_counts_them(tiny, tmp_path):
+    with routed(tiny, served_model_name=str(tiny), bucket=str(tmp_path / "bucket")) as router:
+        run("trl_run.py", "full", tiny, router.url, tmp_path)
+        for count, (base,) in served_at_each_count(tmp_path):
+            assert (base["version"], base["replicas"]) == (count, 2)
+        assert_all_serve(router, load(tmp_path / "trained"), min_version=5)
+
+
+def test_two_fsdp2_ranks_publish_once_in_the_checkpoints_type(tmp_path):
+    base = make_model(tmp_path / "base", "qwen2", torch.bfloat16)
+    expected = load(base)
+    with torch.no_grad():
+        for parameter in expected.parameters():
+            parameter.copy_(parameter.mul(1.125).mul(1.25).bfloat16())
+    with routed(base, bucket=str(tmp_path / "bucket")) as router:
+        run("trl_ranks.py", base, router.url, tmp_path)
+        assert router.versions() == {3: "base"}
+        assert_all_serve(router, expected)
+    assert json.loads((tmp_path / "bucket/manifests/0000000000.json").read_text())["kind"] == "base"
+
+
+def test_a_replica_that_follows_nothing_stops_the_trainer_and_is_not_left_paused(tiny, tmp_path):
+    with replica(tiny) as server:
+        transfer = WeightTransfer(tmp_path, server.url, base=tiny, timeout=3)
+        transfer.init_weight_transfer()
+        transfer.pause()
+        transfer.send_weights(load(tiny).named_parameters())
+        with pytest.raises(noria.Retryable, match=r"version 1 was not served.*--bucket"):
+            transfer.resume()
+        assert server.get("/is_paused")["is_paused"]
+        transfer.destroy()
+        assert not server.get("/is_paused")["is_paused"]
