@@ -41,7 +41,10 @@ def route(
         typer.Option(metavar="PATTERN", help="Where a replica may be added later, such as 'http://gpu-*:8000'."),
     ] = None,
 ) -> None:
-    """Make several replicas look like one vLLM server."""
+    """Make several replicas look like one vLLM server.
+
+    Example: noria route --upstream http://10.0.0.5:8000 --upstream http://10.0.0.6:8000
+    """
     options = _options_with_secrets()
     options.host, options.port, options.allowed_upstreams = host, port, allow_upstream or []
     if upstream:

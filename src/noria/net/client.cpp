@@ -1,11 +1,12 @@
 #include "noria/net/client.h"
 
 #include <boost/asio/connect.hpp>
-#include <boost/asio/write.hpp>
+#include <boost/unordered/unordered_flat_map.hpp>
 #include <future>
 #include <list>
+#include <map>
 #include <optional>
-#include <unordered_map>
+#include <tuple>
 #include <utility>
 
 #include "noria/base/error.h"
@@ -21,28 +22,47 @@ class Connection;
 
 // The connections to one scheme, host and port.
 struct Origin {
+  explicit Origin(const Url& server) : url(server), host_header(server.authority()) {
+    url.prefix.clear();
+    // Some gateways match the header against a bare name.
+    if (url.port == (url.tls ? 443 : 80)) host_header.resize(host_header.rfind(':'));
+  }
+
   Url url;
-  std::list<std::shared_ptr<Connection>> idle{};
+  std::string host_header;
+  std::list<std::shared_ptr<Connection>> idle;
   std::size_t established = 0;
 };
 
 struct Call {
-  Call(asio::io_context& io, Client::CallId call_id, Url url, Origin& to)
-      : id(call_id), server(std::move(url)), origin(to), deadline(io) {}
+  Call(Origin& to, const Url& server, const Request& request, Seconds limit)
+      : origin(to), prefix(server.prefix), body(request.body), head_only(request.method == "HEAD"), timeout(limit) {
+    head.reserve(kUsualHeadBytes);
+    head.append(request.method).append(" ").append(prefix).append(request.path).append(format_query(request.query));
+    head.append(" HTTP/1.1\r\nhost: ").append(origin.host_header).append("\r\n");
+    if (!body.empty() || (request.method != "GET" && !head_only))
+      head.append("content-length: ").append(std::to_string(body.size())).append("\r\n");
+    write_headers(request.headers, head);
+  }
 
-  Client::CallId id;
-  Url server;
+  void copy_body() { head += std::exchange(body, {}); }
+  std::string server() const { return origin.url.str() + prefix; }
+
+  Client::CallId id = 0;
   Origin& origin;
-  std::string request;
-  bool head_only = false;
+  std::string prefix;
+  std::string head;
+  std::string_view body;  // The caller's, unless it has been copied into the head.
+  bool head_only;
+  Seconds timeout;
+  Seconds began = monotonic_now();
   Client::OnReply on_reply;
   Client::OnPiece on_piece;
-  Deadline deadline;
-  std::weak_ptr<Connection> connection;
+  std::shared_ptr<Connection> connection;
 };
 
-// A socket to one server, on the loop's thread. It carries one call or waits in the pool.
-class Connection : public std::enable_shared_from_this<Connection> {
+// A socket to one server, on the loop's thread. Its call owns it, or else the pool, where it waits.
+class Connection : public Link::Owner, public std::enable_shared_from_this<Connection> {
  public:
   Connection(std::shared_ptr<Client::Pool> pool, Origin& origin);
 
@@ -52,69 +72,71 @@ class Connection : public std::enable_shared_from_this<Connection> {
  private:
   using Idle = std::list<std::shared_ptr<Connection>>;
 
+  struct Secure {
+    Secure(Socket& socket, const TlsStream::Context& context) : stream(socket, context) {}
+
+    TlsStream stream;
+    bool writing = false;
+    std::array<char, 16 << 10> landing;  // One record.
+  };
+
+  void received(std::string_view bytes) override;
+  void lost(error_code error) override;
+
   void connect();
   void connect_to(const std::vector<tcp::endpoint>& endpoints);
   void secure();
   void begin();
   void write();
-  void read();
+  void read_securely();
   void await_response();
   void parse(std::string_view arrived);
   void complete();
-  void lost(error_code error);
   void fail(std::string_view cause);
+  void abandon(Reply reply);
   void rest();
   void leave_pool();
 
   std::shared_ptr<Client::Pool> pool_;
   Origin& origin_;
-  Socket socket_;
-  std::optional<TlsStream> tls_;
-  Deadline deadline_;
+  Socket socket_;  // Without TLS, the link takes it over once it is connected.
+  Link link_;
+  std::unique_ptr<Secure> tls_;
+  Deadline deadline_;  // For connecting, and for resting.
+  Deadline call_deadline_;
   std::optional<Idle::iterator> place_in_pool_;
   bool established_ = false;
   bool reused_ = false;
-  bool writing_ = false;
 
   std::shared_ptr<Call> call_;
   std::string input_;
   bool answer_begun_ = false;
   std::optional<Parser<false>> parser_;
   std::optional<Response> head_;
-  ReadBuffer landing_;
 };
-
-std::string serialize(const Url& server, const Request& request) {
-  std::string host = server.authority();
-  // Some gateways match the header against a bare name.
-  if (server.port == (server.tls ? 443 : 80)) host.resize(host.rfind(':'));
-  std::string text;
-  text.reserve(kUsualHeadBytes + request.body.size());
-  text.append(request.method).append(" ").append(server.prefix).append(request.path);
-  text.append(format_query(request.query)).append(" HTTP/1.1\r\nhost: ").append(host).append("\r\n");
-  if (!request.body.empty() || (request.method != "GET" && request.method != "HEAD"))
-    text.append("content-length: ").append(std::to_string(request.body.size())).append("\r\n");
-  write_headers(request.headers, text);
-  text += request.body;
-  return text;
-}
 
 }  // namespace
 
 struct Client::Pool : std::enable_shared_from_this<Pool> {
-  Pool(asio::io_context& context, ClientOptions client_options) : io(context), options(std::move(client_options)) {}
+  Pool(LoopState& loop, ClientOptions client_options)
+      : io(loop.io), poller(loop.poller), options(std::move(client_options)) {}
 
-  void start(const std::shared_ptr<Call>& call, Seconds timeout) {
+  std::shared_ptr<Call> prepare(const Url& server, const Request& request, Seconds timeout) {
+    const auto key = std::tie(server.port, server.tls, server.host);
+    auto origin = origins.find(key);
+    if (origin == origins.end()) origin = origins.emplace(key, server).first;
+    return std::make_shared<Call>(origin->second, server, request, timeout);
+  }
+
+  CallId start(const std::shared_ptr<Call>& call, OnReply on_reply, OnPiece on_piece) {
+    call->id = ++last_id;
+    call->on_reply = std::move(on_reply);
+    call->on_piece = std::move(on_piece);
     calls.emplace(call->id, call);
-    call->deadline.set(timeout, [self = shared_from_this(), call, timeout] {
-      if (const auto connection = call->connection.lock()) connection->close();
-      self->finish(*call,
-                   {.failure = fmt::format("{} did not answer within {:g} s", call->server.str(), timeout.count()),
-                    .timed_out = true});
-    });
     const auto& waiting = call->origin.idle;
     // The connection used last is the least likely to have been closed.
-    waiting.empty() ? start_fresh(call) : std::shared_ptr(waiting.back())->carry(call);
+    waiting.empty() ? start_fresh(call) : waiting.back()->carry(call);
+    return call->id;
   }
 
   void start_fresh(const std::shared_ptr<Call>& call) {
@@ -132,52 +154,60 @@ struct Client::Pool : std::enable_shared_from_this<Pool> {
     const auto found = calls.find(id);
     if (found == calls.end()) return;
     const auto call = found->second;
-    if (const auto connection = call->connection.lock()) connection->close();
+    call->connection->close();
     forget(*call);
   }
 
   void forget(Call& call) {
-    call.deadline.clear();
+    calls.erase(call.id);
+    call.connection.reset();
     call.on_reply = nullptr;
     call.on_piece = nullptr;
-    calls.erase(call.id);
   }
 
   void close() {
     options.on_hang_up = nullptr;
     while (!calls.empty()) cancel(calls.begin()->first);
     for (auto& [name, origin] : origins) {
-      while (!origin.idle.empty()) std::shared_ptr(origin.idle.back())->close();
+      while (!origin.idle.empty()) origin.idle.back()->close();
     }
   }
 
   asio::io_context& io;
+  Poller& poller;
   ClientOptions options;
   CallId last_id = 0;
-  std::unordered_map<CallId, std::shared_ptr<Call>> calls;
-  std::unordered_map<std::string, Origin> origins;
+  boost::unordered_flat_map<CallId, std::shared_ptr<Call>> calls;
+  std::map<std::tuple<std::uint16_t, bool, std::string>, Origin, std::less<>> origins;
   TlsStream::Context tls_context;
 };
 
 namespace {
 
 Connection::Connection(std::shared_ptr<Client::Pool> pool, Origin& origin)
-    : pool_(std::move(pool)), origin_(origin), socket_(pool_->io), deadline_(pool_->io) {}
+    : pool_(std::move(pool)), origin_(origin), socket_(pool_->io), deadline_(pool_->io), call_deadline_(pool_->io) {}
 
 void Connection::carry(std::shared_ptr<Call> call) {
+  call_ = std::move(call);
+  call_->connection = shared_from_this();
   reused_ = place_in_pool_.has_value();
   leave_pool();
-  call_ = std::move(call);
-  call_->connection = weak_from_this();
   answer_begun_ = false;
   await_response();
+  call_deadline_.set(call_->timeout - (monotonic_now() - call_->began), [this] {
+    abandon({.failure = fmt::format("{} did not answer within {:g} s", call_->server(), call_->timeout.count()),
+             .timed_out = true});
+  });
   reused_ ? write() : connect();
 }
 
 void Connection::close() {
+  const auto self = shared_from_this();
   error_code ignored;
   std::ignore = socket_.close(ignored);
+  link_.close();
   call_.reset();
+  call_deadline_.clear();
   if (std::exchange(established_, false)) --origin_.established;
   leave_pool();
 }
@@ -188,10 +218,9 @@ void Connection::leave_pool() {
 }
 
 void Connection::connect() {
-  deadline_.set(pool_->options.connect_timeout, [this, self = shared_from_this()] {
-    fail(fmt::format("no connection within {:g} s", pool_->options.connect_timeout.count()));
-  });
-  const Url& server = call_->server;
+  deadline_.set(pool_->options.connect_timeout,
+                [this] { fail(fmt::format("no connection within {:g} s", pool_->options.connect_timeout.count())); });
+  const Url& server = origin_.url;
   error_code is_a_name;
   const auto address = asio::ip::make_address(server.host, is_a_name);
   if (!is_a_name) return connect_to({{address, server.port}});
@@ -216,8 +245,8 @@ void Connection::connect_to(const std::vector<tcp::endpoint>& endpoints) {
 
 void Connection::secure() {
   if (!pool_->tls_context) pool_->tls_context = TlsStream::make_context();
-  tls_.emplace(socket_, pool_->tls_context);
-  tls_->handshake(origin_.url.host, [this, self = shared_from_this()](const std::string& failure) {
+  tls_ = std::make_unique<Secure>(socket_, pool_->tls_context);
+  tls_->stream.handshake(origin_.url.host, [this, self = shared_from_this()](const std::string& failure) {
     if (call_) failure.empty() ? begin() : fail(failure);
   });
 }
@@ -226,29 +255,32 @@ void Connection::begin() {
   deadline_.clear();
   established_ = true;
   ++origin_.established;
+  tls_ ? read_securely() : link_.open(pool_->poller, socket_.release(), weak_from_this());
   write();
-  read();
 }
 
+// Reading reports a broken connection, after any early answer such as a 413.
 void Connection::write() {
-  writing_ = true;
-  // The pending read reports a broken connection, after any early answer such as a 413.
-  auto then = [this, self = shared_from_this(), call = call_](error_code, std::size_t) { writing_ = false; };
-  const auto bytes = asio::buffer(call_->request);
-  tls_ ? tls_->write(bytes, std::move(then)) : asio::async_write(socket_, bytes, std::move(then));
+  if (!tls_) return link_.write(call_->head, call_->body);
+  call_->copy_body();
+  tls_->writing = true;
+  tls_->stream.write(asio::buffer(call_->head), [this, self = shared_from_this(), call = call_](
+                                                    error_code, std::size_t) { tls_->writing = false; });
 }
 
-void Connection::read() {
-  auto then = [this, self = shared_from_this()](error_code error, std::size_t bytes) {
-    if (!socket_.is_open()) return;
-    if (error) return lost(error);
-    if (!call_) return close();
-    answer_begun_ = true;
-    parse({landing_.data(), bytes});
-    if (socket_.is_open()) read();
-  };
-  const auto room = asio::buffer(landing_);
-  tls_ ? tls_->read_some(room, std::move(then)) : socket_.async_read_some(room, std::move(then));
+void Connection::read_securely() {
+  tls_->stream.read_some(asio::buffer(tls_->landing),
+                         [this, self = shared_from_this()](error_code error, std::size_t bytes) {
+                           if (!socket_.is_open()) return;
+                           error ? lost(error) : received({tls_->landing.data(), bytes});
+                           if (socket_.is_open()) read_securely();
+                         });
+}
+
+void Connection::received(std::string_view bytes) {
+  if (!call_) return close();
+  answer_begun_ = true;
+  parse(bytes);
 }
 
 void Connection::await_response() {
@@ -279,7 +311,9 @@ void Connection::complete() {
   const auto call = std::exchange(call_, nullptr);
   Reply reply{.response = std::move(*head_)};
   reply.response.body = std::move(parser_->body);
-  parser_->keep_alive() && input_.empty() && !writing_ ? rest() : close();
+  call_deadline_.clear();
+  const bool writing = tls_ ? tls_->writing : link_.unsent() > 0;
+  parser_->keep_alive() && input_.empty() && !writing ? rest() : close();
   pool_->finish(*call, std::move(reply));
 }
 
@@ -287,7 +321,7 @@ void Connection::rest() {
   Idle& waiting = origin_.idle;
   if (waiting.size() >= pool_->options.max_idle_connections) return close();
   place_in_pool_ = waiting.insert(waiting.end(), shared_from_this());
-  deadline_.set(pool_->options.idle_timeout, [self = shared_from_this()] { self->close(); });
+  deadline_.set(pool_->options.idle_timeout, [this] { close(); });
 }
 
 void Connection::lost(error_code error) {
@@ -303,16 +337,19 @@ void Connection::lost(error_code error) {
   fail(answer_begun_ ? "the connection closed inside the response" : "the connection closed without a response");
 }
 
-void Connection::fail(std::string_view cause) {
+void Connection::fail(std::string_view cause) { abandon({.failure = fmt::format("{}: {}", call_->server(), cause)}); }
+
+void Connection::abandon(Reply reply) {
+  const auto self = shared_from_this();
   const auto call = call_;
   close();
-  pool_->finish(*call, {.failure = fmt::format("{}: {}", call->server.str(), cause)});
+  pool_->finish(*call, std::move(reply));
 }
 
 }  // namespace
 
 Client::Client(EventLoop& loop, ClientOptions options)
-    : loop_(loop), pool_(std::make_shared<Pool>(loop.state_->io, std::move(options))) {}
+    : loop_(loop), pool_(std::make_shared<Pool>(*loop.state_, std::move(options))) {}
 
 Client::~Client() {
   loop_.run([this] { pool_->close(); });
@@ -322,17 +359,16 @@ Client::CallId Client::send(const Url& server, const Request& request, Seconds t
                             OnPiece on_piece) {
   CallId id = 0;
   loop_.run([&] {
-    id = ++pool_->last_id;
-    const auto [origin, is_new] = pool_->origins.try_emplace(server.origin());
-    if (is_new) origin->second.url = server;
-    const auto call = std::make_shared<Call>(pool_->io, id, server, origin->second);
-    call->request = serialize(server, request);
-    call->head_only = request.method == "HEAD";
-    call->on_reply = std::move(on_reply);
-    call->on_piece = std::move(on_piece);
-    pool_->start(call, timeout);
+    const auto call = pool_->prepare(server, request, timeout);
+    call->copy_body();
+    id = pool_->start(call, std::move(on_reply), std::move(on_piece));
   });
   return id;
+}
+
+Client::CallId Client::send_borrowed(const Url& server, const Request& request, Seconds timeout, OnReply on_reply,
+                                     OnPiece on_piece) {
+  return pool_->start(pool_->prepare(server, request, timeout), std::move(on_reply), std::move(on_piece));
 }
 
 void Client::cancel(CallId call) {

@@ -49,6 +49,10 @@ class Client {
   // arrives, and on_reply then reports how the stream ended.
   CallId send(const Url& server, const Request& request, Seconds timeout, OnReply on_reply, OnPiece on_piece = {});
 
+  // As send(), without a copy of the body, which must therefore stay as it is until the call has ended. For the
+  // loop's thread only.
+  CallId send_borrowed(const Url& server, const Request& request, Seconds timeout, OnReply on_reply, OnPiece on_piece);
+
   // Closes the call's connection, which tells the server to stop. No callback follows. A finished call is ignored.
   void cancel(CallId call);
 

@@ -4,9 +4,11 @@
 #include <sys/resource.h>
 
 #include <algorithm>
+#include <boost/asio/basic_waitable_timer.hpp>
 #include <boost/asio/executor_work_guard.hpp>
 #include <boost/asio/post.hpp>
 #include <future>
+#include <utility>
 
 #include "noria/net/loop_state.h"
 
@@ -40,16 +42,48 @@ std::size_t allow_many_sockets() {
 
 void LoopState::post(EventLoop::Task task) { asio::post(io, std::move(task)); }
 
-void Deadline::set(Seconds delay, EventLoop::Task action) {
-  timer_.expires_after(std::chrono::ceil<Clock::duration>(std::min(delay, kLongestDelay)));
-  timer_.async_wait([this, generation = ++generation_, action = std::move(action)](error_code error) {
-    if (!error && generation == generation_) action();
-  });
+// The timer is left running when the deadline moves later, and looks at the time again when it ends.
+struct Deadline::State : std::enable_shared_from_this<State> {
+  using Clock = std::chrono::steady_clock;
+
+  explicit State(asio::io_context& io) : timer(io) {}
+
+  void set(Seconds delay, EventLoop::Task task) {
+    action = std::move(task);
+    due = Clock::now() + std::chrono::ceil<Clock::duration>(std::min(delay, kLongestDelay));
+    if (!running || due < timer.expiry()) run();
+  }
+
+  void run() {
+    running = true;
+    timer.expires_at(due);
+    timer.async_wait([this, self = shared_from_this(), run_number = ++runs](error_code) {
+      if (run_number != runs) return;
+      running = false;
+      if (action) Clock::now() < due ? run() : std::exchange(action, nullptr)();
+    });
+  }
+
+  EventLoop::Task action;
+  Clock::time_point due;
+  bool running = false;
+  std::size_t runs = 0;
+  asio::basic_waitable_timer<Clock, asio::wait_traits<Clock>, Executor> timer;
+};
+
+Deadline::Deadline(asio::io_context& io) : state_(std::make_shared<State>(io)) {}
+
+Deadline::~Deadline() {
+  clear();
+  state_->timer.cancel();
 }
 
-void Deadline::clear() {
-  ++generation_;
-  timer_.cancel();
+void Deadline::set(Seconds delay, EventLoop::Task action) { state_->set(delay, std::move(action)); }
+
+void Deadline::clear() { state_->action = nullptr; }
+
+void Deadline::once(asio::io_context& io, Seconds delay, EventLoop::Task task) {
+  std::make_shared<State>(io)->set(delay, std::move(task));
 }
 
 EventLoop::EventLoop() : state_(std::make_shared<LoopState>()) {
@@ -62,14 +96,11 @@ EventLoop::~EventLoop() { stop(); }
 void EventLoop::post(Task task) { state_->post(std::move(task)); }
 
 void EventLoop::after(Seconds delay, Task task) {
-  auto deadline = std::make_shared<Deadline>(state_->io);
-  post([deadline, delay, task = std::move(task)]() mutable {
-    deadline->set(delay, [deadline, task = std::move(task)] { task(); });
-  });
+  post([this, delay, task = std::move(task)]() mutable { Deadline::once(state_->io, delay, std::move(task)); });
 }
 
 void EventLoop::run(const Task& task) {
-  if (state_->io.get_executor().running_in_this_thread()) return task();
+  if (state_->is_this_thread()) return task();
   const std::lock_guard lock(state_->joining);
   if (!state_->thread.joinable()) return task();
   const auto packaged = std::make_shared<std::packaged_task<void()>>(std::cref(task));

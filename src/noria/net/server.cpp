@@ -3,6 +3,7 @@
 #include <openssl/crypto.h>
 #include <spdlog/spdlog.h>
 
+#include <boost/asio/post.hpp>
 #include <boost/beast/http/status.hpp>
 #include <optional>
 #include <unordered_set>
@@ -31,11 +32,11 @@ bool holds_key(const Headers& headers, std::string_view key) {
 std::string_view path_of(std::string_view target) { return target.substr(0, target.find('?')); }
 
 // One client's socket, on the loop's thread. It has at most one request open.
-class Connection : public std::enable_shared_from_this<Connection> {
+class Connection : public Link::Owner, public std::enable_shared_from_this<Connection> {
  public:
-  Connection(std::shared_ptr<Server::Listener> listener, Socket socket);
+  explicit Connection(std::shared_ptr<Server::Listener> listener);
 
-  void start();
+  void start(Socket socket);
   void close();
 
   void send(const Response& response);
@@ -46,41 +47,36 @@ class Connection : public std::enable_shared_from_this<Connection> {
  private:
   enum class Phase { kIdle, kReading, kAnswering, kAnswered, kLingering, kClosed };
 
+  void received(std::string_view bytes) override;
+  void sent_more() override;
+  void lost(error_code /*error*/) override { close(); }
+
   void await_request();
-  void read();
   void parse(std::string_view arrived);
   bool admitted() const;
   void dispatch();
   void refuse(int status, std::string_view message) { refuse(error_response(status, message)); }
   void refuse(const Response& response);
-  void write_head(int status, const Headers& headers, std::string_view framing, std::size_t body_bytes);
-  void flush();
+  std::string head(int status, const Headers& headers, std::optional<std::size_t> body_bytes) const;
+  void write(std::string_view first, std::string_view second = {});
   void finish();
-  void close_after(Seconds delay);
+  void close_after(Deadline& deadline, Seconds delay);
   const ServerOptions& options() const;
 
   std::shared_ptr<Server::Listener> listener_;
-  Socket socket_;
+  Link link_;
   Deadline read_deadline_;
   Deadline write_deadline_;
   Phase phase_ = Phase::kIdle;
-
   bool from_loopback_ = false;
+
   std::string input_;
-  bool reading_ = false;
   std::optional<Parser<true>> parser_;
   bool continued_ = false;
   bool keep_alive_ = false;
   bool head_only_ = false;
   bool chunked_ = true;
   std::weak_ptr<Responder::Exchange> exchange_;
-
-  std::string queued_;
-  std::string writing_;  // The socket holds a pointer into this.
-  std::size_t written_ = 0;
-  bool write_pending_ = false;
-
-  ReadBuffer landing_;
 };
 
 }  // namespace
@@ -89,6 +85,7 @@ struct Server::Listener : std::enable_shared_from_this<Listener> {
   Listener(const std::shared_ptr<LoopState>& state, ServerOptions server_options, Handler on_request)
       : loop(state),
         io(state->io),
+        poller(state->poller),
         options(std::move(server_options)),
         handler(std::move(on_request)),
         acceptor(io),
@@ -121,9 +118,9 @@ struct Server::Listener : std::enable_shared_from_this<Listener> {
       if (!acceptor.is_open()) return;
       if (error) {
         spdlog::warn("cannot accept a connection on port {}: {}", options.port, error.message());
-        return retry.set(kAcceptRetry, [self] { self->accept(); });
+        return retry.set(kAcceptRetry, [this] { accept(); });
       }
-      std::make_shared<Connection>(self, std::move(socket))->start();
+      std::make_shared<Connection>(self)->start(std::move(socket));
       accept();
     });
   }
@@ -138,6 +135,7 @@ struct Server::Listener : std::enable_shared_from_this<Listener> {
 
   std::weak_ptr<LoopState> loop;
   asio::io_context& io;
+  Poller& poller;
   ServerOptions options;
   Handler handler;
   asio::basic_socket_acceptor<tcp, Executor> acceptor;
@@ -170,7 +168,21 @@ struct Responder::Exchange {
     });
   }
 
+  bool complete_if_open() {
+    std::function<void()> released_after_unlock;
+    const std::lock_guard lock(mutex);
+    if (phase != Phase::kOpen) return false;
+    phase = Phase::kComplete;
+    released_after_unlock.swap(on_disconnect);
+    return true;
+  }
+
   void send(Response response) {
+    // Nothing can have been posted before it, so the loop's own thread need not go through the queue.
+    if (const auto running = loop.lock(); running && running->is_this_thread() && complete_if_open()) {
+      if (const auto open = connection.lock()) open->send(response);
+      return;
+    }
     advance(Phase::kOpen, Phase::kComplete, [response = std::move(response)](Connection& c) { c.send(response); });
     advance(Phase::kStreaming, Phase::kComplete, [](Connection& c) { c.close(); });
   }
@@ -199,18 +211,16 @@ struct Responder::Exchange {
 
 namespace {
 
-Connection::Connection(std::shared_ptr<Server::Listener> listener, Socket socket)
-    : listener_(std::move(listener)),
-      socket_(std::move(socket)),
-      read_deadline_(listener_->io),
-      write_deadline_(listener_->io) {}
+Connection::Connection(std::shared_ptr<Server::Listener> listener)
+    : listener_(std::move(listener)), read_deadline_(listener_->io), write_deadline_(listener_->io) {}
 
 const ServerOptions& Connection::options() const { return listener_->options; }
 
-void Connection::start() {
+void Connection::start(Socket socket) {
   error_code ignored;
-  std::ignore = socket_.set_option(tcp::no_delay(true), ignored);
-  from_loopback_ = socket_.remote_endpoint(ignored).address().is_loopback();
+  std::ignore = socket.set_option(tcp::no_delay(true), ignored);
+  from_loopback_ = socket.remote_endpoint(ignored).address().is_loopback();
+  link_.open(listener_->poller, socket.release(), weak_from_this());
   listener_->connections.insert(shared_from_this());
   if (listener_->connections.size() <= options().max_connections) return await_request();
   refuse(503, fmt::format("the server is at its limit of {} connections", options().max_connections));
@@ -218,38 +228,32 @@ void Connection::start() {
 
 void Connection::close() {
   if (std::exchange(phase_, Phase::kClosed) == Phase::kClosed) return;
-  error_code ignored;
-  std::ignore = socket_.close(ignored);
+  const auto self = shared_from_this();
+  link_.close();
   read_deadline_.clear();
   write_deadline_.clear();
-  listener_->connections.erase(shared_from_this());
+  listener_->connections.erase(self);
   if (const auto exchange = exchange_.lock()) exchange->disconnect();
 }
 
-void Connection::close_after(Seconds delay) {
-  read_deadline_.set(delay, [self = shared_from_this()] { self->close(); });
+void Connection::close_after(Deadline& deadline, Seconds delay) {
+  deadline.set(delay, [this] { close(); });
 }
 
 void Connection::await_request() {
   phase_ = Phase::kIdle;
   continued_ = head_only_ = false;
   parser_.emplace(options().max_header_bytes, options().max_body_bytes);
-  close_after(options().idle_timeout);
-  parse({});
-  read();
+  close_after(read_deadline_, options().idle_timeout);
+  // Later, because the handler must not run inside a call to a responder.
+  if (!input_.empty()) asio::post(listener_->io, [self = shared_from_this()] { self->received({}); });
 }
 
-void Connection::read() {
+void Connection::received(std::string_view bytes) {
+  if (phase_ >= Phase::kLingering) return;
+  parse(bytes);
   // Requests sent ahead wait in the buffer. Past a limit they wait in the socket.
-  if (reading_ || phase_ == Phase::kClosed || input_.size() > options().max_header_bytes) return;
-  reading_ = true;
-  socket_.async_read_some(asio::buffer(landing_),
-                          [this, self = shared_from_this()](error_code error, std::size_t bytes) {
-                            reading_ = false;
-                            if (error) return close();
-                            if (phase_ != Phase::kLingering) parse({landing_.data(), bytes});
-                            read();
-                          });
+  link_.hold_input(input_.size() > options().max_header_bytes);
 }
 
 void Connection::parse(std::string_view arrived) {
@@ -270,13 +274,12 @@ void Connection::parse(std::string_view arrived) {
   if (parser_->is_done()) return dispatch();
 
   if (std::exchange(phase_, Phase::kReading) == Phase::kIdle) {
-    read_deadline_.set(options().read_timeout, [this, self = shared_from_this()] {
+    read_deadline_.set(options().read_timeout, [this] {
       refuse(408, fmt::format("the request did not arrive within {:g} s", options().read_timeout.count()));
     });
   }
   if (parser_->is_header_done() && !std::exchange(continued_, true) && parser_->expects_continue) {
-    queued_ += "HTTP/1.1 100 Continue\r\n\r\n";
-    flush();
+    write("HTTP/1.1 100 Continue\r\n\r\n");
   }
 }
 
@@ -318,75 +321,65 @@ void Connection::refuse(const Response& response) {
   send(response);
 }
 
-void Connection::write_head(int status, const Headers& headers, std::string_view framing, std::size_t body_bytes) {
-  queued_.reserve(kUsualHeadBytes + body_bytes);
-  queued_.append("HTTP/1.1 ").append(std::to_string(status)).append(" ");
-  queued_.append(std::string_view(http::obsolete_reason(http::int_to_status(status))));
-  queued_.append(keep_alive_ ? "\r\nconnection: keep-alive\r\n" : "\r\nconnection: close\r\n").append(framing);
-  write_headers(headers, queued_);
+std::string Connection::head(int status, const Headers& headers, std::optional<std::size_t> body_bytes) const {
+  std::string text;
+  text.reserve(kUsualHeadBytes);
+  text.append("HTTP/1.1 ").append(std::to_string(status)).append(" ");
+  text.append(std::string_view(http::obsolete_reason(http::int_to_status(status))));
+  text.append(keep_alive_ ? "\r\nconnection: keep-alive\r\n" : "\r\nconnection: close\r\n");
+  if (body_bytes) {
+    text.append("content-length: ").append(std::to_string(*body_bytes)).append("\r\n");
+  } else if (chunked_) {
+    text.append("transfer-encoding: chunked\r\n");
+  }
+  write_headers(headers, text);
+  return text;
 }
 
 void Connection::send(const Response& response) {
   if (phase_ != Phase::kAnswering) return;
-  write_head(response.status, response.headers, fmt::format("content-length: {}\r\n", response.body.size()),
-             response.body.size());
-  if (!head_only_) queued_ += response.body;
   phase_ = Phase::kAnswered;
-  flush();
+  write(head(response.status, response.headers, response.body.size()), head_only_ ? std::string_view() : response.body);
 }
 
 void Connection::begin_stream(int status, const Headers& headers) {
   if (phase_ != Phase::kAnswering) return;
   // HTTP/1.0 has no chunks. There, the end of the connection ends the body.
   keep_alive_ = keep_alive_ && chunked_;
-  write_head(status, headers, chunked_ ? "transfer-encoding: chunked\r\n" : "", 0);
-  flush();
+  write(head(status, headers, std::nullopt));
 }
 
 void Connection::write_piece(const std::string& piece) {
   if (phase_ != Phase::kAnswering || piece.empty() || head_only_) return;
-  if (queued_.size() > options().max_unsent_bytes) return close();
-  queued_ += chunked_ ? fmt::format("{:x}\r\n{}\r\n", piece.size(), piece) : piece;
-  flush();
+  if (link_.unsent() > options().max_unsent_bytes) return close();
+  write(chunked_ ? fmt::format("{:x}\r\n{}\r\n", piece.size(), piece) : piece);
 }
 
 void Connection::end_stream() {
   if (phase_ != Phase::kAnswering) return;
-  if (chunked_ && !head_only_) queued_ += "0\r\n\r\n";
   phase_ = Phase::kAnswered;
-  flush();
+  write(chunked_ && !head_only_ ? "0\r\n\r\n" : "");
 }
 
-void Connection::flush() {
-  if (write_pending_ || phase_ == Phase::kClosed) return;
-  if (written_ == writing_.size()) {
-    writing_.swap(queued_);
-    std::string().swap(queued_);  // An idle connection keeps no buffer.
-    written_ = 0;
-  }
-  if (writing_.empty()) {
-    write_deadline_.clear();
-    if (phase_ == Phase::kAnswered) finish();
-    return;
-  }
-  write_pending_ = true;
-  write_deadline_.set(options().write_timeout, [self = shared_from_this()] { self->close(); });
-  socket_.async_write_some(asio::buffer(writing_) + written_,
-                           [this, self = shared_from_this()](error_code error, std::size_t bytes) {
-                             write_pending_ = false;
-                             written_ += bytes;
-                             error ? close() : flush();
-                           });
+void Connection::write(std::string_view first, std::string_view second) {
+  const bool stalled = link_.unsent() > 0;
+  link_.write(first, second);
+  if (!stalled) sent_more();
+}
+
+void Connection::sent_more() {
+  if (link_.unsent() > 0) return close_after(write_deadline_, options().write_timeout);
+  write_deadline_.clear();
+  if (phase_ == Phase::kAnswered) finish();
 }
 
 void Connection::finish() {
   if (keep_alive_) return await_request();
   phase_ = Phase::kLingering;
-  error_code ignored;
-  std::ignore = socket_.shutdown(Socket::shutdown_send, ignored);
+  link_.end_output();
   input_.clear();
-  close_after(kLinger);
-  read();
+  link_.hold_input(false);
+  close_after(read_deadline_, kLinger);
 }
 
 }  // namespace

@@ -16,8 +16,6 @@ namespace noria::net {
 namespace http = boost::beast::http;
 using asio::ip::tcp;
 using Socket = asio::basic_stream_socket<tcp, Executor>;
-// Holds a usual request or answer, so that one read gets it. Only the pages that are used take memory.
-using ReadBuffer = std::array<char, 16 << 10>;
 
 inline constexpr std::size_t kUsualHeadBytes = 512;
 
@@ -37,8 +35,7 @@ inline void write_headers(const Headers& headers, std::string& out) {
   out += "\r\n";
 }
 
-// Reads one message straight into our own types. Both ends feed it themselves, so that one read is always pending:
-// that is how they learn at once that the peer has gone.
+// Reads one message straight into our own types.
 template <bool kIsRequest>
 class Parser final : public http::basic_parser<kIsRequest> {
  public:
@@ -54,7 +51,7 @@ class Parser final : public http::basic_parser<kIsRequest> {
     error_code error;
     while (!error && !input.empty() && !this->is_done())
       input.remove_prefix(this->put(asio::const_buffer(input.data(), input.size()), error));
-    pending = std::string(input);
+    if (!input.empty() || !pending.empty()) std::string(input).swap(pending);
     if (error != http::error::need_more) return error;
     return pending.size() > max_header_bytes_ ? http::error::header_limit : error_code();
   }

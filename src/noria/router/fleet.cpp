@@ -184,16 +184,14 @@ void Fleet::probe(const Subject& replica) {
   replica->for_this_probe = std::exchange(replica->for_next_probe, {});
   if (!std::exchange(replica->health_due, false) && replica->health != Health::kDown) return list_models(replica);
   // vLLM goes on listing its models after its engine has died.
-  net::Request request{.path = "/health"};
-  send(*replica, request, options_.probe_timeout, [this, replica](const net::Reply& reply) {
+  send(*replica, {.path = "/health"}, options_.probe_timeout, [this, replica](const net::Reply& reply) {
     if (reply.failure.empty() && reply.response.status < 500) return list_models(replica);
     probe_failed(replica, reply, "/health gave " + net::describe_failure(reply));
   });
 }
 
 void Fleet::list_models(const Subject& replica) {
-  net::Request request{.path = "/v1/models"};
-  send(*replica, request, options_.probe_timeout, [this, replica](const net::Reply& reply) {
+  send(*replica, {.path = "/v1/models"}, options_.probe_timeout, [this, replica](const net::Reply& reply) {
     if (!reply.ok()) return probe_failed(replica, reply, net::describe_failure(reply));
     try {
       replica->models = net::parse_model_list(reply.response.body);
@@ -293,18 +291,24 @@ void Fleet::blame(Replica& replica) {
   spdlog::warn("ejecting the replica {} for a while: it fails requests that others serve", replica.url.str());
 }
 
-net::Client::CallId Fleet::send(const Replica& replica, net::Request& request, Seconds timeout,
-                                net::Client::OnReply on_reply, net::Client::OnPiece on_piece) {
+net::Client::CallId Fleet::send(const Replica& replica, net::Request request, Seconds timeout,
+                                net::Client::OnReply on_reply) {
+  net::authorize(request, token_for(options_, replica.url));
+  return client_.send(replica.url, request, timeout, std::move(on_reply));
+}
+
+net::Client::CallId Fleet::forward(const Replica& replica, net::Request& request, Seconds timeout,
+                                   net::Client::OnReply on_reply, net::Client::OnPiece on_piece) {
   const std::string token = token_for(options_, replica.url);
   // The token is for this replica alone, and the request may go on to another.
   const net::Headers own = token.empty() ? net::Headers() : request.headers;
   net::authorize(request, token);
-  const auto call = client_.send(replica.url, request, timeout, std::move(on_reply), std::move(on_piece));
+  const auto call = client_.send_borrowed(replica.url, request, timeout, std::move(on_reply), std::move(on_piece));
   if (!token.empty()) request.headers = own;
   return call;
 }
 
-void Fleet::apply(const Member& replica, Change change, Seconds timeout, net::Client::OnReply on_reply) {
+void Fleet::apply(const Member& replica, const Change& change, Seconds timeout, net::Client::OnReply on_reply) {
   auto& open_changes = static_cast<Watched&>(*replica).open_changes;
   const auto call = std::make_shared<net::Client::CallId>();
   const auto finish = [&open_changes, call, replica, change, on_reply = std::move(on_reply)](net::Reply reply) {

@@ -75,12 +75,15 @@ class Fleet {
   // It has failed a request that another replica then served.
   void blame(Replica& replica);
 
-  // Sends with the replica's token, and leaves the request as it was.
-  net::Client::CallId send(const Replica& replica, net::Request& request, Seconds timeout,
-                           net::Client::OnReply on_reply, net::Client::OnPiece on_piece = {});
+  // Sends with the replica's token.
+  net::Client::CallId send(const Replica& replica, net::Request request, Seconds timeout,
+                           net::Client::OnReply on_reply);
+  // The same for a request that outlives the call. It is left as it was.
+  net::Client::CallId forward(const Replica& replica, net::Request& request, Seconds timeout,
+                              net::Client::OnReply on_reply, net::Client::OnPiece on_piece);
   void cancel(net::Client::CallId call) { client_.cancel(call); }
   // Sends a change and records its outcome. It fails early if the replica falls silent.
-  void apply(const Member& replica, Change change, Seconds timeout, net::Client::OnReply on_reply);
+  void apply(const Member& replica, const Change& change, Seconds timeout, net::Client::OnReply on_reply);
 
   const Members& members() const { return members_; }  // By index.
   // Those that take new requests and pass the test. Ejected ones count only if there are no others.

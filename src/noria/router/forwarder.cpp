@@ -56,15 +56,24 @@ Forwarder::Forwarder(Fleet& fleet, const Options& options)
   fleet.on_long_silence = [this](const Replica& replica) { take_requests_from(replica); };
 }
 
-void Forwarder::forward(net::Request request, std::optional<RoutingKey> key, const net::Responder& responder) {
+void Forwarder::generate(net::Request request, const net::Responder& responder) {
+  RoutingKey key = parse_routing_key(request.body, std::move(spare_prompt_));
+  admit(std::move(request), std::move(key), responder);
+}
+
+void Forwarder::read(net::Request request, const net::Responder& responder) {
+  admit(std::move(request), std::nullopt, responder);
+}
+
+void Forwarder::admit(net::Request request, std::optional<RoutingKey> key, const net::Responder& responder) {
   const auto job =
       std::make_shared<Job>(Job{.request = std::move(request), .key = std::move(key), .responder = responder});
   const bool waits = job->key && active_.size() >= static_cast<std::size_t>(options_.max_upstream_requests);
   job->list = waits ? &waiting_ : &active_;
   job->place = job->list->insert(job->list->end(), job);
-  responder.on_disconnect([this, weak = std::weak_ptr(job)] {
-    const Handle open = weak.lock();
-    if (!open || open->list == nullptr) return;
+  responder.on_disconnect([this, unanswered = job.get()] {
+    // It runs before the answer or never, so the job is still in its list.
+    const Handle open = *unanswered->place;
     ++counts_.cancelled;
     release(*open);
     finish(open);
@@ -101,9 +110,11 @@ void Forwarder::attempt(const Handle& job) {
 void Forwarder::send(const Handle& job, const Fleet::Members& candidates) {
   Fleet::Member replica;
   if (job->key) {
-    std::vector<std::size_t> indices(candidates.size());
-    std::ranges::transform(candidates, indices.begin(), &Replica::index);
-    job->ticket = balancer_.acquire(*job->key, indices);
+    if (!job->attempts.empty()) job->key = parse_routing_key(job->request.body, std::move(spare_prompt_));
+    indices_.resize(candidates.size());
+    std::ranges::transform(candidates, indices_.begin(), &Replica::index);
+    job->ticket = balancer_.acquire(*job->key, indices_);
+    spare_prompt_ = std::exchange(job->key->prompt, {});
     replica = *std::ranges::find(candidates, job->ticket.replica, &Replica::index);
   } else {
     replica = candidates[unkeyed_requests_++ % candidates.size()];
@@ -113,7 +124,7 @@ void Forwarder::send(const Handle& job, const Fleet::Members& candidates) {
   ++replica->open_requests;
 
   // The list keeps the job alive while it has a call.
-  job->call = fleet_.send(
+  job->call = fleet_.forward(
       *replica, job->request, options_.request_timeout,
       [this, open = job.get()](net::Reply reply) { settle(Handle(*open->place), std::move(reply)); },
       [open = job.get()](const net::Response& head, std::string piece) {

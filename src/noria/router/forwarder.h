@@ -26,8 +26,10 @@ class Forwarder {
   Forwarder(const Forwarder&) = delete;
   Forwarder& operator=(const Forwarder&) = delete;
 
-  // With a key, only replicas that have its model qualify, and the request counts as load. Without, any that is up.
-  void forward(net::Request request, std::optional<RoutingKey> key, const net::Responder& responder);
+  // To a replica that has its model, where it counts as load. Throws BadInput as parse_routing_key() does.
+  void generate(net::Request request, const net::Responder& responder);
+  // To the replicas that are up, in turn.
+  void read(net::Request request, const net::Responder& responder);
 
   // Calls back once the requests for a model that are open now have ended.
   void after_requests_for(const std::string& model, const std::function<void()>& then);
@@ -41,6 +43,7 @@ class Forwarder {
   using Handle = std::shared_ptr<Job>;
   using Jobs = std::list<Handle>;
 
+  void admit(net::Request request, std::optional<RoutingKey> key, const net::Responder& responder);
   Fleet::Members candidates(const Job& job) const;
   void attempt(const Handle& job);
   void send(const Handle& job, const Fleet::Members& candidates);
@@ -56,7 +59,9 @@ class Forwarder {
   Balancer balancer_;
   Counts counts_;
   Jobs active_;
-  Jobs waiting_;  // Past max_upstream_requests.
+  Jobs waiting_;              // Past max_upstream_requests.
+  std::string spare_prompt_;  // Passed from job to job, so that it stays in the cache.
+  std::vector<std::size_t> indices_;
   bool admitting_ = false;
   std::size_t unkeyed_requests_ = 0;
 };

@@ -1,11 +1,11 @@
 #pragma once
 
+#include <boost/unordered/unordered_flat_map.hpp>
 #include <cstddef>
 #include <cstdint>
 #include <list>
 #include <string>
 #include <string_view>
-#include <unordered_map>
 
 namespace noria::router {
 
@@ -65,8 +65,8 @@ class PrefixIndex {
 
   std::size_t capacity_;
   std::list<Entry> entries_;  // Most recent first.
-  std::unordered_map<std::uint64_t, std::list<Entry>::iterator> by_hash_;
-  std::unordered_map<std::uint64_t, std::list<Entry*>> by_stem_;  // Newest first.
+  boost::unordered_flat_map<std::uint64_t, std::list<Entry>::iterator> by_hash_;
+  boost::unordered_flat_map<std::uint64_t, std::list<Entry*>> by_stem_;  // Newest first.
 };
 
 }  // namespace noria::router

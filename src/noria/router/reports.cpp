@@ -99,8 +99,7 @@ void Reports::scrape(std::function<void()> then) {
   gather(
       reachable,
       [this](const Fleet::Member& replica, net::Client::OnReply done) {
-        net::Request request{.path = "/metrics"};
-        fleet_.send(*replica, request, options_.probe_timeout, std::move(done));
+        fleet_.send(*replica, {.path = "/metrics"}, options_.probe_timeout, std::move(done));
       },
       [this](Answers answers) {
         texts_by_url_.clear();

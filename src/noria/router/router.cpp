@@ -102,10 +102,8 @@ class Router::Impl {
       request.headers.erase("accept-encoding");  // The router reads these answers.
       return (this->*control->second)(request, responder);
     }
-    if (request.method == "POST" && (path.starts_with("/v1/") || path == "/inference/v1/generate")) {
-      RoutingKey key = parse_routing_key(request.body);
-      return forwarder_.forward(std::move(request), std::move(key), responder);
-    }
+    if (request.method == "POST" && (path.starts_with("/v1/") || path == "/inference/v1/generate"))
+      return forwarder_.generate(std::move(request), responder);
     // A call that changes one replica alone, such as a weight update, would split the fleet.
     throw NotFound("the router does not pass on {} {}", request.method, path);
   }
@@ -118,7 +116,7 @@ class Router::Impl {
     if (path == "/metrics") return reports_.metrics(responder);
     if (path == "/v1/models")
       return fleet_.refresh(Fleet::Wait::kForProbes, [this, responder] { responder.send(reports_.model_list()); });
-    forwarder_.forward(std::move(request), std::nullopt, responder);
+    forwarder_.read(std::move(request), responder);
   }
 
   void health(const net::Responder& responder) const {

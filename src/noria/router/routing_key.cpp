@@ -79,7 +79,7 @@ std::optional<std::string_view> flat_array(std::string_view body, std::string_vi
 
 }  // namespace
 
-RoutingKey parse_routing_key(const std::string& body) {
+RoutingKey parse_routing_key(const std::string& body, std::string spare) {
   // Token ids are most of a body, and reading them as numbers would cost more than the rest of routing. Their text
   // tells prompts apart as well, so the parser gets a mark in their place.
   constexpr std::string_view kMark = "-1,";
@@ -90,6 +90,7 @@ RoutingKey parse_routing_key(const std::string& body) {
   RoutingKey key = parse_whole(body.substr(0, start).append("-1").append(body, start + ids->size()));
   if (key.prompt != kMark) return parse_whole(body);
 
+  key.prompt = std::move(spare);
   key.prompt.resize(ids->size() + simdjson::SIMDJSON_PADDING);
   std::size_t length = 0;
   if (simdjson::minify(ids->data(), ids->size(), key.prompt.data(), length) != simdjson::SUCCESS)

@@ -15,7 +15,7 @@ struct RoutingKey {
 };
 
 // Throws BadInput for a body that is not a JSON object, or a model or min_version of the wrong type. The replica checks
-// the rest.
-RoutingKey parse_routing_key(const std::string& body);
+// the rest. The memory of `spare` may be used for the prompt.
+RoutingKey parse_routing_key(const std::string& body, std::string spare = {});
 
 }  // namespace noria::router

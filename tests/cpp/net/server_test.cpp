@@ -74,6 +74,25 @@ TEST_F(ServerTest, DemandsItsKeyOnEveryRouteButHealth) {
   EXPECT_THROW(start({.api_key = "two\nlines"}), BadInput);
 }
 
+TEST_F(ServerTest, RequestsSentFarAheadWaitInTheSocketAndAreAllAnswered) {
+  start({.max_header_bytes = 256});
+  const RawSocket socket = connect();
+  socket.write(kHold);
+  const Responder first = held();
+  std::string ahead;
+  for (int i = 0; i < 500; ++i) ahead += "GET /" + std::to_string(i) + " HTTP/1.1\r\n\r\n";
+  socket.write(ahead);
+  socket.write("GET /last HTTP/1.0\r\n\r\n");
+  // More than the socket takes at once.
+  first.send(text_response(std::string(8 << 20, '.') + "end"));
+  const std::string answers = socket.read_until();
+  std::size_t at = answers.find(".endHTTP/1.1 200");
+  EXPECT_EQ(at - answers.find("...."), (8 << 20) - 1);
+  for (int i = 0; i < 500; ++i) at = answers.find("GET/" + std::to_string(i) + "HTTP", at);
+  EXPECT_NE(at, std::string::npos);
+  EXPECT_TRUE(answers.ends_with("GET/last"));
+}
+
 TEST_F(ServerTest, AsksForAnExpectedBody) {
   start();
   const RawSocket socket = connect();
