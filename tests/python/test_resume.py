@@ -85,7 +85,7 @@ def test_an_interrupted_run_ends_with_the_weights_of_one_that_was_not(tmp_path, 
         return noria.train(config, dataset=ROWS[:12], eval_dataset=ROWS[70:], reward_funcs=reward, resume=True)
 
     def failing(**keywords):
-        if last_step(tmp_path / "first") == 3:
+        if last_step(tmp_path / "first") >= 3:
             raise KeyboardInterrupt
         return lower_half(**keywords)
 
