@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shlex
 from pathlib import Path
 
@@ -108,6 +109,12 @@ def test_a_package_that_only_this_machine_has_is_pointed_out(tmp_path):
     notes = [line for line in succeed("launch", task.file, *DRY_ON_JOBS).splitlines() if line.startswith("note")]
     assert len(notes) == 1 and "add xxhash to launch.packages" in notes[0]
     assert "note:" not in succeed("launch", task.file, *DRY_ON_JOBS, '--set=launch.packages=["XXHash>=1"]')
+
+
+def test_a_job_installs_the_extras_that_the_run_uses(tmp_path):
+    task = Task(tmp_path, report_to=["trackio"], launch={"packages": ["sympy"]})
+    plan = succeed("launch", task.file, *DRY_ON_JOBS)
+    assert re.search(r"also installs: trackio>=[\d.]+, sympy\n", plan), plan
 
 
 def test_data_past_the_limit_is_refused_where_it_would_be_shipped(tmp_path):

@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
-from importlib.metadata import version
+from importlib.metadata import requires, version
 from pathlib import Path
 
 from noria import _core
@@ -98,9 +98,17 @@ def _make_plan(config: Config, on: str, shipment: UserFiles, overrides: Sequence
         overrides=[*(text for text in overrides if text.partition("=")[0].strip() not in replaced), *places],
         fingerprint=fingerprint(),
         replica_engine=config.replica_engine,
-        packages=config.launch.packages,
+        packages=[*(_optional_packages(config) if on == HF_JOBS else []), *config.launch.packages],
         env=config.launch.env,
     )
+
+
+def _optional_packages(config: Config) -> list[str]:
+    """The requirements of those of Noria's extras that this run uses."""
+    used = {"math": "math_verify" in config.reward_funcs, "tools": config.tools or config.environment_factory}
+    extras = {*config.report_to, *(extra for extra, is_used in used.items() if is_used)}
+    needs = (need.partition(";") for need in requires("noria") or [])
+    return [need for need, _, marker in needs if marker.rpartition("==")[2].strip(" '\"") in extras]
 
 
 def _describe(
@@ -113,6 +121,7 @@ def _describe(
         f"ships Noria {version('noria')} (source {plan.fingerprint}) and {sum(map(os.path.getsize, files)):,} bytes:",
         *(f"    {file}" for file in files[:_FILES_SHOWN]),
         *([f"    and {len(files) - _FILES_SHOWN} more"] if len(files) > _FILES_SHOWN else []),
+        *([f"the trainer also installs: {', '.join(plan.packages)}"] if plan.packages else []),
         f"secrets: {', '.join([*credentials.shared, *credentials.for_trainer]) or 'none to pass'}",
     ]
     addresses = [f"<{name}>" for name in plan.replicas]
