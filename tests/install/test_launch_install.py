@@ -11,6 +11,7 @@ import pytest
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "python"))
 
+import conftest  # noqa: F401 (it turns telemetry off)
 from jobs_stand_in import JobsStandIn
 from launches import Launcher, Task
 from runs import read_metrics
@@ -34,8 +35,9 @@ def installed(python):
 def run_on_jobs(tmp_path):
     """Launches with these Pythons as the images. Returns the finished task and the jobs' work folder."""
     hub = JobsStandIn(tmp_path / "hub")
-    # Where packages come from, and the caches that they are in already.
-    hub.job_env = {k: v for k, v in os.environ.items() if k.startswith(("PIP_", "UV_", "SSL_", "CMAKE_", "CCACHE_"))}
+    # Where packages come from, and the caches that they are in already. ccache's keys include the locale.
+    inherited = ("PIP_", "UV_", "SSL_", "CMAKE_", "CCACHE_", "LANG", "LC_")
+    hub.job_env = {name: value for name, value in os.environ.items() if name.startswith(inherited)}
     hub.job_env |= {"HOME": os.environ["HOME"], "HF_HOME": str(tmp_path / "hf"), "PYTHONDONTWRITEBYTECODE": "1"}
     launchers = []
 

@@ -11,6 +11,7 @@ import os
 import re
 import secrets
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -234,8 +235,8 @@ class JobsStandIn:
 
     def close(self):
         for job in self.jobs:
-            if job.process:
-                job.process.kill()
+            if job.process and job.process.poll() is None:
+                os.killpg(job.process.pid, signal.SIGKILL)
             if job.proxy:
                 _close(job.proxy)
         _close(self._server)

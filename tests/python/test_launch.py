@@ -14,7 +14,7 @@ from clients import Client
 from jobs_stand_in import TOKEN, JobsStandIn
 from launches import AWKWARD, CheapCommands, Launcher, Task, wait_for
 from runs import read_metrics
-from s3_server import WRITER, S3Server
+from s3_server import WRITER
 from slurm_cluster import SlurmCluster
 from tiny import load
 
@@ -24,10 +24,9 @@ on_slurm = pytest.mark.parametrize("site", ["slurm"], indirect=True)
 
 
 @pytest.fixture(scope="module")
-def s3(tmp_path_factory):
-    with S3Server(tmp_path_factory.mktemp("s3")) as server:
-        server.create_bucket("launches")
-        yield server
+def s3(s3):
+    s3.create_bucket("launches")
+    return s3
 
 
 @pytest.fixture(scope="module")
