@@ -8,6 +8,7 @@ import contextlib
 import json
 import os
 import random
+import re
 import resource
 import shutil
 import socket
@@ -149,29 +150,34 @@ def measure_speed(folder, arguments):
     return {name: {key: statistics.median(r[key] for r in runs) for key in runs[0]} for name, runs in rounds.items()}
 
 
+def wait_until_open(port, requests):
+    """Returns how many of them wait in the router, for want of sockets."""
+    deadline = time.monotonic() + 60
+    while time.monotonic() < deadline:
+        figures = re.findall(r"^noria:router_(?:held_requests|upstream_inflight)\S* (\d+)", get(port, "/metrics"), re.M)
+        held, forwarded = map(int, figures)
+        if held + forwarded == requests:
+            return held
+    sys.exit(f"{held + forwarded} of {requests} requests are open")
+
+
 def measure_memory():
     """Each request has a prompt of its own, which is the most that the index can be asked to keep."""
     replica, port = free_port(), free_port()
-    ids = [random.randrange(150_000) for _ in range(999)]
+    ids = ", ".join(str(random.randrange(150_000)) for _ in range(999))
     with (
         serving(LOAD_CORE, [*PEERS, "hold", replica], replica),
         serving(PROXY_CORE, noria(port, [replica]), port) as router,
         contextlib.ExitStack() as sockets,
     ):
         idle = router.memory_info().rss
-        clients = [sockets.enter_context(socket.create_connection(("127.0.0.1", port))) for _ in range(OPEN_REQUESTS)]
-        for number, client in enumerate(clients):
-            body = json.dumps({"model": "base", "prompt": [number, *ids]})
-            client.sendall(f"POST /v1/completions HTTP/1.1\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode())
-
-        def figure(name):
-            lines = get(port, "/metrics").splitlines()
-            return int(next(line for line in lines if line.startswith(f"noria:router_{name}")).split()[-1])
-
-        deadline = time.monotonic() + 60
-        while figure("upstream_inflight") + (held := figure("held_requests")) < OPEN_REQUESTS:
-            if time.monotonic() > deadline:
-                sys.exit("the requests did not all arrive")
+        clients = []
+        for number in range(1, OPEN_REQUESTS + 1):
+            body = f'{{"model": "base", "prompt": [{number}, {ids}]}}'
+            clients.append(sockets.enter_context(socket.create_connection(("127.0.0.1", port))))
+            clients[-1].sendall(f"POST /v1/completions HTTP/1.1\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode())
+            if number % 500 == 0:
+                held = wait_until_open(port, number)
         get(replica, "/release")
         answered = sum(client.recv(4096).startswith(b"HTTP/1.1 200") for client in clients)
         peak = next(line for line in Path(f"/proc/{router.pid}/status").read_text().splitlines() if "VmHWM" in line)

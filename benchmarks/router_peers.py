@@ -1,8 +1,8 @@
-"""The aiohttp servers of the router benchmark: `forward PORT URL...` and `hold PORT`."""
+"""Two servers of the router benchmark: `forward PORT URL...` and `hold PORT`."""
 
-import asyncio
 import itertools
-import resource
+import selectors
+import socket
 import sys
 
 import aiohttp
@@ -30,25 +30,39 @@ def forwarding_proxy(upstreams):
     return app
 
 
-def holding_replica():
-    """Answers no completion before GET /release."""
-    released = asyncio.Event()
+def receive(peer):
+    try:
+        return peer.recv(1 << 16)
+    except ConnectionResetError:
+        return b""
 
-    async def answer(request):
-        if request.path == "/release":
-            released.set()
-        if request.method == "POST":
-            await request.read()
-            await released.wait()
-        return web.json_response({"data": [{"id": "base"}]})
 
-    app = web.Application()
-    app.router.add_route("*", "/{path:.*}", answer)
-    return app
+def hold(port):
+    """Answers no completion before GET /release. Bare sockets keep it quick enough to pass its health checks."""
+    answer = b'HTTP/1.1 200 OK\r\ncontent-length: 26\r\n\r\n{"data": [{"id": "base"}]}'
+    listener = socket.create_server(("127.0.0.1", port), backlog=4096)
+    ready = selectors.DefaultSelector()
+    ready.register(listener, selectors.EVENT_READ)
+    held, released = [], False
+    while True:
+        for key, _ in ready.select():
+            peer = key.fileobj
+            if peer is listener:
+                ready.register(listener.accept()[0], selectors.EVENT_READ)
+            elif not (data := receive(peer)):
+                ready.unregister(peer)
+                peer.close()
+            elif data.startswith(b"GET"):
+                released |= data.startswith(b"GET /release")
+                peer.sendall(answer)
+            elif data.endswith(b"}"):
+                held.append(peer)
+        while released and held:
+            held.pop().sendall(answer)
 
 
 if __name__ == "__main__":
     role, port, *urls = sys.argv[1:]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    application = forwarding_proxy(urls) if role == "forward" else holding_replica()
-    web.run_app(application, host="127.0.0.1", port=int(port), access_log=None, print=None, backlog=4096)
+    if role == "hold":
+        hold(int(port))
+    web.run_app(forwarding_proxy(urls), host="127.0.0.1", port=int(port), access_log=None, print=None)
