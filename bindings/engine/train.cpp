@@ -66,8 +66,12 @@ void bind_train(nb::module_& module) {
       .def("update", &Trainer::update, WithoutGil())
       .def("connect", &connect, "bucket"_a, "base_model"_a, "keep_versions"_a, "anchor_interval"_a = 0, WithoutGil())
       .def(
-          "publish", [](Trainer& trainer, Version version) { return trainer.policy().publish(version); }, "version"_a,
-          WithoutGil())
+          "publish",
+          [](Trainer& trainer, Version version) {
+            trainer.policy().publish(version);
+            return trainer.policy().published_size();
+          },
+          "version"_a, WithoutGil())
       .def(
           "flush", [](Trainer& trainer) { trainer.policy().flush(); }, WithoutGil())
       .def(

@@ -64,9 +64,10 @@ class FullPolicy final : public Policy {
     publisher_.emplace(bucket, weights_.views(), options);
   }
 
-  metrics::Record publish(Version version) override {
-    publisher_.value().publish(version);
-    const EncodedVersion encoded = publisher_->encoded();
+  void publish(Version version) override { publisher_.value().publish(version); }
+
+  metrics::Record published_size() override {
+    const EncodedVersion encoded = publisher_.value().encoded();
     return {{"sync/bytes", static_cast<double>(encoded.bytes)},
             {"sync/changed_weights", static_cast<double>(encoded.changed)},
             {"sync/density", encoded.density}};

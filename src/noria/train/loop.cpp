@@ -23,7 +23,13 @@ Loop::Loop(Tenure& tenure, rollout::Rollout& rollout, metrics::Log& log, rollout
 
 void Loop::run_until(std::int64_t steps) {
   if (steps > options_.max_steps) throw BadInput("the run has only {} steps", options_.max_steps);
-  while (tenure_.trainer().steps() < steps) step();
+  try {
+    while (tenure_.trainer().steps() < steps) step();
+  } catch (...) {
+    if (report_.valid()) report_.wait();
+    throw;
+  }
+  wait_for_report();
   tenure_.trainer().policy().flush();
 }
 
@@ -33,16 +39,15 @@ void Loop::step() {
   metrics::Record record = std::move(batch.metrics);
   record.merge(trainer.compute_gradients(batch.groups, [this] { give_up_if_stopped(); }));
   const std::int64_t before = trainer.steps();
+  bool published = false;
   try {
-    update_and_publish(record);
+    published = update_and_publish(record);
   } catch (...) {
     // The checkpoint that follows has this update, so it must also have its prompts.
-    if (trainer.steps() > before) finish_step(std::move(record), batch);
+    if (trainer.steps() > before) finish_step(std::move(record), batch, false);
     throw;
   }
-  finish_step(std::move(record), batch);
-  // The last step's checkpoint waits for the last evaluation.
-  if (trainer.steps() < options_.max_steps) tenure_.checkpoint_if_due();
+  finish_step(std::move(record), batch, published);
 }
 
 rollout::Batch Loop::wait_for_batch() {
@@ -52,6 +57,7 @@ rollout::Batch Loop::wait_for_batch() {
       batch = rollout_.next_batch(kSuspiciousWait);
     } catch (const Error&) {
       // If a version was never served because its upload failed, that is the cause to report.
+      wait_for_report();
       tenure_.trainer().policy().flush();
       throw;
     }
@@ -71,20 +77,24 @@ void Loop::give_up_if_stopped() {
   throw Error("stopped after step {}", tenure_.trainer().steps());
 }
 
-void Loop::update_and_publish(metrics::Record& record) {
+bool Loop::update_and_publish(metrics::Record& record) {
   Trainer& trainer = tenure_.trainer();
-  const Stopwatch held;
+  const Stopwatch encoding;
+  wait_for_report();
+  const double encoding_s = encoding.seconds();
+  const Stopwatch copying;
   tenure_.wait_for_checkpoint_copy();
-  record["perf/checkpoint_s"] = held.seconds();
+  record["perf/checkpoint_s"] = copying.seconds();
   record.merge(trainer.update());
-  if (trainer.steps() % options_.weight_sync_steps != 0 && trainer.steps() != options_.max_steps) return;
+  if (trainer.steps() % options_.weight_sync_steps != 0 && trainer.steps() != options_.max_steps) return false;
   const Stopwatch sync;
   rollout_.set_version(tenure_.next_version());
-  record.merge(trainer.policy().publish(tenure_.version()));
-  record["perf/weight_sync_s"] = sync.seconds();
+  trainer.policy().publish(tenure_.version());
+  record["perf/weight_sync_s"] = encoding_s + sync.seconds();
+  return true;
 }
 
-void Loop::finish_step(metrics::Record record, const rollout::Batch& batch) {
+void Loop::finish_step(metrics::Record record, const rollout::Batch& batch, bool published) {
   for (const rollout::Group& group : batch.groups) tenure_.consume_prompt(group.prompt_id);
   record["version"] = static_cast<double>(tenure_.version());
   if (const std::int64_t saved = tenure_.saved_step(); saved >= 0) {
@@ -93,10 +103,26 @@ void Loop::finish_step(metrics::Record record, const rollout::Batch& batch) {
   record["sample/skipped_prompts_total"] = static_cast<double>(skipped_prompts_.exchange(0));
   const double step_s = lap(record);
   add_step_metrics(record, batch.groups, step_s);
-  const std::int64_t steps = tenure_.trainer().steps();
-  log_.append(steps, record);
+  report_ = std::async(std::launch::async, &Loop::report_step, this, Step{tenure_.trainer().steps(), std::move(record)},
+                       published);
+}
+
+void Loop::report_step(Step step, bool published) {
+  try {
+    if (published) step.metrics.merge(tenure_.trainer().policy().published_size());
+  } catch (const Error& error) {
+    // The publisher throws it again at the next update, and this step must be in the log before then.
+    spdlog::debug("the size of version {} is not known: {}", tenure_.version(), error.what());
+  }
+  log_.append(step.number, step.metrics);
+  // The last step's checkpoint waits for the last evaluation.
+  if (step.number < options_.max_steps) tenure_.checkpoint_if_due();
   const std::lock_guard lock(mutex_);
-  finished_.push_back({steps, std::move(record)});
+  finished_.push_back(std::move(step));
+}
+
+void Loop::wait_for_report() {
+  if (report_.valid()) report_.get();
 }
 
 metrics::Record Loop::log_evaluation(metrics::Record record) {

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <future>
 #include <mutex>
 #include <vector>
 
@@ -39,8 +40,11 @@ class Loop {
   void step();
   rollout::Batch wait_for_batch();
   void give_up_if_stopped();
-  void update_and_publish(metrics::Record& record);
-  void finish_step(metrics::Record record, const rollout::Batch& batch);
+  // Returns whether it has published.
+  bool update_and_publish(metrics::Record& record);
+  void finish_step(metrics::Record record, const rollout::Batch& batch, bool published);
+  void report_step(Step step, bool published);
+  void wait_for_report();
   // Sets `time`, and returns the seconds since it was last set.
   double lap(metrics::Record& record);
 
@@ -52,6 +56,8 @@ class Loop {
   std::mutex mutex_;
   std::vector<Step> finished_;
   std::atomic<std::int64_t> skipped_prompts_ = 0;
+  // The last step's record waits for its delta's size, and the trainer does not.
+  std::future<void> report_;
 };
 
 }  // namespace noria::train

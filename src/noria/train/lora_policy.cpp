@@ -44,13 +44,14 @@ class LoraPolicy final : public Policy {
     publisher_.emplace(std::move(bucket), options);
   }
 
-  metrics::Record publish(Version version) override {
+  void publish(Version version) override {
     Files folder = files();
-    double bytes = 0;
-    for (const auto& [name, content] : folder) bytes += static_cast<double>(content.size());
+    published_bytes_ = 0;
+    for (const auto& [name, content] : folder) published_bytes_ += static_cast<double>(content.size());
     publisher_.value().publish(version, std::move(folder));
-    return {{"sync/bytes", bytes}};
   }
+
+  metrics::Record published_size() override { return {{"sync/bytes", published_bytes_}}; }
 
   void flush() override { publisher_.value().flush(); }
   void disconnect() override { publisher_.reset(); }
@@ -62,6 +63,7 @@ class LoraPolicy final : public Policy {
   model::Adapter adapter_;
   std::string model_name_;
   std::optional<AdapterPublisher> publisher_;
+  double published_bytes_ = 0;
 };
 
 }  // namespace

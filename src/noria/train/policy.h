@@ -27,8 +27,11 @@ class Policy {
 
   // Claims the bucket. It comes before the first update, and before publish() and flush().
   virtual void connect(std::shared_ptr<Bucket> bucket, WeightPublisherOptions options) = 0;
-  // Hands the current weights to a background upload, and returns what is known of its size.
-  virtual metrics::Record publish(Version version) = 0;
+  // Hands the current weights to the background.
+  virtual void publish(Version version) = 0;
+  // The size of the version last handed over. It may wait for the encoder, and so is best called from another thread,
+  // during the forward and backward pass.
+  virtual metrics::Record published_size() = 0;
   // Waits until the last version is in the bucket.
   virtual void flush() = 0;
   // Waits for an upload in progress, and drops any that waits.
