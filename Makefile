@@ -102,7 +102,9 @@ build/vllm-router/bin/vllm-router: | .venv/ready
 	$(BIN)/uv venv --allow-existing --python $(BIN)/python build/vllm-router
 	$(BIN)/uv pip install --system-certs --python build/vllm-router/bin/python vllm-router==0.1.17
 
-bench-doctor: install
+bench-doctor: build
+	cmake --build build/dev --target inflight_sweep
+	NORIA_SWEEP_FLEETS=28 build/dev/inflight_sweep --gtest_brief=1
 	$(BIN)/python benchmarks/doctor.py
 
 RATES := 1e-6 3e-6 1e-5
