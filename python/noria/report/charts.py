@@ -13,11 +13,11 @@ from noria.run_log import RunLog
 _MOST_POINTS = 600
 _MOST_IN_LEGEND = 8
 _STEP_PARTS = {
-    "perf/fwd_bwd_s": "forward and backward",
-    "perf/rollout_wait_s": "waiting for samples",
+    "perf/fwd_bwd_s": "compute",
+    "perf/rollout_wait_s": "waiting",
     "perf/optimizer_s": "optimizer",
     "perf/weight_sync_s": "sync",
-    "perf/checkpoint_s": "checkpoint",
+    "perf/checkpoint_s": "saving",
     "perf/other_s": "other",
 }
 _LEDGER = {
