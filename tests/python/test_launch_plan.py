@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 from commands import fail, succeed
 from launches import AWKWARD, Task
+from noria import _core
 from noria.config_file import load_config
-from noria.launch import user_files
+from noria.launch import source, user_files
 from noria.launch.scheduler import Job, State
 from noria.launch.source import source_files
 from noria.launch.watch import TrainerWatch
@@ -130,6 +131,12 @@ def test_the_shipped_source_is_the_checkouts():
     built = [path for folder in ("src", "bindings", "cmake") for path in (ROOT / folder).rglob("*") if path.is_file()]
     for path in [*built, *(ROOT / "python").rglob("*.py"), ROOT / "pyproject.toml", ROOT / "CMakeLists.txt"]:
         assert files[str(path.relative_to(ROOT))].read_bytes() == path.read_bytes()
+
+
+def test_all_that_the_build_adds_to_the_package_is_left_out_of_the_source():
+    """An editable install keeps those files apart. In a wheel they would change the fingerprint."""
+    built = [path for path in Path(_core.__file__).parent.iterdir() if path.name != "__pycache__"]
+    assert built and all((path.name + "/" * path.is_dir()).startswith(source._BUILT) for path in built)
 
 
 def test_the_example_plans_two_vllm_replicas_with_a_slot_for_every_version():

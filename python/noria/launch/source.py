@@ -5,6 +5,9 @@ from pathlib import Path
 
 from noria import _core
 
+# What the build adds to the package.
+_BUILT = ("_source/", "_core.", "_engine.")
+
 
 def source_files() -> dict[str, Path]:
     """By their paths in a tree that pip builds."""
@@ -13,7 +16,7 @@ def source_files() -> dict[str, Path]:
     built_from = Path(_core.__file__).with_name("_source")
     if not built_from.is_dir():
         raise _core.Error(f"{built_from} is missing, so this Noria cannot be shipped; install it again")
-    python = {f"python/noria/{name}": file for name, file in _files(package).items() if not name.startswith("_source/")}
+    python = {f"python/noria/{name}": file for name, file in _files(package).items() if not name.startswith(_BUILT)}
     return _files(built_from) | python
 
 
@@ -27,8 +30,4 @@ def fingerprint() -> str:
 
 def _files(folder: Path) -> dict[str, Path]:
     found = {file.relative_to(folder).as_posix(): file for file in folder.rglob("*") if file.is_file()}
-    return {
-        name: file
-        for name, file in found.items()
-        if file.suffix not in (".so", ".pyi") and "/." not in f"/{name}" and "__pycache__" not in name
-    }
+    return {name: file for name, file in found.items() if "/." not in f"/{name}" and "__pycache__" not in name}
