@@ -29,6 +29,13 @@ def _math_verify(text: str, answer: str) -> bool | None:
     return bool(math_verify.verify(gold, math_verify.parse(text))) if gold else None
 
 
+def _last_answer(completion: str | list[dict[str, Any]]) -> str:
+    """An episode that a limit has cut short ends with its environment's words, which earn nothing."""
+    if isinstance(completion, str):
+        return completion
+    return next(str(message["content"]) for message in reversed(completion) if message["role"] == "assistant")
+
+
 _JUDGES: dict[str, Callable[[str, str], bool | None]] = {"exact_match": _exact_match, "math_verify": _math_verify}
 NAMES = tuple(_JUDGES)
 
@@ -52,6 +59,6 @@ class BuiltinReward:
 
     def __call__(self, completions: list[Any], **columns: Any) -> list[bool | None]:
         judge = _JUDGES[self.__name__]
-        texts = [text if isinstance(text, str) else text[-1]["content"] for text in completions]
+        texts = [_last_answer(completion) for completion in completions]
         pairs = zip(texts, columns[self._column], strict=True)
         return [None if answer in (None, "") else judge(text, str(answer)) for text, answer in pairs]

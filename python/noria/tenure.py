@@ -13,7 +13,7 @@ from noria.run_folder import RunFolder
 
 # The settings that give a checkpoint's tensors and prompt numbers their meaning.
 _FIXED = ("use_peft", "seed", "shuffle_dataset")
-_FIXED_FOR_LORA = ("lora_r", "lora_alpha", "lora_target_modules", "use_rslora")
+_FIXED_FOR_LORA = ("lora_r", "lora_alpha", "use_rslora")
 
 
 @contextlib.contextmanager
@@ -53,7 +53,10 @@ def _lease_request(inputs: Inputs, folder: RunFolder) -> _core.LeaseRequest:
     request = _core.LeaseRequest()
     request.resume, request.run_id, request.max_staleness = folder.resume, folder.run_id, config.max_staleness
     fixed = _FIXED + (_FIXED_FOR_LORA if config.use_peft else ())
-    request.identity = {key: str(getattr(config, key)) for key in fixed} | {
+    settings = {key: str(getattr(config, key)) for key in fixed}
+    if lora := trainer_options(config).lora:
+        settings["lora_target_modules"] = str(sorted(lora.target_modules))
+    request.identity = settings | {
         "model": f"weights {_core.weights_hash(inputs.model_folder)}",
         "dataset": inputs.prompts.dataset.fingerprint(),
     }

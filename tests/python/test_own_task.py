@@ -102,7 +102,7 @@ def test_the_built_in_rewards():
     def scores(name, texts, answers):
         return BuiltinReward(name, "gold")(texts, gold=answers)
 
-    chat = [{"role": "assistant", "content": " cafe\u0301\n"}]
+    chat = [{"role": "assistant", "content": " cafe\u0301\n"}, {"role": "tool", "content": "no"}]
     assert scores("exact_match", ["7", chat, "7", "x"], ["007", "café", 7, None]) == [False, True, True, None]
     texts = [r"So it is $\boxed{0.5}$.", "The answer is 3", r"$\sqrt{8}$"]
     assert scores("math_verify", texts, [r"\frac{1}{2}", "4", r"2\sqrt{2}"]) == [True, False, True]
@@ -143,6 +143,7 @@ def test_eval_gives_the_runs_own_score_for_an_earlier_version(tiny, tmp_path, us
         rates = [report[f"pass@{k}"]["mean"] for k in (1, 2, 4, 6)]
         assert report["version"] == 4 and rates == sorted(set(rates))
         assert "99" in fail(1, "eval", run_file, "--version=99")
+        fail(2, "pull", tmp_path / "out/bucket", "--merge", "--base=./absent", "-o", tmp_path / "merged")
         succeed("pull", tmp_path / "out/bucket", "--merge", "-o", tmp_path / "merged")
         tokens = torch.tensor([[5, 6, 7]])
         assert_same(load(tmp_path / "merged")(tokens).logits, load(tiny, tmp_path / "out/adapter")(tokens).logits)

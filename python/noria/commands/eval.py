@@ -35,8 +35,8 @@ def evaluate(
         raise BadInput(f"{run_file} has no eval_dataset; give one there, or with --set eval_dataset=FILE")
     if temperature is None:
         temperature = 0.0 if samples == 1 else config.temperature
-    # The training rows play no part, and need not be on this machine.
-    unused = {"dataset": config.eval_dataset, "dataset_train_split": config.dataset_test_split}
+    # The training rows and trackers play no part, and need not be on this machine.
+    unused = {"dataset": config.eval_dataset, "dataset_train_split": config.dataset_test_split, "report_to": []}
     inputs = open_inputs(config.model_copy(update=unused))
     print(*(f"{note}\n" for note in inputs.notes if "held-out" in note), sep="", end="", file=sys.stderr)
 

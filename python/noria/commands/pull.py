@@ -44,5 +44,13 @@ def pull(
     if merge and (adapter_config := output / "adapter_config.json").exists():
         from noria.merge import merge_adapter
 
-        merge_adapter(base_resolver(base)(json.loads(adapter_config.read_bytes())["base_model_name_or_path"]), output)
+        try:
+            merge_adapter(
+                base_resolver(base)(json.loads(adapter_config.read_bytes())["base_model_name_or_path"]), output
+            )
+        except BaseException:
+            # It held nothing before, and a second try needs it so again.
+            for file in output.iterdir():
+                file.unlink()
+            raise
     print(f"wrote version {pulled} to {output}")

@@ -87,13 +87,9 @@ class Director:
         self._failures += 1
         if self._failures == 1:
             self._failing_since = now
-        patience_s = config.server_timeout if self._has_worked else 0
-        still_playing = any(episode.turns for episode in self._episodes.values()) and not self._has_worked
-        if (
-            self._failures > 2 * config.num_generations
-            and now - self._failing_since >= patience_s
-            and not still_playing
-        ):
+        # An environment that has never worked is broken, unless an episode is still under way.
+        hopeless = now - self._failing_since >= config.server_timeout or not (self._has_worked or self._episodes)
+        if self._failures > 2 * config.num_generations and hopeless:
             self._rollout.fail(f"the last {self._failures} episodes have all failed: {cause}")
 
 

@@ -1,6 +1,5 @@
 """One episode, on a thread of its own, so that an environment that blocks holds up no other."""
 
-import asyncio
 import copy
 import inspect
 import queue
@@ -173,7 +172,7 @@ class Episode:
         try:
             result = function(*arguments, **keywords)
             if inspect.iscoroutine(result):
-                result = asyncio.run_coroutine_threadsafe(result, self._game.event_loop).result()
+                result = self._game.run_async(result)
             return result
         finally:
             self._waiting = None

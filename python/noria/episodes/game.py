@@ -1,9 +1,8 @@
 """What all of a run's episodes share: environments, tools, the way they become tokens, and the limits."""
 
 import asyncio
-import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
 from typing import Any
 
 from noria._core import BadInput
@@ -18,7 +17,12 @@ class Game:
         """Throws BadInput if the tools or the chat template will not do."""
         self.config, self.text, self.environments = config, text, environments
         self.max_tokens = min(text.context, config.max_episode_tokens or text.context)
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._starting_loop = threading.Lock()
         self._standalone = list(tools)
+        for tool in tools:
+            if not callable(tool) or not hasattr(tool, "__name__"):
+                raise BadInput(f"a tool must be a function with a name, not {tool!r}")
         specimens = [pool.specimen for pool in environments.pools.values()] if environments else [None]
         toolboxes = list(map(self.tools_for, specimens))
         self.dialogue = Dialogue(text, calls_tools=any(toolboxes) and not config.reply_tool)
@@ -30,9 +34,10 @@ class Game:
     def tools_for(self, environment: Any) -> dict[str, Tool]:
         return {tool.__name__: tool for tool in [*self._standalone, *tools_of(environment)]}
 
-    @functools.cached_property
-    def event_loop(self) -> asyncio.AbstractEventLoop:
-        """One for all async tools, since a client that they share is bound to its loop."""
-        loop = asyncio.new_event_loop()
-        threading.Thread(target=loop.run_forever, name="noria-tools", daemon=True).start()
-        return loop
+    def run_async(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        """On one event loop for all tools, since a client that they share is bound to its loop."""
+        with self._starting_loop:
+            if not self._loop:
+                self._loop = asyncio.new_event_loop()
+                threading.Thread(target=self._loop.run_forever, name="noria-tools", daemon=True).start()
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
