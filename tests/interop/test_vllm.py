@@ -149,7 +149,7 @@ def test_a_stock_server_is_checked_and_then_given_adapters_by_path(tmp_path):
 
 
 def test_a_full_run_starts_its_own_vllm_and_is_on_policy(tmp_path, monkeypatch):
-    model = tiny_model(tmp_path / "model")
+    model = tiny_model(tmp_path / "base")
     wrapper = tmp_path / "vllm"
     wrapper.write_text(f'#!/bin/sh\nexec "{BIN}/vllm" "$@" --enforce-eager --dtype=float32\n')
     wrapper.chmod(0o755)
