@@ -28,14 +28,25 @@ class WorkerExtension:
 
     def noria_load(self: Any, weights_path: str) -> None:
         self.reload_weights(weights_iterator=_tensors(weights_path))
+        _repack_head(self.get_model())
 
     def noria_patch(self: Any, weights_path: str, changes_path: str) -> None:
         """The changes name a tensor's positions and values, or have no positions if it is to be taken whole."""
         try:
             _patch(self.get_model(), self.device, weights_path, changes_path)
+            _repack_head(self.get_model())
         except Exception:
             _logger.exception("Could not write the changes alone, so every weight is loaded.")
             self.noria_load(weights_path)
+
+
+def _repack_head(model: Any) -> None:
+    """The CPU backend multiplies by a packed copy of the head. vLLM leaves that stale if the head is tied."""
+    from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+
+    for module in model.modules():
+        if isinstance(module, ParallelLMHead) and hasattr(module, "cpu_linear"):
+            module.quant_method.process_weights_after_loading(module)
 
 
 def _tensors(path: str) -> Iterator[tuple[str, Any]]:
