@@ -2,15 +2,41 @@
 
 import http.client
 import json
-from contextlib import closing
+import os
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
-from noria._core import Error, Retryable
+from noria._core import Error, Retryable, RouterOptions
 
 _MAX_REPLY_BYTES = 16 << 20
 _MAX_QUOTED = 300
+
+
+def replica_url(url: str) -> str:
+    """As the router takes it. The ValueError does not quote the URL, which may hold a secret."""
+    if "@" in url:
+        raise ValueError("a URL in replicas must hold no password; put the key in NORIA_UPSTREAM_TOKEN")
+    with suppress(ValueError):
+        parts = urlsplit(url.strip())
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not parts.query:
+            # OpenAI clients are given the /v1 too.
+            return url.strip().rstrip("/").removesuffix("/v1")
+    raise ValueError("replicas must hold URLs with no query, such as http://10.0.0.5:8000")
+
+
+def router_options_with_secrets() -> RouterOptions:
+    options = RouterOptions()
+    options.api_key, options.upstream_token, options.hf_token = (
+        os.environ.get(name, "").strip() for name in ("NORIA_API_KEY", "NORIA_UPSTREAM_TOKEN", "HF_TOKEN")
+    )
+    return options
+
+
+def upstream_token(url: str) -> str | None:
+    """The bearer token that `noria route --upstream URL` sends to that replica."""
+    return router_options_with_secrets().token_for(url) or None
 
 
 @dataclass(frozen=True)

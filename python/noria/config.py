@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from noria import _core
+from noria.calls import replica_url
 from noria.launch.settings import LaunchSettings
 
 _TRAINER = _core.TrainerOptions()
@@ -239,11 +240,18 @@ class Config(_Elsewhere, _Kept, _Pipeline, _Steps, _Trained, _Sampling, _Episode
         return self.samples_per_step // self.num_generations
 
     @property
+    def adapter_slots(self) -> int:
+        """Every version that may still be asked for, and the one that is arriving."""
+        return self.max_staleness + 2
+
+    @property
     def bucket_url(self) -> str:
         return self.bucket or str(self.output_dir / "bucket")
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
+        for url in self.replicas if isinstance(self.replicas, list) else []:
+            replica_url(url)
         if self.max_steps == -1 and self.num_train_epochs is None:
             raise ValueError("max_steps is required, or else num_train_epochs")
         for key in ("top_p", "top_k", "min_p", "repetition_penalty"):

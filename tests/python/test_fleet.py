@@ -77,7 +77,9 @@ def test_replicas_that_follow_no_bucket_are_given_each_adapter_by_path(tiny, tmp
 def test_a_replica_of_another_run_or_without_the_key_is_refused_before_any_rollout(tiny, tmp_path):
     with noria.Publisher(tmp_path / "other", base=tiny) as publisher:
         publisher.publish(load(tiny).named_parameters())
+        publisher.publish({})
     with remote(tiny, bucket=str(tmp_path / "other")) as foreign, remote(tiny, api_key="key") as locked:
+        wait_until(lambda: 1 in foreign.versions())
         with pytest.raises(noria.BadInput, match=f"another run: restart it with --bucket {tmp_path}/a/bucket"):
             train(tiny, tmp_path / "a", [foreign.url])
         with pytest.raises(noria.BadInput, match="401: set NORIA_UPSTREAM_TOKEN"):

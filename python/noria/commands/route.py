@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from noria._core import BadInput, Router, RouterOptions
+from noria.calls import router_options_with_secrets
 from noria.commands.listening import announce_and_wait
 
 _DEFAULTS = RouterOptions()
@@ -45,7 +46,7 @@ def route(
 
     Example: noria route --upstream http://10.0.0.5:8000 --upstream http://10.0.0.6:8000
     """
-    options = _options_with_secrets()
+    options = router_options_with_secrets()
     options.host, options.port, options.allowed_upstreams = host, port, allow_upstream or []
     if upstream:
         options.upstreams = upstream
@@ -63,19 +64,6 @@ def route(
         announce_and_wait(router.url)
     finally:
         router.stop()
-
-
-def upstream_token(url: str) -> str | None:
-    """The bearer token that `noria route --upstream URL` sends to that replica."""
-    return _options_with_secrets().token_for(url) or None
-
-
-def _options_with_secrets() -> RouterOptions:
-    options = RouterOptions()
-    options.api_key = _variable("NORIA_API_KEY")
-    options.upstream_token = _variable("NORIA_UPSTREAM_TOKEN")
-    options.hf_token = _variable("HF_TOKEN")
-    return options
 
 
 def _variable(name: str) -> str:

@@ -14,8 +14,8 @@ from noria.fleet.remote import RemoteReplicas
 
 def serve_arguments(config: Config) -> list[str]:
     """The flags of `noria serve` that this run needs, wherever the replica is."""
-    # Every version that may still be asked for, and the one that is arriving. vLLM is faster with no slots at all.
-    slots = config.max_staleness + 2 if config.use_peft or config.replica_engine == "builtin" else 0
+    # vLLM is faster with no slots at all.
+    slots = config.adapter_slots if config.use_peft or config.replica_engine == "builtin" else 0
     return [
         f"--engine={config.replica_engine}",
         f"--served-model-name={config.model}",

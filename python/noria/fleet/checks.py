@@ -59,7 +59,7 @@ def _as_folder(name: str) -> Path:
 def _about_adapters(config: Config, settings: Json) -> Iterator[str]:
     if not config.use_peft:
         return
-    lora, slots = settings["lora_config"], config.max_staleness + 2
+    lora, slots = settings["lora_config"], config.adapter_slots
     rank = f"--max-lora-rank {supported_rank(config.lora_r)}"
     if not lora:
         yield f"it takes no adapters: add --enable-lora {rank} --max-loras {slots}"
@@ -81,8 +81,8 @@ def _about_loading_by_path(config: Config, models: Sequence[Json], info: Json) -
         return
     if not info["vllm_env"].get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", True):
         yield "it neither follows a bucket nor loads adapters: set VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 for it"
-    if 0 < config.keep_versions < config.max_staleness + 2:
-        yield f"it may read an adapter again after it is pruned: set keep_versions = {config.max_staleness + 2} or more"
+    if 0 < config.keep_versions < config.adapter_slots:
+        yield f"it may read an adapter again after it is pruned: set keep_versions = {config.adapter_slots} or more"
     foreign = [c["id"] for c in models if VERSION_NAME.fullmatch(c["id"]) and folder not in Path(c["root"]).parents]
     if foreign:
         yield f"it holds {foreign[0]}, an adapter of another run: end that run, or restart the server"

@@ -12,8 +12,7 @@ from urllib.parse import urlsplit
 from noria import _core
 from noria._core import BadInput, Error, Retryable
 from noria.buckets import open_bucket
-from noria.calls import Endpoint, Reply
-from noria.commands.route import upstream_token
+from noria.calls import Endpoint, Reply, replica_url, upstream_token
 from noria.config import Config
 from noria.fleet.checks import complaints
 
@@ -37,7 +36,7 @@ class RemoteReplicas:
     def __init__(self, config: Config, urls: list[str]) -> None:
         self._config = config
         self._bucket = open_bucket(config.bucket_url)
-        self._replicas = [_Replica(url) for url in dict.fromkeys(map(_checked_url, urls))]
+        self._replicas = [_Replica(url) for url in dict.fromkeys(map(replica_url, urls))]
         self._router_url: str | None = None
         self._routed: list[str] = []
         self._closed = threading.Event()
@@ -131,7 +130,10 @@ class RemoteReplicas:
         if ours and ours.name == follower["name"]:
             return
         newest = _core.find_manifest(self._bucket)
-        if not ours and (not newest or newest.version > follower["version"]):
+        if follower["version"] == 0 and newest and newest.version == 0:
+            # It may hold the start of a run that was discarded, which it leaves at this run's first version.
+            return
+        if follower["version"] == 0 or (not ours and (not newest or newest.version > follower["version"])):
             raise Retryable(f"{url} serves {follower['name']}, which this run's bucket lacks: if that lasts, {advice}")
         raise BadInput(f"cannot use {url}: it serves {follower['name']}, a version of another run: {advice}")
 
@@ -140,16 +142,3 @@ def _authorized(url: str, reply: Reply) -> Reply:
     if reply.status in (401, 403):
         raise BadInput(f"cannot use {url}: it answered {reply.status}: set NORIA_UPSTREAM_TOKEN to its key")
     return reply
-
-
-def _checked_url(url: str) -> str:
-    if "@" in url:
-        raise BadInput("a URL in replicas must hold no password; put the key in NORIA_UPSTREAM_TOKEN")
-    try:
-        parts = urlsplit(url.strip())
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not parts.query:
-            # OpenAI clients are given the /v1 too.
-            return url.strip().rstrip("/").removesuffix("/v1")
-    except ValueError:
-        pass
-    raise BadInput(f"replicas must hold URLs such as http://10.0.0.5:8000, not {url.partition('?')[0]!r}")
