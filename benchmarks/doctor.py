@@ -172,7 +172,7 @@ def main() -> None:
     arguments = parser.parse_args()
     work = arguments.work.resolve()
     engine.use_threads(1)
-    model = make_model(work / "model", "llama", hidden_size=256, intermediate_size=768, num_hidden_layers=4)
+    model = make_model(work / "model", "llama", hidden_size=192, intermediate_size=512, num_hidden_layers=8)
     step_s = statistics.median(r["perf/fwd_bwd_s"] for r in train(model, work / "plain", {"max_steps": 12}))
     print(f"A training step takes {step_s:.3f} s.\n")
 
