@@ -47,7 +47,7 @@ struct Exchange {
   }
 
   void add_body(std::string_view piece) {
-    if (request.on_body && response.ok()) return request.on_body(response, bytes_of(piece));
+    if (request.on_body && response.is_2xx()) return request.on_body(response, bytes_of(piece));
     if (response.body.size() > kMaxBodyBytes) throw Error("the bucket's answer is over {} bytes", kMaxBodyBytes);
     response.body += piece;
   }
@@ -73,7 +73,8 @@ HeaderList describe(CURL* easy, Exchange& exchange) {
   if (request.method == "HEAD") curl_easy_setopt(easy, CURLOPT_NOBODY, 1L);
   if (request.method == "PUT" || request.method == "POST") {
     curl_easy_setopt(easy, CURLOPT_POSTFIELDSIZE_LARGE, static_cast<curl_off_t>(request.body.size()));
-    curl_easy_setopt(easy, CURLOPT_POSTFIELDS, request.body.empty() ? "" : text_of(request.body).data());
+    curl_easy_setopt(easy, CURLOPT_POSTFIELDS,
+                     request.body.empty() ? static_cast<const void*>("") : request.body.data());
     headers.emplace_back("Content-Type: application/octet-stream");
     // Waiting would cost a round trip. The header cannot be left out: libcurl 7 would sign its absence wrongly.
     curl_easy_setopt(easy, CURLOPT_EXPECT_100_TIMEOUT_MS, 0L);

@@ -28,7 +28,7 @@ struct HttpResponse {
   bool repeated = false;
 
   std::string header(const std::string& name) const { return headers.contains(name) ? headers.at(name) : ""; }
-  bool ok() const { return failure.empty() && status / 100 == 2; }
+  bool is_2xx() const { return failure.empty() && status / 100 == 2; }
 };
 
 struct HttpRequest {

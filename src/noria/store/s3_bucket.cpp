@@ -12,7 +12,7 @@ namespace {
 
 constexpr int kMaxUploadRounds = 3;
 
-const std::string& checked(const std::string& key) {
+std::string checked(std::string key) {
   if (!is_valid_key(key)) throw BadInput("'{}' is not a valid key in a bucket", key);
   return key;
 }

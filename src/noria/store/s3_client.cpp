@@ -124,7 +124,7 @@ S3Response S3Client::exchange(HttpRequest request, const std::stop_token& stop) 
     request.credentials = {};
     std::erase_if(request.headers, [](const std::string& header) { return !header.starts_with("Range:"); });
   }
-  if (!response.HttpResponse::ok() || request.method == "POST") {
+  if (!response.is_2xx() || request.method == "POST") {
     const pugi::xml_document document = response.document();
     response.code = one_line(document.child("Error").child_value("Code"));
     response.message = one_line(document.child("Error").child_value("Message"));

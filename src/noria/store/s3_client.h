@@ -30,7 +30,7 @@ struct S3Response : HttpResponse {
   std::string code;
   std::string message;
 
-  bool ok() const { return HttpResponse::ok() && code.empty(); }
+  bool ok() const { return is_2xx() && code.empty(); }
   pugi::xml_document document() const;
 };
 

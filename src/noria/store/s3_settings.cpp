@@ -23,7 +23,7 @@ bool is_control(unsigned char letter) { return letter < ' ' || letter == 0x7f; }
 
 // Takes the first name off the path.
 std::string take_name(std::string_view& path) {
-  const std::string name(path.substr(0, path.find('/')));
+  std::string name(path.substr(0, path.find('/')));
   path.remove_prefix(std::min(path.size(), name.size() + 1));
   return name;
 }

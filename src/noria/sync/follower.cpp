@@ -25,10 +25,13 @@ constexpr Seconds kLongestBackoff{1};
 struct Problem {
   Problem() = default;
   explicit Problem(const std::exception& error)
-      : text(error.what()), incompatible(dynamic_cast<const BadInput*>(&error) != nullptr) {}
+      : text(error.what()),
+        incompatible(dynamic_cast<const BadInput*>(&error) != nullptr),
+        outage(dynamic_cast<const Retryable*>(&error) != nullptr) {}
 
   std::string text;
   bool incompatible = false;
+  bool outage = false;
 };
 
 }  // namespace
@@ -67,9 +70,10 @@ struct Follower::State {
       behind = !outcome->text.empty();
       changing_run = changing_run && behind;
       if (!stop.stop_requested()) report(*outcome);
-      // A large object that stays broken must not keep the link and the cores busy.
       backoff = behind ? std::min(std::max(2 * backoff, poll_interval()), kLongestBackoff) : Seconds(0);
-      retry_at = now + std::max(backoff, 4 * (now - start));
+      // A large object that stays broken must not keep the link and the cores busy. Time lost in an outage kept
+      // neither.
+      retry_at = now + std::max(backoff, outcome->outage ? Seconds(0) : 4 * (now - start));
     }
     if (poll_at <= start && (behind || partial_looks < kPartialLooks)) poll_at = now + poll_interval();
     if (expected && (*expected <= current || now > expected_since + kNudgeLifetime)) expected.reset();

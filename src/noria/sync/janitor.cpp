@@ -96,6 +96,8 @@ void Janitor::look_after(const Written& written) {
 }
 
 void Janitor::audit() {
+  // A publisher may sit idle long after its run has been deleted, and must not bring it back.
+  if (!holds(*bucket_, kRunKey, bytes_of(serialize_claim(options_.run_id)))) return;
   if (newest_->contents) {
     mend(*newest_);
   } else if (newest_->manifest.id.weights_hash && !is_reachable(newest_->manifest.id)) {

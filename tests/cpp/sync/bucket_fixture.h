@@ -44,6 +44,7 @@ class FaultyBucket final : public Bucket {
     return real_->put(key, content) && !loses_acknowledgements;
   }
   void get(const std::string& key, const ByteSink& sink) override {
+    if (before_get) before_get();
     if (key.find("/anchor/model") != std::string::npos) ++anchors_fetched;
     if (key.find("/delta/") != std::string::npos) ++deltas_fetched;
     real_->get(key, sink);
@@ -80,6 +81,7 @@ class FaultyBucket final : public Bucket {
   std::atomic<int> object_listings = 0;
   std::atomic<int> keys_listed = 0;
   std::size_t requests_at_once = 1;
+  std::function<void()> before_get;
 
  private:
   bool stalls(const std::string& key) const {

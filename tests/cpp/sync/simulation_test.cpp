@@ -142,7 +142,7 @@ class Simulation {
     // As `noria train --resume` does, it goes back to a checkpoint, skips some versions, and publishes at once.
     const bool resumes = trainer_ != nullptr;
     optimizer_ = checkpoint_;
-    trainer_.reset(new Trainer{std::make_shared<SimulatedBucket>(store_, false), optimizer_});
+    trainer_ = std::make_unique<Trainer>(std::make_shared<SimulatedBucket>(store_, false), optimizer_);
     first_weights_.push_back(optimizer_);
     guarded([&] {
       if (full_) trainer_->weights.emplace(trainer_->bucket, trainer_->live.views(), options_);
@@ -154,7 +154,7 @@ class Simulation {
   }
 
   void start(std::unique_ptr<Replica>& slot) {
-    slot.reset(new Replica{std::make_shared<SimulatedBucket>(store_, true)});
+    slot = std::make_unique<Replica>(std::make_shared<SimulatedBucket>(store_, true));
     Replica& replica = *slot;
     FollowerTarget target;
     target.on_adapter = [&](const AdapterUpdate& update) {

@@ -188,6 +188,30 @@ TEST_F(Upkeep, ADeltaThatRotsBringsAnAnchorThoughNoVersionFollows) {
   EXPECT_THAT(versions(ManifestKind::kAnchor), ElementsAre(0, 3));
 }
 
+TEST_F(Upkeep, AnIdlePublisherDoesNotBringADeletedRunBack) {
+  start();
+  train(1);
+  std::filesystem::remove_all(dir / "bucket");
+  time.pass(Seconds(100));
+  EXPECT_FALSE(std::filesystem::exists(dir / "bucket"));
+}
+
+TEST_F(Upkeep, AFollowerCatchesUpSoonAfterALongOutage) {
+  AdapterPublisher publisher(bucket, options);
+  follow(reader);
+  publisher.publish(1, kAdapter);
+  publisher.flush();
+  const Seconds back_at = time.now() + Seconds(120);
+  reader->before_get = [&] {
+    if (time.now() >= back_at) return;
+    time.pass(Seconds(120));
+    throw Retryable("down");
+  };
+  time.pass(Seconds(140));
+  EXPECT_GT(follower->status().failures, 0);
+  EXPECT_EQ(follower->status().version, 1);
+}
+
 TEST_F(Upkeep, WhileTheWeightsAreWrittenThatAnchorWaitsForTheNextVersion) {
   start();
   train(1);
