@@ -14,13 +14,11 @@ import statistics
 import subprocess
 import sys
 import time
-import urllib.request
 from collections.abc import Callable
 from contextlib import ExitStack, closing, redirect_stdout
 from pathlib import Path
 from typing import Any
 
-import psutil
 from slow_parts import LateMirror, Throttle
 
 import noria
@@ -61,25 +59,12 @@ def make_reward(seconds: float, kind: str, on_call: Callable[[], None]) -> Calla
     return {"def": blocking, "async def": awaiting}[kind]
 
 
-def start_replica(model: Path, bucket: Path, world: Settings, resources: ExitStack) -> str:
+def start_replica(model: Path, bucket: Path, world: Settings, resources: ExitStack) -> Throttle:
     options = _core.ServeOptions()
     options.served_model_name, options.bucket, options.port = str(model), str(bucket), 0
     options.kv_cache_gib, options.max_loras = 0.25, 24
     replica = resources.enter_context(closing(engine.Replica(model, options, engine.TextCodec())))
-    return resources.enter_context(
-        closing(Throttle(replica.url, world["slots"], world["request"] * world["step_s"]))
-    ).url
-
-
-def add_to_router(replica: str) -> None:
-    (port,) = [
-        connection.laddr.port
-        for child in psutil.Process().children()
-        for connection in child.net_connections()
-        if connection.status == psutil.CONN_LISTEN
-    ]
-    body, headers = json.dumps({"url": replica}).encode(), {"Content-Type": "application/json"}
-    urllib.request.urlopen(urllib.request.Request(f"http://127.0.0.1:{port}/proxy/upstreams", body, headers)).close()
+    return resources.enter_context(closing(Throttle(replica.url, world["slots"], world["request"] * world["step_s"])))
 
 
 def train(model: Path, folder: Path, settings: Settings, add_replica_at: int | None = None) -> list[dict[str, float]]:
@@ -94,16 +79,18 @@ def train(model: Path, folder: Path, settings: Settings, add_replica_at: int | N
             resources.enter_context(closing(LateMirror(bucket, folder / "mirror", world["bucket"] * world["step_s"])))
             bucket = folder / "mirror"
         replicas = [start_replica(model, bucket, world, resources) for _ in range(world["replicas"])]
-        spare = start_replica(model, bucket, world, resources) if add_replica_at else ""
+        if add_replica_at:
+            replicas.append(start_replica(model, bucket, world, resources))
+            replicas[-1].up = False
 
         def on_reward() -> None:
             if add_replica_at and next(groups) == 4 * add_replica_at:
-                add_to_router(spare)
+                replicas[-1].up = True
 
         config = {
             "model": str(model),
             "output_dir": str(folder),
-            "replicas": replicas,
+            "replicas": [replica.url for replica in replicas],
             "max_steps": STEPS_BEFORE,
             "max_completion_length": 4,
             "per_device_train_batch_size": 32,

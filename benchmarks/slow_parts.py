@@ -17,6 +17,7 @@ class Throttle:
 
     def __init__(self, upstream: str, slots: int, seconds: float) -> None:
         self._upstream, self._seconds = upstream, seconds
+        self.up = True  # If not, it answers as a replica that is still starting.
         self._slots = asyncio.Semaphore(slots)
         self._load = {"running": 0, "waiting": 0}
         self._loop = asyncio.new_event_loop()
@@ -38,6 +39,8 @@ class Throttle:
         self.url = f"http://127.0.0.1:{self._runner.addresses[0][1]}"
 
     async def _handle(self, request: web.BaseRequest) -> web.Response:
+        if not self.up:
+            return web.Response(status=503)
         if request.path == "/v1/completions":
             with self._counted("waiting"):
                 await self._slots.acquire()

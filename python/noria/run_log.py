@@ -152,6 +152,8 @@ def _setup(config: Mapping[str, Any]) -> RunSetup:
     setup = RunSetup()
     for key in _SAME_NAME_IN_CONFIG.split():
         setattr(setup, key, _number(config.get(key)))
+    if setup.max_steps < 1:
+        setup.max_steps = math.nan
     setup.max_inflight = _number(config.get("max_inflight_tasks"))
     batch = ("per_device_train_batch_size", "gradient_accumulation_steps")
     setup.samples_per_step = math.prod(_number(config.get(key)) for key in batch)

@@ -1,7 +1,7 @@
 """Sending metrics to TensorBoard, trackio and W&B, each through its own library and on a thread of its own."""
 
-import hashlib
 import importlib.util
+import json
 import math
 import queue
 import threading
@@ -103,8 +103,8 @@ def _trackio(config: Config, first_step: int) -> Iterator[_Log]:
 def _wandb(config: Config, first_step: int) -> Iterator[_Log]:
     import wandb
 
-    # A bucket holds one run, so a trainer that resumes on another machine finds the same id.
-    identity = hashlib.sha256(f"{config.bucket_url}\n{_run_name(config)}".encode(errors="replace")).hexdigest()[:16]
+    # A trainer that resumes on another machine has the same id, and a new run in the same folder another.
+    identity = json.loads((config.output_dir / "run.json").read_bytes()).get("run_id")
     with wandb.init(
         project=config.project,
         name=_run_name(config),

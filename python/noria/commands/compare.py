@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated
@@ -20,7 +21,9 @@ _RECIPE = (
     "model dataset eval_dataset reward_funcs chat_template_kwargs num_generations max_completion_length temperature "
     "use_peft lora_r lora_alpha lora_target_modules use_rslora epsilon epsilon_high learning_rate lr_scheduler_type "
     "warmup_steps adam_beta1 adam_beta2 adam_epsilon weight_decay max_grad_norm max_staleness weight_sync_steps "
-    "reward_weights environment_factory tools reply_tool max_tool_calling_iterations max_episode_tokens"
+    "reward_weights environment_factory tools reply_tool max_tool_calling_iterations max_episode_tokens "
+    "system_prompt prompt_as_chat prompt_column answer_column dataset_config shuffle_dataset dataset_train_split "
+    "dataset_test_split"
 )
 
 
@@ -86,8 +89,14 @@ def _for_each(runs: Sequence[Path], given: list[int] | None, flag: str) -> Seque
     return given * (len(runs) // len(given))
 
 
+def _setting(key: str, value: object) -> str:
+    """Code goes by its file's name, since each machine keeps it in another folder."""
+    text = json.dumps(value)
+    return re.sub(r'[^"]*/', "", text) if key in ("reward_funcs", "environment_factory", "tools") else text
+
+
 def _compared(log: RunLog, trainer_devices: int) -> _core.ComparedRun:
-    recipe = {key: json.dumps(log.config[key]) for key in _RECIPE.split() if key in log.config}
+    recipe = {key: _setting(key, log.config[key]) for key in _RECIPE.split() if key in log.config}
     return _core.ComparedRun(
         log.name.encode(errors="replace").decode(), log.history, log.setup, trainer_devices, recipe
     )

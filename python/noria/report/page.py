@@ -49,7 +49,7 @@ def _render(template: str, log: RunLog, **more: Any) -> bytes:
         name=log.folder.resolve().name if log.folder else log.name,
         model=log.config.get("model"),
         steps=int(log.history[-1]["step"]) if log.history else 0,
-        max_steps=log.config.get("max_steps"),
+        max_steps=int(log.setup.max_steps) if log.setup.max_steps >= 1 else None,
         verdict=verdict,
         judged=judged_steps(verdict),
         stages=_stages(verdict),
