@@ -15,7 +15,7 @@ define build
 	cp build/dev/bindings/*.pyi python/noria/
 endef
 
-.PHONY: demo test chaos interop package-test launch-test install build lint format sanitize fuzz
+.PHONY: demo test chaos interop package-test launch-test install build lint check-style format sanitize fuzz
 .PHONY: bench bench-train bench-delta bench-sync bench-router bench-doctor
 
 demo: install
@@ -57,6 +57,10 @@ build: .venv/ready
 	touch $@
 
 lint: build
+	$(MAKE) check-style
+
+# Needs a finished build.
+check-style:
 	scripts/system-packages.sh lint
 	clang-format-22 --dry-run --Werror $(CXX_FILES)
 	$(BIN)/ruff format --check

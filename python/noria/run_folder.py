@@ -53,6 +53,9 @@ class RunFolder:
         if checkpoint:
             write_logs(checkpoint, self.path)
 
+    def logged_bytes(self) -> int:
+        return self.metrics.stat().st_size if self.metrics.exists() else 0
+
     def has_evaluation(self, step: int) -> bool:
         lines = self.metrics.read_bytes().splitlines() if self.metrics.exists() else []
         return any(record["step"] == step and "perf/eval_s" in record for record in map(json.loads, lines))

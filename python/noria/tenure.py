@@ -24,14 +24,15 @@ def take_charge(inputs: Inputs, folder: RunFolder, display: Display) -> Iterator
     request = _lease_request(inputs, folder)
     _core.Lease.check_request(bucket, request)
     bucket.check_writable()
-    if (saved := _core.list_checkpoints(bucket)) and saved[-1].step > config.max_steps:
-        raise _core.BadInput(f"max_steps is {config.max_steps}, but the run has already done {saved[-1].step}")
+    done = max((saved[-1].step for saved in map(_core.list_checkpoints, [bucket, rescue]) if saved), default=0)
+    if done > config.max_steps:
+        raise _core.BadInput(f"max_steps is {config.max_steps}, but the run has already done {done}")
     trainer = engine.Trainer(inputs.model_folder, trainer_options(config))
 
     lease = _core.Lease(bucket, request)
     try:
         with contextlib.closing(_restore(config, folder, trainer, lease, [bucket, rescue])) as tenure:
-            inherited = trainer.steps
+            inherited, history = trainer.steps, folder.logged_bytes()
             if lease.generation > 1:
                 display.say(f"resuming run {lease.run_id} after step {inherited}, as version {tenure.version}")
             try:
@@ -40,7 +41,8 @@ def take_charge(inputs: Inputs, folder: RunFolder, display: Display) -> Iterator
                 if trainer.steps > inherited:
                     _save_on_the_way_out(folder, tenure, lease, rescue, display)
                 raise
-            tenure.checkpoint_now(rescue)
+            if folder.logged_bytes() > history or folder.rescue.exists():
+                tenure.checkpoint_now(rescue)
     except BaseException:
         with contextlib.suppress(_core.Error):
             if not trainer.steps and lease.discard_run():

@@ -8,6 +8,7 @@ import signal
 import subprocess
 from pathlib import Path
 
+import conftest  # noqa: F401 (it turns telemetry off)
 import psutil
 import pytest
 import torch

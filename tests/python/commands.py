@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import signal
 import sys
 from dataclasses import dataclass
 from unittest import mock
@@ -25,7 +26,9 @@ def attempt(*arguments) -> Outcome:
         contextlib.redirect_stdout(out),
         contextlib.redirect_stderr(err),
         pytest.raises(SystemExit) as stop,
+        contextlib.ExitStack() as afterwards,
     ):
+        afterwards.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
         cli.main()
     return Outcome(stop.value.code, out.buffer.getvalue().decode(), err.buffer.getvalue().decode())
 

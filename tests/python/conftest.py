@@ -1,4 +1,5 @@
 import os
+import signal
 
 os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
@@ -13,9 +14,20 @@ os.environ.update(
     OMP_WAIT_POLICY="PASSIVE",
 )
 
+import psutil
 import pytest
 from s3_server import S3Server
 from tiny import make_model
+
+# A shell ignores Ctrl-C in its background jobs, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture
+def new_children():
+    """Lists the child processes that this test has started and that are still there."""
+    before = set(psutil.Process().children())
+    return lambda: set(psutil.Process().children()) - before
 
 
 @pytest.fixture(scope="session")

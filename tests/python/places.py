@@ -34,7 +34,7 @@ def set_environment(monkeypatch, variables: dict[str, str]) -> None:
 
 @contextlib.contextmanager
 def make_place(kind: str, request, tmp_path, monkeypatch):
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
+    for name in [name for name in os.environ if name.startswith("AWS_") and name != "AWS_EC2_METADATA_DISABLED"]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", str(tmp_path))
     if kind == "folder":

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 import trl
-from clients import wait_until
+from clients import free_port, wait_until
 from noria.config_file import load_config, make_config
 from noria.data import Example
 from noria.episodes.environments import Environments
@@ -99,8 +99,7 @@ def test_wordle_on_the_real_model_trains_only_what_was_sampled(tmp_path):
 
 
 def test_wordle_plays_the_same_in_process_and_from_its_server(tiny, monkeypatch):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     monkeypatch.setenv("WORDLE_URL", f"http://127.0.0.1:{port}")
 
     def is_up():
@@ -147,6 +146,20 @@ def test_hundreds_of_episodes_are_open_at_once_and_a_broken_one_costs_only_itsel
     assert sorted(scored) == sorted(set(range(320)) - {5, 200})
     assert (record["sample/dropped_failed_total"], record["batch/samples_per_step"]) == (2, 318)
     assert 2 <= record["tokens/failed_total"] <= 8
+
+
+def test_rows_that_always_fail_are_not_saved_up_for_a_resume(tiny, tmp_path):
+    class Picky:
+        def reset(self, bad, **_):
+            assert not bad
+
+        def get_reward(self):
+            return 1
+
+    config = settings(tiny, tmp_path, max_steps=6, per_device_train_batch_size=8, shuffle_dataset=False)
+    noria.train(config, dataset=[{"bad": False}, {"bad": True}], environment_factory=Picky)
+    progress = json.loads(max(tmp_path.glob("bucket/checkpoints/*/progress.json")).read_text())
+    assert (progress["next_prompt"], progress["open_prompts"]) == (11, [])
 
 
 def test_an_environment_that_never_works_ends_the_run_with_the_cause(tiny, tmp_path):

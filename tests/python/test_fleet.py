@@ -139,7 +139,7 @@ def child(command):
     return next((process for process in psutil.Process().children() if command in process.cmdline()), None)
 
 
-def test_dead_servers_return_on_their_ports_until_they_cannot_start(tiny, tmp_path):
+def test_dead_servers_return_on_their_ports_until_they_cannot_start(tiny, tmp_path, new_children):
     model = shutil.copytree(tiny, tmp_path / "model")
 
     def generates():
@@ -158,7 +158,7 @@ def test_dead_servers_return_on_their_ports_until_they_cannot_start(tiny, tmp_pa
         failure = wait_until(fleet.failure, 300)
         assert failure.startswith("every replica has died: replica-0 was killed by SIGKILL, and when started again")
         assert f"the model folder {model} does not exist" in failure
-    assert psutil.Process().children() == []
+    assert not new_children()
 
 
 def test_restarts_end_for_a_server_that_keeps_dying_but_not_for_one_that_dies_now_and_then():

@@ -1,11 +1,11 @@
 """hf:// buckets, against stand-ins: through the S3 gateway, and through the real huggingface_hub and Xet client."""
 
 import threading
-import time
 
 import numpy as np
 import psutil
 import pytest
+from clients import wait_until
 from commands import fail
 from noria.buckets import bucket_environment
 from places import PART_BYTES, make_place
@@ -83,6 +83,7 @@ def test_a_call_that_hangs_holds_up_no_destructor_and_the_relay_ends_with_its_bu
     follower = _core.WeightFollower(bucket, [("w", "U8", [1], np.zeros(1, np.uint8))], None)
     assert arrived.wait(120)
     del follower, bucket
-    while relay.is_running():
-        time.sleep(0.05)
-    released.set()
+    try:
+        wait_until(lambda: not relay.is_running(), 120)
+    finally:
+        released.set()

@@ -5,11 +5,13 @@ import json
 import runpy
 import shutil
 import socket
+import subprocess
 from pathlib import Path
 
 import datasets
 import pytest
 import typer
+from clients import NORIA
 from commands import fail, succeed
 from noria.config import Config
 from noria.config_file import load_config, make_config
@@ -114,7 +116,12 @@ def test_the_command_reports_in_one_line(run_file, tiny, tmp_path):
 
     weights = shutil.copytree(tiny, tmp_path / "cut") / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-1])
-    assert str(weights) in fail(1, "train", run_file, "--set", f"model={weights.parent}")
+    # In a real process, where whatever the libraries print would show too.
+    done = subprocess.run(
+        [*NORIA, "train", run_file, "--set", f"model={weights.parent}"], capture_output=True, text=True
+    )
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1), done.stderr
+    assert done.stderr.startswith("noria: error: ") and str(weights) in done.stderr
     assert not (tmp_path / "out").exists()
 
     with socket.create_server(("127.0.0.1", 0)) as busy:

@@ -88,7 +88,7 @@ def test_a_profile_gives_session_credentials_region_endpoint_and_style_and_is_re
         lines = ["[gpu]", "aws_access_key_id = ASIASESSION", f"aws_secret_access_key = secret/{token[:5]}"]
         (tmp_path / ".aws/credentials").write_text("\n".join([*lines, f"aws_session_token = {token}"]))
 
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
+    for name in [name for name in os.environ if name.startswith("AWS_") and name != "AWS_EC2_METADATA_DISABLED"]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("AWS_PROFILE", "gpu")
     (tmp_path / ".aws").mkdir()

@@ -1,13 +1,11 @@
 """Whole runs, with the router and the replicas as real processes."""
 
-import json
 import os
 import shutil
 import signal
 import subprocess
 import threading
 from collections import Counter
-from pathlib import Path
 
 import datasets
 import math_verify
@@ -15,22 +13,24 @@ import psutil
 import pytest
 import torch
 from clients import NORIA, wait_until
-from runs import ROWS, lower_half, read_metrics, settings
+from noria.buckets import open_bucket
+from runs import ROWS, last_record, lower_half, read_metrics, settings, write_run
 from tiny import EOS, load, make_tokenizer
 
 import noria
+from noria import _core
 
 LEDGER = ["trained_total", "stale_total", "no_signal_total", "failed_total", "pending"]
 
 
-def test_a_tiny_model_learns_and_peft_scores_the_adapter_the_same(tiny, tmp_path):
+def test_a_tiny_model_learns_and_peft_scores_the_adapter_the_same(tiny, tmp_path, new_children):
     config = settings(tiny, tmp_path, max_steps=160, replicas=2, max_staleness=2, eval_steps=80)
     config |= {"learning_rate": 0.002, "per_device_train_batch_size": 64}
     held_out = ROWS[60:]
     adapter = noria.train(
         config, dataset=datasets.Dataset.from_list(ROWS[:60]), eval_dataset=held_out, reward_funcs=lower_half
     )
-    assert psutil.Process().children() == []
+    assert not new_children()
 
     evaluations = {record["step"]: record["eval/reward"] for record in read_metrics(tmp_path, "eval/reward")}
     assert list(evaluations) == [0, 80, 160]
@@ -106,7 +106,7 @@ def test_unscored_and_equal_rewards_and_sparse_syncs(tiny, tmp_path):
     assert outcomes == {(0.5, True): 2, (None, False): 2, (1, False): 1}
 
 
-def test_a_reward_that_fails_later_leaves_a_checkpoint(tiny, tmp_path):
+def test_a_reward_that_fails_later_leaves_a_checkpoint(tiny, tmp_path, new_children):
     calls = []
 
     def reward(**keywords):
@@ -118,7 +118,7 @@ def test_a_reward_that_fails_later_leaves_a_checkpoint(tiny, tmp_path):
 
     with pytest.raises(noria.Error, match="reward raised ValueError: no answer"):
         noria.train(settings(tiny, tmp_path, max_steps=50), dataset=ROWS, reward_funcs=reward)
-    assert psutil.Process().children() == []
+    assert not new_children()
     load(tiny, tmp_path / f"checkpoint-{read_metrics(tmp_path)[-1]['step']}")
 
 
@@ -133,19 +133,14 @@ def test_a_run_that_fails_before_its_first_step_can_be_started_again(tiny, tmp_p
 @pytest.fixture
 def endless_run(tiny, tmp_path):
     """`noria train` after its first steps, and its children."""
-    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
     model = shutil.copytree(tiny, tmp_path / "model")
-    config = settings(model, "out", max_steps=10**6, replicas=2, dataset="rows.jsonl", learning_rate=1e-5)
-    config["reward_funcs"] = [f"{Path(__file__).with_name('runs.py')}:lower_half"]
-    (tmp_path / "run.toml").write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in config.items()))
-    command = [*NORIA, "train", tmp_path / "run.toml"]
+    command = [*NORIA, "train", write_run(tmp_path, model, max_steps=10**6, replicas=2, learning_rate=1e-5)]
     with subprocess.Popen(
         command,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.PIPE,
         text=True,
         start_new_session=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         try:
             wait_until(lambda: process.poll() is not None or steps_done(tmp_path) >= 2, 120)
@@ -157,8 +152,7 @@ def endless_run(tiny, tmp_path):
 
 
 def steps_done(folder):
-    metrics = folder / "out/metrics.jsonl"
-    return metrics.read_text().count("\n") if metrics.exists() else 0
+    return last_record(folder / "out")["step"]
 
 
 def gone(process):
@@ -176,6 +170,8 @@ def test_no_child_outlives_the_run(endless_run, tmp_path, number):
     assert process.returncode == (-number if number == signal.SIGKILL else 128 + number)
     wait_until(lambda: all(map(gone, children)))
     assert len(list(tmp_path.glob("out/checkpoint-*"))) == (number != signal.SIGKILL)
+    if number != signal.SIGKILL:
+        assert _core.list_checkpoints(open_bucket(str(tmp_path / "out/bucket")))[-1].step == steps_done(tmp_path)
 
 
 def test_the_run_survives_one_replica_and_ends_after_a_checkpoint_with_the_last(endless_run, tiny, tmp_path):

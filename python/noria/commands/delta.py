@@ -8,7 +8,11 @@ import typer
 
 from noria import _core
 
-delta = typer.Typer(no_args_is_help=True, help="Make, apply and inspect lossless deltas between checkpoints.")
+delta = typer.Typer(
+    no_args_is_help=True,
+    help="Make, apply and inspect lossless deltas between checkpoints.\n\n"
+    "Example: noria delta diff old.safetensors new.safetensors -o step.delta",
+)
 
 Old = Annotated[Path, typer.Argument(metavar="OLD", help="A .safetensors file or a checkpoint folder.")]
 Delta = Annotated[Path, typer.Argument(metavar="DELTA", help="A delta in Noria's format or in either of TRL's.")]

@@ -68,6 +68,9 @@ class Director:
                 self._episodes[key].answer(turn.tokens)
             elif key in self._episodes:
                 self._episodes.pop(key).abandon()
+            elif turn.kind == _core.TurnKind.SAMPLED:
+                # It was found overdue just as it asked for this answer, when the rollout could not end it.
+                self._rollout.end_episode(*key, "the environment took longer than environment_timeout")
 
     def _ended(self, key: tuple[int, int], episode: Episode) -> None:
         with self._lock:

@@ -64,6 +64,8 @@ struct CheckpointWriter::State {
     write_checkpoint(bucket, id, snapshot);
     saved_step = id.step;
     try {
+      // Otherwise one damaged upload would leave the run with no checkpoint.
+      if (options.save_total_limit == 1) read_checkpoint(bucket, id);
       // A successor may be reading the older ones.
       lease->check();
       prune_checkpoints(bucket, id, options.save_total_limit);

@@ -101,11 +101,17 @@ Lease::Lease(std::shared_ptr<Bucket> bucket, const LeaseRequest& request) : buck
   }
   if (!before) return;
 
-  // The predecessor checks before each manifest, so at most one more can land. It needs samples from a served version,
-  // which keeps it within max_staleness + 1 versions of the bucket's newest. As many again make that one too stale.
+  // A predecessor checks before each manifest, so at most one more can land. It needs samples from a served version,
+  // which keeps it within `lead` versions of the bucket's newest. As many again make that one too stale. Its very first
+  // version needs no samples and lies its own gap ahead, so each trainer's gap is larger than the last one's.
+  const Version lead = Version{staleness} + 1;
   Catalog catalog(bucket_);
   catalog.refresh();
-  if (const std::optional<Version> newest = catalog.newest()) first_version_ = *newest + 2 * (Version{staleness} + 1);
+  if (!catalog.newest()) return;
+  const auto newest = [&] { return catalog.newest().value_or(0); };
+  // A mount's listing may lag.
+  for (Version version = newest() + 1; version <= newest() + lead; ++version) catalog.discover(version);
+  first_version_ = newest() + 2 * lead * before->generation;
 }
 
 void Lease::check() {

@@ -39,6 +39,8 @@ struct Group {
 struct Batch {
   std::vector<Group> groups{};
   metrics::Record metrics{};
+  // Since the previous batch, the prompts that are used up because every one of their samples failed.
+  std::vector<std::int64_t> failed_prompts{};
 };
 
 }  // namespace noria::rollout

@@ -20,7 +20,7 @@ struct LiveGroup {
   Stage stage = Stage::kGenerating;
   Version version = 0;  // No token is older.
   int unfinished = 0;
-  std::vector<Sample> samples{};  // While generating, one for each index, and empty until it is complete.
+  std::vector<Sample> samples{};  // While generating, one for each index, with the turns that are complete.
   std::vector<int> indices{};     // Afterwards, the indices of those that are left.
 
   double reward_std = 0;

@@ -210,6 +210,7 @@ void Pipeline::finish_generating(LiveGroup& group, Seconds now) {
   }
   std::erase_if(group.samples, [](const Sample& sample) { return sample.tokens.empty(); });
   if (group.samples.empty()) {
+    interval_.failed_prompts.push_back(group.prompt.id);
     groups_.erase(GroupId{group.id});
     return;
   }
@@ -339,7 +340,7 @@ Batch Pipeline::hand_over(std::vector<LiveGroup> groups, Seconds now) {
   std::size_t queued_samples = 0;
   for (const auto& [id, group] : groups_) queued_samples += group.ready() ? group.samples.size() : 0;
 
-  Batch batch{.metrics = batch_metrics(groups, ledger(), version(), now)};
+  Batch batch{.metrics = batch_metrics(groups, ledger(), version(), now), .failed_prompts = interval.failed_prompts};
   const double elapsed = (now - *interval.start).count();
   batch.metrics.merge(replica_metrics_.take());
   batch.metrics.insert({{"perf/rollout_wait_s", (now - *interval.asked_at).count()},

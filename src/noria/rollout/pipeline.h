@@ -77,6 +77,7 @@ class Pipeline {
     std::int64_t retries = 0;
     std::int64_t failed_samples = 0;
     std::int64_t stale_samples = 0;
+    std::vector<std::int64_t> failed_prompts{};
   };
 
   struct OpenRequest {

@@ -30,7 +30,7 @@ void Loop::run_until(std::int64_t steps) {
     throw;
   }
   wait_for_report();
-  tenure_.trainer().policy().flush();
+  tenure_.flush([this] { give_up_if_stopped(); });
 }
 
 void Loop::step() {
@@ -58,7 +58,10 @@ rollout::Batch Loop::wait_for_batch() {
     } catch (const Error&) {
       // If a version was never served because its upload failed, that is the cause to report.
       wait_for_report();
-      tenure_.trainer().policy().flush();
+      const Stopwatch waited;
+      tenure_.flush([&] {
+        if (waited.seconds() > kSuspiciousWait.count()) give_up_if_stopped();
+      });
       throw;
     }
     give_up_if_stopped();
@@ -96,6 +99,7 @@ bool Loop::update_and_publish(metrics::Record& record) {
 
 void Loop::finish_step(metrics::Record record, const rollout::Batch& batch, bool published) {
   for (const rollout::Group& group : batch.groups) tenure_.consume_prompt(group.prompt_id);
+  for (const std::int64_t prompt : batch.failed_prompts) tenure_.consume_prompt(prompt);
   record["version"] = static_cast<double>(tenure_.version());
   if (const std::int64_t saved = tenure_.saved_step(); saved >= 0) {
     record["checkpoint/step"] = static_cast<double>(saved);

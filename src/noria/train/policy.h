@@ -34,7 +34,7 @@ class Policy {
   virtual metrics::Record published_size() = 0;
   // Waits until the last version is in the bucket.
   virtual void flush() = 0;
-  // Waits for an upload in progress, and drops any that waits.
+  // Stops publishing. A version that is not in the bucket yet may never get there.
   virtual void disconnect() = 0;
 };
 

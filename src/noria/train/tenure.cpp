@@ -53,6 +53,12 @@ ByteSource Tenure::state() const {
   return [&optimizer = trainer_.optimizer()](const ByteSink& sink) { optimizer.write_state(sink); };
 }
 
+void Tenure::flush(const std::function<void()>& heartbeat) {
+  flushing_ = std::async(std::launch::async, &Policy::flush, &trainer_.policy());
+  while (flushing_.wait_for(Seconds(0.1)) != std::future_status::ready) heartbeat();
+  flushing_.get();
+}
+
 void Tenure::checkpoint_if_due() {
   if (writer_.value().is_due(trainer_.steps())) writer_->start(progress(), state());
 }
@@ -65,6 +71,7 @@ std::int64_t Tenure::saved_step() const { return writer_.value().saved_step(); }
 
 void Tenure::close() {
   writer_.reset();
+  if (flushing_.valid()) flushing_.wait();
   trainer_.policy().disconnect();
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+#include <future>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -37,6 +39,10 @@ class Tenure {
   void consume_prompt(std::int64_t prompt);
   resume::PromptLedger prompts() const;
 
+  // Waits until the last version is in the bucket. `heartbeat` may throw to give up, so that a checkpoint need not wait
+  // for a long upload. After that the policy must not be published or updated again.
+  void flush(const std::function<void()>& heartbeat);
+
   void checkpoint_if_due();
   // Call it before the optimizer's next update.
   void wait_for_checkpoint_copy();
@@ -44,7 +50,8 @@ class Tenure {
   void checkpoint_now(Bucket& fallback);
   std::int64_t saved_step() const;
 
-  // Waits for uploads in progress and stops the background threads. Nothing is published or saved afterwards.
+  // Waits for a checkpoint's upload or a flush in progress, and stops the background threads. Nothing is published or
+  // saved afterwards.
   void close();
 
  private:
@@ -60,6 +67,7 @@ class Tenure {
   std::optional<Stopwatch> clock_;
   mutable std::mutex mutex_;
   resume::PromptLedger prompts_;
+  std::future<void> flushing_;
 };
 
 }  // namespace noria::train

@@ -98,6 +98,8 @@ TEST_F(Resume, ASuccessorFencesOffVersionsAndCheckpoints) {
   EXPECT_EQ(newest_state(), "state 5");
   EXPECT_FALSE(first->discard_run());
   EXPECT_FALSE(second->discard_run());
+  // The second may be writing its first version.
+  EXPECT_GT(take()->first_version(), second->first_version() + 4);
 }
 
 TEST_F(Resume, OfTwoTrainersThatStartTogetherOneWins) {
