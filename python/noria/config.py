@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFlo
 
 from noria import _core
 from noria.calls import replica_url
-from noria.launch.settings import LaunchSettings
+from noria.launch_settings import LaunchSettings
 
 _TRAINER = _core.TrainerOptions()
 _ADAM = _TRAINER.optimizer

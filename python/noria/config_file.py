@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from noria import builtin_rewards
 from noria._core import BadInput
 from noria.config import Config
-from noria.launch.settings import LaunchSettings
+from noria.launch_settings import LaunchSettings
 
 _MAX_BYTES = 1 << 20
 _DATA_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")

@@ -27,3 +27,13 @@ def model_folder(model: str, check_config: Callable[[Path], object] | None = Non
     except (OSError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise BadInput(f"the model {model!r} is not a folder here, and the Hub did not supply it: {cause}") from None
+
+
+def base_resolver(override: str | None) -> Callable[[str], Path]:
+    def resolve(recorded: str) -> Path:
+        try:
+            return model_folder(override or recorded)
+        except BadInput as error:
+            raise BadInput(f"the run's base model is needed (--base says where it is): {error}") from None
+
+    return resolve

@@ -55,6 +55,11 @@ class Run:
             self.trainer = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | self.s3.environment())
 
     def running(self):
+        if self.trainer.poll() == 1 and "every replica has died" in self.log.read_text():
+            # Both were down at once, which ends a run after a checkpoint.
+            assert "not saved" not in self.log.read_text()
+            self.check_life()
+            self.start_trainer()
         assert self.trainer.poll() in (None, 0), f"the trainer failed by itself:\n{self.log.read_text()}"
         return self.trainer.poll() is None
 

@@ -139,24 +139,33 @@ def child(command):
     return next((process for process in psutil.Process().children() if command in process.cmdline()), None)
 
 
-def test_dead_servers_return_on_their_ports_until_they_cannot_start(tiny, tmp_path, new_children):
+def test_dead_servers_return_on_their_ports_until_they_cannot_start(tiny, tmp_path, new_children, caplog):
     model = shutil.copytree(tiny, tmp_path / "model")
 
-    def generates():
+    def is_whole():
         assert fleet.failure() is None
         with contextlib.suppress(OSError):
-            return Client(fleet.url).post("/v1/completions", {"prompt": [5]})[0] == 200
+            states = [replica["state"] for replica in Client(fleet.url).get("/proxy/upstreams")["upstreams"]]
+            listening = not any(replica.absence for replica in fleet._replicas)
+            return (
+                listening
+                and states == ["up", "up"]
+                and Client(fleet.url).post("/v1/completions", {"prompt": [5]})[0] == 200
+            )
 
-    with Fleet(make_config(settings(model, tmp_path / "out")), model) as fleet:
+    with Fleet(make_config(settings(model, tmp_path / "out", replicas=2)), model) as fleet:
         for command in ("serve", "route"):
             victim = child(command)
             victim.kill()
             wait_until(lambda victim=victim: fleet.failure() or not victim.is_running())
-            wait_until(generates, 180)
+            wait_until(is_whole, 180)
         shutil.rmtree(model)
         child("serve").kill()
+        wait_until(lambda: fleet.failure() or "started again it" in caplog.text, 300)
+        assert fleet.failure() is None
+        child("serve").kill()
         failure = wait_until(fleet.failure, 300)
-        assert failure.startswith("every replica has died: replica-0 was killed by SIGKILL, and when started again")
+        assert failure.startswith("every replica has died: replica-0 was killed by SIGKILL")
         assert f"the model folder {model} does not exist" in failure
     assert not new_children()
 

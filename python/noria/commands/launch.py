@@ -1,8 +1,9 @@
 from enum import StrEnum
-from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from noria.commands.train import Overrides, RunFile
 
 
 class Where(StrEnum):
@@ -11,11 +12,9 @@ class Where(StrEnum):
 
 
 def launch(
-    run_file: Annotated[Path, typer.Argument(metavar="RUN.toml", help="The run's settings.")],
+    run_file: RunFile,
     on: Annotated[Where, typer.Option(help="The scheduler.")],
-    overrides: Annotated[
-        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Replace a setting.")
-    ] = None,
+    overrides: Overrides = None,
     resume: Annotated[bool, typer.Option("--resume", help="Continue the run that is in the bucket.")] = False,
     attach: Annotated[
         bool, typer.Option("--attach", help="Start nothing: follow the last launch, and fetch its results.")

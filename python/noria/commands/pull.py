@@ -1,32 +1,20 @@
 """`noria pull`."""
 
 import json
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from noria import _core
-from noria._core import BadInput
 from noria.buckets import open_bucket
-from noria.hub import model_folder
+from noria.hub import base_resolver
 
 Bucket = Annotated[str, typer.Argument(metavar="BUCKET", help="The bucket of a run.")]
 Base = Annotated[
     str | None,
     typer.Option(metavar="MODEL", help="The base model's Hub id or folder, if it is not where the run had it."),
 ]
-
-
-def base_resolver(override: str | None) -> Callable[[str], Path]:
-    def resolve(recorded: str) -> Path:
-        try:
-            return model_folder(override or recorded)
-        except BadInput as error:
-            raise BadInput(f"the run's base model is needed (--base says where it is): {error}") from None
-
-    return resolve
 
 
 def pull(

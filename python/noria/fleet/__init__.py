@@ -50,7 +50,10 @@ class Fleet:
 
     def failure(self) -> str | None:
         """Why the fleet can no longer generate, or None if it can. Call it often: it restarts the children that die."""
-        ends = [replica.tend() for replica in self._replicas]
+        for replica in self._replicas:
+            replica.tend()
+        # When all are down at once, the cause is seldom theirs, and the checkpoint should not wait.
+        ends = [replica.absence for replica in self._replicas]
         if ends and all(ends):
             return "every replica has died: " + "; ".join(filter(None, ends))
         return self._router.tend() or (self._loader.failure if self._loader else None)

@@ -76,6 +76,11 @@ class ServerProcess:
             self._bury("did not start within server_timeout", now)
         return self._end
 
+    @property
+    def absence(self) -> str | None:
+        """How it died, until it is listening again."""
+        return self._end or (self._last_death if self._restart_at is not None or not self._listening else None)
+
     def close(self) -> None:
         assert self._process.stdout
         if self._process.stdout.closed:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from noria._core import BadInput
 from noria.buckets import bucket_environment
 from noria.config import Config
-from noria.launch.settings import SECRET_NAME
+from noria.launch_settings import SECRET_NAME
 
 
 @dataclass

@@ -27,9 +27,7 @@ def _rehearse(shipped: Path) -> str:
         cause = error.__cause__
         if cause is None or isinstance(cause, SyntaxError | NameError):
             raise
-        no_module = isinstance(cause, ModuleNotFoundError) and not (
-            config.launch.packages or config.launch.trainer_image
-        )
+        no_module = isinstance(cause, ModuleNotFoundError) and not (plan.packages or config.launch.trainer_image)
         no_file = isinstance(cause, FileNotFoundError) and Path(cause.filename or "/").absolute().is_relative_to(
             shipped
         )

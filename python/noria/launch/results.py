@@ -7,8 +7,8 @@ from pathlib import Path
 
 from noria import _core
 from noria.buckets import open_bucket
-from noria.commands.pull import base_resolver
 from noria.config import Config
+from noria.hub import base_resolver
 from noria.launch.follow import say
 from noria.run_folder import RunFolder, write_logs
 
@@ -24,6 +24,9 @@ def fetch_results(config: Config, bucket_url: str, finished: bool) -> None:
     run_id = json.loads(bucket.get("run.json"))["run_id"]
     if folder.run_id not in ("", run_id):
         raise _core.Error(f"{folder.path} holds run {folder.run_id}, and the bucket holds run {run_id}")
+    if isinstance(config.replicas, int):
+        # As a trainer records replicas that had machines of their own.
+        config = config.model_copy(update={"replicas": [f"replica-{index}" for index in range(config.replicas)]})
     folder.create(config, run_id)
     write_logs(checkpoint, folder.path)
     say(f"fetched {folder.metrics}, up to step {checkpoint.step}")
