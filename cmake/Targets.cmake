@@ -6,6 +6,10 @@ function(noria_library name)
   target_link_libraries(noria_${name} PUBLIC ${arg_LINKS} PRIVATE ${arg_PRIVATE_LINKS})
 endfunction()
 
+# These start no thread, so ThreadSanitizer has nothing to find in them.
+set(single_threaded_tests
+    "api|balancer|completion|doctor|episode|inflight_limit|inflight_sweep|pacing|pipeline|policies|safetensors|served_versions")
+
 # Adds each folder's library and, from tests/cpp/FOLDER, one test program that links that library alone.
 function(noria_add_folders)
   foreach(folder ${ARGN})
@@ -15,6 +19,9 @@ function(noria_add_folders)
     add_subdirectory(src/noria/${folder})
     set_property(GLOBAL APPEND PROPERTY NORIA_LIBRARIES noria_${folder})
     file(GLOB tests CONFIGURE_DEPENDS tests/cpp/${folder}/*.cpp)
+    if(NORIA_SANITIZE STREQUAL thread)
+      list(FILTER tests EXCLUDE REGEX "/(${single_threaded_tests})_test.cpp$")
+    endif()
     if(NORIA_TESTS AND tests)
       add_executable(${folder}_test ${tests})
       target_include_directories(${folder}_test PRIVATE tests/cpp)

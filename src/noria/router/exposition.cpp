@@ -34,7 +34,7 @@ std::optional<Sample> parse_sample(std::string_view line) {
   line.remove_prefix(std::min(line.size(), line.find_first_not_of(" +")));
   const auto [end, error] = std::from_chars(line.data(), line.data() + line.size(), sample.value);
   if (error != std::errc()) return std::nullopt;
-  sample.text = {line.data(), end};
+  sample.text = line.substr(0, end - line.data());
   return sample;
 }
 
