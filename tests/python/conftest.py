@@ -1,6 +1,9 @@
 import os
 import signal
+import tempfile
 
+# trackio reads this when it is imported, which TRL does too.
+_TRACKIO = tempfile.TemporaryDirectory(prefix="noria-trackio-")
 os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_HUB_DISABLE_IMPLICIT_TOKEN="1",
@@ -11,6 +14,7 @@ os.environ.update(
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
     AWS_ACCESS_KEY_ID="",
     GRADIO_ANALYTICS_ENABLED="False",
+    TRACKIO_DIR=_TRACKIO.name,
     OMP_WAIT_POLICY="PASSIVE",
 )
 

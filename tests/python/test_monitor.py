@@ -1,6 +1,7 @@
 """What watches a run: the trackers, through their real libraries and offline, the samples and the closing verdict."""
 
 import json
+import os
 import sqlite3
 import sys
 
@@ -24,7 +25,7 @@ STAGES = ["rollout_wait", "fwd_bwd", "optimizer", "weight_sync", "checkpoint", "
 def offline(monkeypatch, tmp_path):
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    for name in ("TRACKIO_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+    for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
         monkeypatch.setenv(name, str(tmp_path / name))
 
 
@@ -63,7 +64,8 @@ def test_a_run_feeds_every_tracker_and_ends_with_its_verdict(tiny, tmp_path, cap
     events = EventAccumulator(str(folder / "tensorboard")).Reload()
     assert {event.step: event.value for event in events.Scalars("reward")} == pytest.approx(rewards)
     assert [event.step for event in events.Scalars("eval/reward")] == [0, 12]
-    rows = sqlite3.connect(tmp_path / "TRACKIO_DIR/tests.db").execute("select step, metrics from metrics").fetchall()
+    database = sqlite3.connect(f"{os.environ['TRACKIO_DIR']}/tests.db")
+    rows = database.execute("select step, metrics from metrics").fetchall()
     assert {step: json.loads(row)["reward"] for step, row in rows if "reward" in json.loads(row)} == rewards
     assert {row["step"]: row["reward"] for row in wandb_history(folder) if "reward" in row} == rewards
 

@@ -37,11 +37,12 @@ struct Problem {
 }  // namespace
 
 struct Follower::State {
-  State(const std::shared_ptr<Bucket>& source, FollowerTarget target, FollowerOptions options)
+  State(std::shared_ptr<Bucket> source, FollowerTarget target, FollowerOptions options)
       : target(std::move(target)),
         options(options),
         scheduler(Scheduler::or_threads(options.scheduler)),
-        bucket(stoppable(source, stop.get_token())),
+        source(std::move(source)),
+        bucket(stoppable(this->source, stop.get_token())),
         catalog(bucket),
         task(scheduler.add([this] { return step(); })) {}
   ~State() { stop.request_stop(); }
@@ -209,6 +210,7 @@ struct Follower::State {
   const FollowerOptions options;
   Scheduler& scheduler;
   std::stop_source stop;
+  const std::shared_ptr<Bucket> source;
   const std::shared_ptr<Bucket> bucket;
 
   // The task's.
