@@ -17,7 +17,7 @@ using testing::Fails;
 
 class Resume : public testing::BucketFixture {
  protected:
-  std::shared_ptr<Lease> take(LeaseRequest request = {.resume = true}) {
+  std::shared_ptr<Lease> take(const LeaseRequest& request = {.resume = true}) {
     return std::make_shared<Lease>(bucket, request);
   }
 

@@ -99,13 +99,14 @@ TEST(Balancer, ATurnThatWasRenderedAnewFollowsButAnotherQuestionDoesNot) {
   for (std::size_t length = 40; length < 400; ++length) {
     const std::string system(length, 's');
     const std::string cue = "<assistant><think>";
-    const std::string first = system + "2+2?" + cue;
+    const auto ask = [&](std::string_view question) { return std::string(system).append(question).append(cue); };
+    const std::string first = ask("2+2?");
     const std::string answered = system + "2+2?<assistant>It is four.<user>Are you sure?";
-    const std::string other = system + "3+3?" + cue;
+    const std::string other = ask("3+3?");
     EXPECT_TRUE(follows(first, answered + cue, {other})) << length;
     EXPECT_TRUE(follows(first, answered + "<tool>")) << length;
     EXPECT_FALSE(follows(first, other)) << length;
-    EXPECT_FALSE(follows(first, system + "What is the capital of France?" + cue, {other})) << length;
+    EXPECT_FALSE(follows(first, ask("What is the capital of France?"), {other})) << length;
     EXPECT_FALSE(follows(system + std::string(100, 'a'), system + std::string(200, 'b'))) << length;
   }
 }

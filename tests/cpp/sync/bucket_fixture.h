@@ -40,7 +40,7 @@ class FaultyBucket final : public Bucket {
       --stalled;
     }
     if (full) throw Error("no space left");
-    if (writes_to_cut > 0 && writes_to_cut-- > 0) return real_->put(key, source_of(bytes_of("cut")));
+    if (writes_to_cut > 0 && writes_to_cut.fetch_sub(1) > 0) return real_->put(key, source_of(bytes_of("cut")));
     return real_->put(key, content) && !loses_acknowledgements;
   }
   void get(const std::string& key, const ByteSink& sink) override {
