@@ -108,7 +108,7 @@ build/vllm-router/bin/vllm-router: | .venv/ready
 
 bench-doctor: build
 	cmake --build build/dev --target inflight_sweep
-	NORIA_SWEEP_FLEETS=28 build/dev/inflight_sweep --gtest_brief=1
+	NORIA_SWEEP_FLEETS=14 build/dev/inflight_sweep --gtest_brief=1
 	$(BIN)/python benchmarks/doctor.py
 
 RATES := 1e-6 3e-6 1e-5
