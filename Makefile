@@ -77,11 +77,13 @@ format: install
 
 sanitize: sanitize-address,undefined sanitize-thread
 
-sanitize-%:
-	scripts/system-packages.sh build
-	cmake -B build/$@ -G Ninja -DNORIA_ENGINE=OFF -DNORIA_PYTHON=OFF -DNORIA_TESTS=ON -DNORIA_SANITIZE=$*
-	cmake --build build/$@ --parallel $(JOBS)
+sanitize-%: build-sanitize-%
 	ctest --test-dir build/$@ --output-on-failure --parallel $(JOBS)
+
+build-sanitize-%:
+	scripts/system-packages.sh build
+	cmake -B build/sanitize-$* -G Ninja -DNORIA_ENGINE=OFF -DNORIA_PYTHON=OFF -DNORIA_TESTS=ON -DNORIA_SANITIZE=$*
+	cmake --build build/sanitize-$* --parallel $(JOBS)
 
 fuzz:
 	scripts/system-packages.sh build

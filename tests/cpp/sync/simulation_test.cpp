@@ -17,8 +17,8 @@
 namespace noria::testing {
 namespace {
 
-#ifdef __SANITIZE_THREAD__
-constexpr unsigned kSchedulesPerKind = 100;  // A simulation has one thread.
+#if defined(__SANITIZE_THREAD__) || defined(__SANITIZE_ADDRESS__)
+constexpr unsigned kSchedulesPerKind = 100;  // These builds are many times slower.
 #else
 constexpr unsigned kSchedulesPerKind = 1000;
 #endif
