@@ -232,3 +232,11 @@ def test_the_command_takes_its_key_from_the_environment(tiny, monkeypatch):
         assert stranger.post("/noria/nudge", {"version": 1})[0] == 401
         owner = Client(stranger.url, "open-sesame")
         assert [owner.post("/noria/nudge", {"version": version})[0] for version in (1, -1, "1")] == [200, 400, 400]
+
+
+def test_a_web_page_cannot_control_a_replica(tiny):
+    with replica(tiny) as server:
+        server.headers["Origin"] = "null"
+        for path in ("/pause", "/resume", "/reset_prefix_cache", "/noria/nudge", "/v1/unload_lora_adapter"):
+            assert server.post(path, {})[0] == 403, path
+        assert not server.get("/is_paused")["is_paused"]

@@ -66,6 +66,12 @@ Response unknown_model_response(std::string_view model) {
   return error_response(404, fmt::format("The model `{}` does not exist.", model), {}, "model");
 }
 
+std::string check_not_from_browser(const Request& request) {
+  // Browsers name an origin on every POST and DELETE, also when a rebound host name makes it look like ours.
+  if (!request.headers.contains("origin") && !request.headers.contains("sec-fetch-site")) return {};
+  return fmt::format("{} takes no requests from web pages", request.path);
+}
+
 std::string error_message(const Response& response) {
   json body = too_deep(response.body) ? json() : json::parse(response.body, nullptr, false);
   if (body.is_object()) {

@@ -23,6 +23,10 @@ Response error_response(const std::exception& error);
 // vLLM's 404 for a model or adapter that is not loaded.
 Response unknown_model_response(std::string_view model);
 
+// No web page may use a route that changes a server, whatever site it is from. Gives the reason for a refusal, or an
+// empty string.
+std::string check_not_from_browser(const Request& request);
+
 // The message of an error body, or else the start of the body.
 std::string error_message(const Response& response);
 

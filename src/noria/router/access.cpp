@@ -24,12 +24,6 @@ std::string token_for(const Options& options, const net::Url& replica) {
   return options.upstream_token.empty() && is_hf_job(replica) ? options.hf_token : options.upstream_token;
 }
 
-std::string check_not_from_browser(const net::Request& request) {
-  // Browsers name an origin on every POST and DELETE, also when a rebound host name makes it look like ours.
-  if (!request.headers.contains("origin") && !request.headers.contains("sec-fetch-site")) return {};
-  return fmt::format("{} takes no requests from web pages", request.path);
-}
-
 std::string check_may_edit_fleet(const Options& options, const net::Request& request) {
   const bool relayed = request.headers.contains("forwarded") || request.headers.contains("x-forwarded-for");
   if (!options.api_key.empty() || (request.from_loopback && !relayed)) return {};

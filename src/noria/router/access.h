@@ -14,9 +14,6 @@ std::string token_for(const Options& options, const net::Url& replica);
 
 // Each of these gives the reason for a refusal, or an empty string.
 
-// No web page may use a route that changes the fleet, whatever site it is from.
-std::string check_not_from_browser(const net::Request& request);
-
 // Adding and draining need the API key. Without one, they need a direct connection from this machine.
 std::string check_may_edit_fleet(const Options& options, const net::Request& request);
 

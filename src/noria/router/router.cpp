@@ -95,7 +95,7 @@ class Router::Impl {
     const std::string& path = request.path;
     if (request.method == "GET" || request.method == "HEAD") return read(std::move(request), responder);
     if (const auto control = kControls.find({request.method, path}); control != kControls.end()) {
-      if (refused(check_not_from_browser(request), responder)) return;
+      if (refused(net::check_not_from_browser(request), responder)) return;
       if (request.body.size() > kMaxControlBytes)
         return responder.send(
             net::error_response(413, fmt::format("the body is larger than {} bytes", kMaxControlBytes)));

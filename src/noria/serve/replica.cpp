@@ -37,7 +37,11 @@ void dispatch(const Parts& parts, const net::Request& request, const net::Respon
   const auto* endpoint = std::ranges::find(kEndpoints, request.path, &Endpoint::path);
   if (endpoint == kEndpoints.end()) return responder.send(net::error_response(404, "Not Found"));
   if (endpoint->method != request.method) return responder.send(net::error_response(405, "Method Not Allowed"));
-  // Also what keeps a web page from posting to a server on the same machine.
+  if (request.method == "POST" && endpoint->route != completions && endpoint->route != chat_completions) {
+    const std::string refusal = net::check_not_from_browser(request);
+    if (!refusal.empty()) return responder.send(net::error_response(403, refusal));
+  }
+  // Also what keeps a web page from asking a server on the same machine for completions.
   if (request.path.starts_with("/v1/") && request.method == "POST" &&
       !net::header(request.headers, "content-type").starts_with("application/json")) {
     return responder.send(net::error_response(400, "Unsupported Media Type: only application/json is allowed"));
