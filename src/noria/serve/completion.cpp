@@ -53,6 +53,7 @@ std::vector<Job> Completion::jobs() const {
 }
 
 bool Completion::add(std::size_t index, Progress progress) try {
+  if (failed_) return true;
   if (progress.finish == Finish::kError) throw Error("{}", progress.error);
   Choice& choice = choices_[index];
   const Finish finish = progress.finish;
@@ -70,7 +71,7 @@ bool Completion::add(std::size_t index, Progress progress) try {
   return false;
 } catch (const std::exception& error) {
   fail(error.what());
-  return false;
+  return true;
 }
 
 void Completion::extend(Choice& choice, Progress progress) const {
@@ -102,6 +103,7 @@ void Completion::report(std::size_t index) {
 }
 
 void Completion::fail(const std::string& cause) {
+  failed_ = true;
   net::Response response = net::error_response(500, cause);
   if (!streaming_) return responder_.send(std::move(response));
   responder_.write(event(response.body) + event("[DONE]"));

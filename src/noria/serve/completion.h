@@ -23,7 +23,8 @@ class Completion {
 
   // One job for each choice, prompt-major, without a callback. As in vLLM, a choice's seed is the seed plus its place.
   std::vector<Job> jobs() const;
-  // Returns true when the choice meets a stop string. Its job must then be aborted, and its end passed on as usual.
+  // Returns true when the choice meets a stop string or the request has failed. Its job must then be aborted, and its
+  // end passed on as usual.
   bool add(std::size_t index, Progress progress);
 
  private:
@@ -57,6 +58,7 @@ class Completion {
   std::int64_t cached_tokens_ = 0;
   bool streaming_ = false;
   bool reported_ = false;
+  bool failed_ = false;
 };
 
 }  // namespace noria::serve

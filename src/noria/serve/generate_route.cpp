@@ -40,6 +40,8 @@ void generate(const Parts& parts, CompletionRequest request, const net::Responde
   parts.loader.post([&parts, completion, entry = *entry, responder] {
     try {
       start(parts, completion, parts.adapters.reload(entry), responder);
+    } catch (const Retryable& error) {
+      responder.send(net::error_response(error));
     } catch (const std::exception& error) {
       responder.send(net::error_response(500, error.what()));
     }
