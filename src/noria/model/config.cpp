@@ -49,7 +49,7 @@ void refuse_unsupported(const json& file, const std::string& type) {
   require(file, "attention_dropout", 0);
   require(file, "partial_rotary_factor", 1);
   require(file, "rope_interleaved", false);
-  if (file.contains("layer_types")) {
+  if (!get(file, "layer_types", json()).is_null()) {
     for (const std::string& layer : get(file, "layer_types", std::vector<std::string>{})) {
       if (layer != "full_attention") throw BadInput("layer_types has {}; only full_attention is supported", layer);
     }

@@ -89,6 +89,8 @@ std::vector<std::string> parse_stops(const json& body, const TextCodec& text) {
 }
 
 void refuse_unimplemented(const json& body) {
+  // The default response_format, which some clients spell out.
+  static const json plain_text = json::object({{"type", "text"}});
   for (const char* name :
        {"chat_template", "functions", "echo", "suffix", "logit_bias", "presence_penalty", "frequency_penalty",
         "use_beam_search", "allowed_token_ids", "bad_words", "structured_outputs", "response_format", "prompt_embeds",
@@ -96,7 +98,7 @@ void refuse_unimplemented(const json& body) {
     const json& value = body.contains(name) ? body[name] : json();
     const bool unset =
         value.is_string() ? value.get_ref<const std::string&>().empty() : value.empty() || value == false || value == 0;
-    if (!unset) throw BadInput("{} is not supported by this server", name);
+    if (!unset && value != plain_text) throw BadInput("{} is not supported by this server", name);
   }
 }
 

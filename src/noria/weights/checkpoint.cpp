@@ -1,5 +1,6 @@
 #include "noria/weights/checkpoint.h"
 
+#include <fnmatch.h>
 #include <simdjson.h>
 
 #include <algorithm>
@@ -38,7 +39,7 @@ fs::path find_only_file(const fs::path& folder) {
     if (entry.path().extension() == ".safetensors") found.push_back(entry.path());
   }
   if (found.empty()) throw NotFound("there is no .safetensors file in {}", folder.string());
-  if (found.size() > 1 || found[0].filename().string().find("-of-") != std::string::npos) {
+  if (found.size() > 1 || fnmatch("*[0-9]-of-[0-9]*", found[0].filename().c_str(), 0) == 0) {
     throw NotFound("{} has shards but no {}", folder.string(), kShardIndexFile);
   }
   return found[0];
