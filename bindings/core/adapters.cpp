@@ -23,7 +23,7 @@ void publish_adapter(const std::shared_ptr<Bucket>& bucket, Version version, con
 
 void bind_adapters(nb::module_& module) {
   module.def("publish_adapter", &publish_adapter, nb::arg("bucket"), nb::arg("version"), nb::arg("folder"),
-             nb::call_guard<nb::gil_scoped_release>(), "Makes an empty bucket a run of this one PEFT folder.");
+             WithoutGil(), "Makes an empty bucket a run of this one PEFT folder.");
 }
 
 }  // namespace noria::bindings

@@ -4,9 +4,9 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 
+#include "noria/base/random_id.h"
 #include "noria/sync/catalog.h"
 #include "noria/sync/follower.h"
-#include "noria/sync/publisher_options.h"
 #include "tensors.h"
 
 // What an engine other than the built-in one needs to follow a bucket.
@@ -80,8 +80,7 @@ class CallbackFollower {
         for (auto& [name, places] : positions) {
           if (places && places->empty()) continue;
           nb::object& change = changes[name] = nb::none();
-          if (places) change = Array<std::int64_t>(places->data(), {places->size()}).cast(nb::rv_policy::copy);
-          places.reset();
+          if (places) change = to_array(std::move(*places)).cast();
         }
         on_weights(update.version, std::move(changes));
       });

@@ -50,7 +50,7 @@ void bind_diagnosis(nb::module_& module) {
       .def_ro("warnings", &Diagnosis::warnings)
       .def_ro("missing", &Diagnosis::missing)
       .def_ro("figures", &Diagnosis::figures);
-  module.def("diagnose", &diagnose, nb::arg("history"), nb::arg("setup"), nb::call_guard<nb::gil_scoped_release>());
+  module.def("diagnose", &diagnose, nb::arg("history"), nb::arg("setup"), WithoutGil());
 }
 
 void bind_comparison(nb::module_& module) {
@@ -80,8 +80,7 @@ void bind_metrics(nb::module_& module) {
   nb::class_<metrics::Log>(module, "MetricsLog", "Appends to a metrics.jsonl, one flat object a line.")
       .def(nb::init<std::filesystem::path>(), nb::arg("path"),
            nb::sig("def __init__(self, path: str | os.PathLike[str]) -> None"))
-      .def("append", &metrics::Log::append, nb::arg("step"), nb::arg("record"),
-           nb::call_guard<nb::gil_scoped_release>(),
+      .def("append", &metrics::Log::append, nb::arg("step"), nb::arg("record"), WithoutGil(),
            "Writes and flushes one line. Values that are not finite are left out.");
 }
 

@@ -18,7 +18,6 @@ namespace {
 using namespace nb::literals;
 using namespace resume;
 using Path = std::filesystem::path;
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 void bind_lease(nb::module_& module) {
   nb::class_<LeaseRequest>(module, "LeaseRequest")

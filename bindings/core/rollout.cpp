@@ -12,7 +12,6 @@ namespace noria::bindings {
 namespace {
 
 using namespace rollout;
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 void bind_options(nb::module_& module) {
   nb::class_<Options>(module, "RolloutOptions")

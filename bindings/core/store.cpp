@@ -11,7 +11,6 @@ namespace noria::bindings {
 namespace {
 
 using namespace nb::literals;
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 bool put(Bucket& bucket, const std::string& key, const nb::bytes& content) {
   const Bytes bytes = bytes_of({content.c_str(), content.size()});

@@ -36,14 +36,6 @@ struct Commit {
   std::vector<std::optional<Array<std::int64_t>>> positions;
 };
 
-Array<std::int64_t> to_array(std::vector<std::int64_t> values) {
-  auto owned = std::make_unique<std::vector<std::int64_t>>(std::move(values));
-  const nb::capsule owner(owned.get(),
-                          [](void* held) noexcept { delete static_cast<std::vector<std::int64_t>*>(held); });
-  std::vector<std::int64_t>& held = *owned.release();
-  return {held.data(), {held.size()}, owner};
-}
-
 class HeldFollower {
  public:
   HeldFollower(const BucketOrUrl& bucket, const std::vector<PythonTensor>& tensors,

@@ -5,6 +5,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <memory>
 #include <tuple>
 #include <vector>
 
@@ -19,8 +20,6 @@ template <class T>
 using Array = nb::ndarray<nb::numpy, T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 // A name, a safetensors dtype, a shape, and the bytes, which stay alive with the tuple.
 using PythonTensor = std::tuple<std::string, std::string, Shape, Array<std::uint8_t>>;
-
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 inline MutableBytes bytes_of(const Array<std::uint8_t>& array) {
   return std::as_writable_bytes(std::span(array.data(), array.size()));
@@ -38,6 +37,15 @@ inline std::vector<MutableTensorView> views_of(const std::vector<PythonTensor>& 
   views.reserve(tensors.size());
   for (const PythonTensor& tensor : tensors) views.push_back(view_of(tensor));
   return views;
+}
+
+// The array owns the values. It needs the GIL.
+inline Array<std::int64_t> to_array(std::vector<std::int64_t> values) {
+  auto owned = std::make_unique<std::vector<std::int64_t>>(std::move(values));
+  const nb::capsule owner(owned.get(),
+                          [](void* held) noexcept { delete static_cast<std::vector<std::int64_t>*>(held); });
+  std::vector<std::int64_t>& held = *owned.release();
+  return {held.data(), {held.size()}, owner};
 }
 
 }  // namespace noria::bindings

@@ -1,10 +1,8 @@
 #pragma once
 
-#include <nanobind/nanobind.h>
+#include "../common.h"
 
 namespace noria::bindings {
-
-namespace nb = nanobind;
 
 void bind_model(nb::module_& module);
 void bind_train(nb::module_& module);

@@ -60,7 +60,7 @@ void bind_serve(nb::module_& module) {
 
   nb::class_<RunningReplica>(module, "Replica")
       .def(nb::init<const std::filesystem::path&, const Options&, const TextCodec&, std::shared_ptr<Bucket>>(),
-           "folder"_a, "options"_a, "text"_a, "bucket"_a.none() = nb::none(), nb::call_guard<nb::gil_scoped_release>())
+           "folder"_a, "options"_a, "text"_a, "bucket"_a.none() = nb::none(), WithoutGil())
       .def_ro("url", &RunningReplica::url)
       .def("close", &RunningReplica::close);
 }

@@ -9,6 +9,7 @@
 
 #include "areas.h"
 #include "arrays.h"
+#include "noria/base/random_id.h"
 #include "noria/train/loop.h"
 #include "noria/train/tenure.h"
 #include "noria/train/trainer.h"
@@ -19,7 +20,6 @@ namespace {
 using namespace nb::literals;
 using namespace train;
 using Path = std::filesystem::path;
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 // Batches and gradients cross into Python only to be checked against a reference.
 using PlainSample = std::tuple<Tokens, std::vector<float>, double>;

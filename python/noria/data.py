@@ -16,6 +16,16 @@ _FINGERPRINT_ROWS = 1024
 _NOT_TEXT = (".xls", ".xlsx", ".ods", ".numbers", ".gz", ".zip", ".zst")
 
 
+def as_text(messages: str | Messages) -> str:
+    """For people to read."""
+    return messages if isinstance(messages, str) else "\n".join(map(_message_text, messages))
+
+
+def _message_text(message: dict[str, Any]) -> str:
+    calls = f" {message['tool_calls']}" if message.get("tool_calls") else ""
+    return f"{message.get('role')}: {message.get('content') or ''}{calls}"
+
+
 @dataclass(frozen=True)
 class Example:
     # For messages, such as "train.jsonl, line 7".

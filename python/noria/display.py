@@ -44,7 +44,7 @@ class Display:
             f"held-out reward at step {evaluation.step}: {evaluation.reward:.3f} on {len(evaluation.results)} prompts"
         )
         for answers, scores in evaluation.results[:_SHOWN_ANSWERS]:
-            prompt = answers.transcripts[0].prompt if answers.transcripts else answers.example.prompt
+            prompt = answers.prompt
             question = prompt if isinstance(prompt, str) else prompt[-1]["content"]
             # As Python literals, so that no text can steer the terminal.
             self.say(f"  {question!r:.200}\n    {answers.texts[0]!r:.200}  reward {scores.totals[0]:g}")

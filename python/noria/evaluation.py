@@ -77,7 +77,7 @@ class Evaluation:
         return [
             {
                 "step": self.step,
-                "prompt": answers.transcripts[0].prompt if answers.transcripts else answers.example.prompt,
+                "prompt": answers.prompt,
                 "completion": answers.texts[0],
                 "reward": None if math.isnan(scores.totals[0]) else scores.totals[0],
             }

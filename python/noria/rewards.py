@@ -38,6 +38,11 @@ class Answers:
     texts: list[str]
     transcripts: list[Transcript] | None = None
 
+    @property
+    def prompt(self) -> str | Messages:
+        """What the first completion answers, with its environment's opening."""
+        return self.transcripts[0].prompt if self.transcripts else self.example.prompt
+
     def keywords(self) -> dict[str, Any]:
         """A copy for each call, so that one function cannot change what the next sees."""
         count, prompt = len(self.texts), self.example.prompt

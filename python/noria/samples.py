@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from noria.data import Messages
+from noria.data import as_text
 from noria.rewards import Answers
 from noria.run_log import json_lines
 from noria.scoring import Scores
@@ -46,21 +46,13 @@ def read_samples(folder: Path) -> list[dict[str, Any]]:
 
 
 def _record(step: int, answers: Answers, scores: Scores) -> dict[str, Any]:
-    episodes = answers.transcripts
-    prompt = _as_text(episodes[0].prompt if episodes else answers.example.prompt)
-    texts = [_as_text(episode.completion) for episode in episodes] if episodes else answers.texts
+    prompt, texts = as_text(answers.prompt), answers.texts
     ranked = sorted(zip(scores.totals, texts, strict=True), key=lambda c: math.inf if math.isnan(c[0]) else -c[0])
     # The best and the worst, whose difference is what the step learns.
     if len(ranked) > _COMPLETIONS:
         ranked = ranked[: _COMPLETIONS // 2] + ranked[-_COMPLETIONS // 2 :]
     completions = [{"text": _short(text), "reward": None if math.isnan(reward) else reward} for reward, text in ranked]
     return {"format_version": FORMAT_VERSION, "step": step, "prompt": _short(prompt), "completions": completions}
-
-
-def _as_text(messages: str | Messages) -> str:
-    if isinstance(messages, str):
-        return messages
-    return "\n".join(f"{m.get('role')}: {m.get('content') or ''}{m.get('tool_calls') or ''}" for m in messages)
 
 
 def _short(text: str) -> str:

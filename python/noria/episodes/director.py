@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from datetime import timedelta
 
 from noria import _core
-from noria.data import Example
+from noria.data import Example, as_text
 from noria.episodes.episode import Episode
 from noria.episodes.game import Game
 from noria.prompts import PromptOrder
@@ -99,7 +99,7 @@ class Director:
 def answers_of(example: Example, episodes: Sequence[Episode]) -> Answers:
     """Without those that have failed."""
     transcripts = [episode.transcript for episode in episodes if episode.transcript]
-    texts = ["\n".join(map(_show, transcript.completion)) for transcript in transcripts]
+    texts = [as_text(transcript.completion) for transcript in transcripts]
     return Answers(example, [episode.sampled for episode in episodes if episode.transcript], texts, transcripts)
 
 
@@ -112,8 +112,3 @@ def metrics_of(episodes: Sequence[Episode]) -> dict[str, float]:
         "tools/loop_exhausted_frac": statistics.fmean(episode.cut_short for episode in episodes),
         "env/episode_s": statistics.fmean(episode.environment_s for episode in episodes),
     }
-
-
-def _show(message: dict[str, object]) -> str:
-    calls = f" {message['tool_calls']}" if message.get("tool_calls") else ""
-    return f"{message['role']}: {message['content']}{calls}"

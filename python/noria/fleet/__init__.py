@@ -12,16 +12,23 @@ from noria.fleet.process import ServerProcess
 from noria.fleet.remote import RemoteReplicas
 
 
-def serve_arguments(config: Config) -> list[str]:
-    """The flags of `noria serve` that this run needs, wherever the replica is."""
+def serve_arguments(config: Config, model: str, *, beside_trainer: bool) -> list[str]:
+    """The `noria serve` command that this run needs, without an address."""
     # vLLM is faster with no slots at all.
     slots = config.adapter_slots if config.use_peft or config.replica_engine == "builtin" else 0
+    # vLLM would otherwise take all the memory of the device that it shares with the trainer.
+    limits_cache = beside_trainer or "kv_cache_gib" in config.model_fields_set
     return [
+        "serve",
+        model,
+        f"--bucket={config.bucket_url}",
+        f"--device={config.device}",
+        *([f"--threads={config.threads}"] if config.threads else []),
         f"--engine={config.replica_engine}",
         f"--served-model-name={config.model}",
         f"--max-lora-rank={config.lora_r}",
         f"--max-loras={slots}",
-        *([f"--kv-cache-gib={config.kv_cache_gib}"] if "kv_cache_gib" in config.model_fields_set else []),
+        *([f"--kv-cache-gib={config.kv_cache_gib}"] if limits_cache else []),
     ]
 
 
@@ -67,17 +74,7 @@ class Fleet:
         self.url = self._router.wait_for_url(time.monotonic() + self._config.server_timeout)
 
     def _start_replicas(self, count: int, deadline: float) -> None:
-        config = self._config
-        arguments = [
-            "serve",
-            str(self._model_folder),
-            f"--bucket={config.bucket_url}",
-            f"--device={config.device}",
-            # vLLM would otherwise take all the memory of the device that it shares with the trainer.
-            f"--kv-cache-gib={config.kv_cache_gib}",
-            *([f"--threads={config.threads}"] if config.threads else []),
-            *serve_arguments(config),
-        ]
+        arguments = serve_arguments(self._config, str(self._model_folder), beside_trainer=True)
         self._replicas = [self._start(f"replica-{i}", lambda: arguments) for i in range(count)]
         upstreams = [f"--upstream={replica.wait_for_url(deadline)}" for replica in self._replicas]
         self._start_router(lambda: upstreams)

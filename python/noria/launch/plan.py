@@ -62,17 +62,8 @@ class Plan(BaseModel):
 
 
 def serve_command(config: Config, host: str, port: int | str) -> list[str]:
-    return [
-        "serve",
-        config.model,
-        f"--bucket={config.bucket_url}",
-        f"--device={config.device}",
-        *([f"--threads={config.threads}"] if config.threads else []),
-        *serve_arguments(config),
-        f"--host={host}",
-        f"--port={port}",
-        *config.launch.replica_args,
-    ]
+    arguments = serve_arguments(config, config.model, beside_trainer=False)
+    return [*arguments, f"--host={host}", f"--port={port}", *config.launch.replica_args]
 
 
 def override(key: str, value: str | list[str] | dict[str, str]) -> str:

@@ -7,10 +7,10 @@
 #include <cerrno>
 #include <cstdio>
 #include <memory>
-#include <random>
 #include <system_error>
 
 #include "noria/base/error.h"
+#include "noria/base/random_id.h"
 
 namespace noria {
 namespace {
@@ -99,9 +99,7 @@ bool create_file(const fs::path& path, const ByteSource& content) {
 
 fs::path partial_path(const fs::path& path) {
   // Random, because machines that share a mount do not have distinct process ids.
-  std::random_device random;
-  return fs::absolute(path).parent_path() /
-         fmt::format(".{}.{:08x}{:08x}.partial", path.filename().string(), random(), random());
+  return fs::absolute(path).parent_path() / fmt::format(".{}.{}.partial", path.filename().string(), random_id());
 }
 
 }  // namespace noria

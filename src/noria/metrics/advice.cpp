@@ -191,7 +191,7 @@ class Adviser {
   void hide_lag() {
     Stages after = now_;
     after.sync_steps = std::ceil(now_.sync_steps * std::max(2.0, widening(16)));
-    after.window_steps = std::fmin(now_.window_steps * after.sync_steps / now_.sync_steps, steps_in_queue());
+    after.window_steps = std::fmin(now_.window_steps * after.sync_steps / now_.sync_steps, f_.steps_in_queue);
     offer("weight_sync_steps", whole(after.sync_steps), after, setup_.shared_device,
           "each version then lasts until the next has come through the bucket, and samples are as many more steps old");
   }
@@ -206,12 +206,10 @@ class Adviser {
                    "the samples that are now dropped are then trained");
     }
     const double wanted = std::max(allowed + 1, std::ceil((allowed + 1) * widening(5)) - 1);
-    after.window_steps = std::fmin((wanted + 1) * now_.sync_steps, steps_in_queue());
+    after.window_steps = std::fmin((wanted + 1) * now_.sync_steps, f_.steps_in_queue);
     offer("max_staleness", whole(wanted), after, !replicas_have_room(),
           "generation then runs further ahead, on older weights");
   }
-
-  double steps_in_queue() const { return setup_.queue_maxsize / f_.samples + 1; }
 
   void raise_queue() {
     Stages after = now_;

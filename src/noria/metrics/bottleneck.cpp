@@ -11,9 +11,7 @@ using enum Bottleneck;
 constexpr double kStarvedShare = 0.05;
 // Noria keeps its queue short and now and then tries a shorter one, so a little waiting is by design.
 constexpr double kStarvedShareByDesign = 0.1;
-constexpr double kFullQueue = 0.7;
 constexpr double kEmptyQueue = 0.25;
-constexpr double kWastedShare = 0.1;
 
 bool drops_much(const Figures& f) {
   if (starved(f) != true) return f.dropped_share >= 2 * kWastedShare;
@@ -37,7 +35,7 @@ Bottleneck why_starved(const Figures& f) {
   if (saturated(f)) return kGeneration;
   if (pinned(f) && !f.self_tuning) return kInflightCap;
   if (environment_is_slow(f)) return kReward;
-  if (!pinned(f) && f.staleness_share >= 0.3) return slowest_in_loop(f);
+  if (!pinned(f) && f.staleness_share >= kBlockedShare) return slowest_in_loop(f);
   return kGeneration;
 }
 

@@ -11,6 +11,11 @@ namespace noria::metrics {
 
 enum class Bottleneck { kTrainer, kGeneration, kInflightCap, kReward, kSync, kStaleness, kBalanced, kUnknown };
 
+// The verdict and the sentences that explain it must draw the same lines.
+inline constexpr double kFullQueue = 0.7;
+inline constexpr double kWastedShare = 0.1;   // Of samples, dropped as stale.
+inline constexpr double kBlockedShare = 0.3;  // Of the time, in which the staleness limit lets no sample start.
+
 // As `noria doctor --json` spells it.
 std::string_view name(Bottleneck bottleneck);
 

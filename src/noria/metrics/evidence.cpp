@@ -35,10 +35,11 @@ std::string requests(const Figures& f) {
 std::string staleness(const Figures& f, const Figures& early, const Setup& setup) {
   if (!known(f.staleness)) return {};
   const bool rose = f.staleness >= early.staleness + 0.25;
+  const bool waits_in_queue = f.queue_fill >= kFullQueue && f.staleness >= 1;
   return fmt::format("Mean staleness is {:.1f} versions", f.staleness) +
          (rose ? fmt::format(", up from {:.1f}", early.staleness) : "") +
          if_known(" (max_staleness is {:.0f})", setup.max_staleness) +
-         (f.queue_fill >= 0.7 && f.staleness >= 1 ? ": samples grow staler while they wait in the full queue." : ".");
+         (waits_in_queue ? ": samples grow staler while they wait in the full queue." : ".");
 }
 
 }  // namespace
@@ -62,7 +63,7 @@ std::string summary(Bottleneck bottleneck, const Figures& f) {
       return sync_blocks_trainer(f) ? "Weight sync is the bottleneck: the trainer stands still for it."
                                     : "Weight sync is the bottleneck: generation waits for new versions to be served.";
     case kStaleness:
-      return f.dropped_share >= 0.1 || !f.explains_admission
+      return f.dropped_share >= kWastedShare || !f.explains_admission
                  ? "The staleness limit is the bottleneck: generated samples are thrown away as too old."
                  : "The staleness limit is the bottleneck: generation may not run far enough ahead of the trainer.";
     case kBalanced:
@@ -108,7 +109,7 @@ std::vector<std::string> evidence(const Figures& f, const Figures& early, const 
                percent(f.environment_share)),
       f.score_queue >= 2 ? if_known("{:.0f} groups wait to be scored.", f.score_queue) : "",
       f.score_block > 0 ? if_known("Scoring stalls generation for {:.3g} s.", f.score_block) : "",
-      starved(f) == true && f.staleness_share >= 0.3
+      starved(f) == true && f.staleness_share >= kBlockedShare
           ? if_known("For {:.0f}% of the time no sample may start. A version takes {:.3g} s to be served, and a "
                      "step's slowest request {:.3g} s.",
                      percent(f.staleness_share), f.lag, f.slowest_request)

@@ -92,9 +92,9 @@ void read_staleness(Figures& f, Window window, const Setup& setup) {
   f.lag = known_or(mean(window, "sync/lag_s"), 0);
   f.slowest_request = mean(window, "rollout/request_max_s");
   const double by_staleness = (known_or(setup.max_staleness, f.staleness_max) + 1) * known_or(f.sync_steps, 1);
-  const double by_queue = setup.queue_maxsize / f.samples + 1;
-  f.queue_sets_window = by_queue < by_staleness;
-  f.window_steps = f.queue_sets_window ? by_queue : by_staleness;
+  f.steps_in_queue = setup.queue_maxsize / f.samples + 1;
+  f.queue_sets_window = f.steps_in_queue < by_staleness;
+  f.window_steps = f.queue_sets_window ? f.steps_in_queue : by_staleness;
 }
 
 }  // namespace

@@ -33,7 +33,8 @@ struct Figures {
   // Only Noria logs why admission stood still.
   bool explains_admission;
   double staleness_share, lag, slowest_request;
-  double window_steps;  // Steps that a sample may take from its admission to the end of its training.
+  double window_steps;    // Steps that a sample may take from its admission to the end of its training.
+  double steps_in_queue;  // The same, by queue_maxsize alone.
   bool queue_sets_window;
 
   double trainer() const { return step - known_or(wait, 0); }

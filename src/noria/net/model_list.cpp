@@ -1,9 +1,9 @@
 #include "noria/net/model_list.h"
 
-#include <charconv>
 #include <nlohmann/json.hpp>
 
 #include "noria/base/error.h"
+#include "noria/base/numbers.h"
 #include "noria/net/api.h"
 
 namespace noria::net {
@@ -17,9 +17,7 @@ std::optional<Version> version_in_name(std::string_view name) {
       name.find_first_not_of("0123456789abcdef", dash + 1) != std::string_view::npos) {
     return std::nullopt;
   }
-  Version version = 0;
-  const auto [end, error] = std::from_chars(name.data() + 1, name.data() + dash, version);
-  return error == std::errc() && end == name.data() + dash ? std::optional(version) : std::nullopt;
+  return parse_whole<Version>(name.substr(1, dash - 1));
 }
 
 }  // namespace

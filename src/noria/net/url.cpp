@@ -2,25 +2,19 @@
 
 #include <algorithm>
 #include <cctype>
-#include <charconv>
 
 #include "noria/base/error.h"
+#include "noria/base/numbers.h"
 
 namespace noria::net {
 namespace {
 
-template <class Number>
-bool parse_whole(std::string_view text, Number& value, int base = 10) {
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value, base);
-  return error == std::errc() && end == text.data() + text.size();
-}
-
 std::string decode(std::string_view text) {
   std::string plain;
   for (std::size_t i = 0; i < text.size(); ++i) {
-    unsigned char byte = 0;
-    if (text[i] == '%' && i + 2 < text.size() && parse_whole(text.substr(i + 1, 2), byte, 16)) {
-      plain += static_cast<char>(byte);
+    const bool escaped = text[i] == '%' && i + 2 < text.size();
+    if (const auto byte = escaped ? parse_whole<unsigned char>(text.substr(i + 1, 2), 16) : std::nullopt) {
+      plain += static_cast<char>(*byte);
       i += 2;
     } else {
       plain += text[i] == '+' ? ' ' : text[i];
@@ -59,7 +53,8 @@ Url Url::parse(std::string_view text) {
     host = host.substr(0, slash);
   }
   if (const auto colon = host.rfind(':'); colon != std::string_view::npos && !host.ends_with(']')) {
-    if (!parse_whole(host.substr(colon + 1), url.port) || url.port == 0) throw malformed();
+    url.port = parse_whole<std::uint16_t>(host.substr(colon + 1)).value_or(0);
+    if (url.port == 0) throw malformed();
     host = host.substr(0, colon);
   }
   const bool bracketed = host.starts_with('[') && host.ends_with(']');

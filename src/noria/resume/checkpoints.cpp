@@ -62,18 +62,10 @@ Progress read_progress(const json& fields) {
           {count("next_prompt"), fields.at("open_prompts").get<std::set<std::int64_t>>()}};
 }
 
-Mapping<Bytes> fetch_checked(Bucket& bucket, const std::string& key, const ObjectRef& object) {
-  Mapping<Bytes> content = spool([&](const ByteSink& sink) { bucket.get(key, sink); });
-  if (content.bytes.size() != object.size || hash_bytes(content.bytes) != object.hash) {
-    throw Corrupt("{} is cut or altered, with {} of {} bytes", url_of(bucket, key), content.bytes.size(), object.size);
-  }
-  return content;
-}
-
 ObjectRef put_checked(Bucket& bucket, const std::string& key, const std::string& file, Bytes content) {
   ObjectRef object{file, content.size(), hash_bytes(content)};
   // A key that is taken may be this very write, repeated after its acknowledgement was lost.
-  if (!bucket.put(key, source_of(content))) fetch_checked(bucket, key, object);
+  if (!bucket.put(key, source_of(content))) fetch_object(bucket, key, object, [](Bytes) {});
   return object;
 }
 
@@ -104,7 +96,8 @@ Snapshot read_checkpoint(Bucket& bucket, CheckpointId id, bool with_state) {
   MappedFiles files;
   for (const ObjectRef& object : objects) {
     if (object.file == kStateFile && !with_state) continue;
-    files[object.file] = fetch_checked(bucket, file_key(id, object.file), object);
+    const std::string key = file_key(id, object.file);
+    files[object.file] = spool([&](const ByteSink& sink) { fetch_object(bucket, key, object, sink); });
   }
   const auto progress = files.extract(kProgressFile);
   return {record::parse(text_of(progress.mapped().bytes), origin, read_progress), std::move(files)};

@@ -6,6 +6,8 @@
 #include <charconv>
 #include <cmath>
 
+#include "noria/net/prometheus.h"
+
 namespace noria::router {
 namespace {
 
@@ -60,7 +62,7 @@ Exposition::Family& Exposition::family(std::string_view name) {
 void Exposition::add(const std::string& name, std::string_view help, double value, std::string_view labels) {
   Family& metric = family(name);
   metric.help = fmt::format("# HELP {} {}\n", name, help);
-  metric.type = fmt::format("# TYPE {} {}\n", name, name.ends_with("_total") ? "counter" : "gauge");
+  metric.type = net::metric_type_line(name);
   metric.samples +=
       labels.empty() ? fmt::format("{} {}\n", name, value) : fmt::format("{}{{{}}} {}\n", name, labels, value);
 }
@@ -90,15 +92,6 @@ std::string Exposition::str() const {
   std::string text;
   for (const Family& metric : families_) text.append(metric.help).append(metric.type).append(metric.samples);
   return text;
-}
-
-std::string Exposition::label(std::string_view name, std::string_view value) {
-  std::string text = fmt::format("{}=\"", name);
-  for (const char c : value) {
-    if (c == '\\' || c == '"' || c == '\n') text += '\\';
-    text += c == '\n' ? 'n' : c;
-  }
-  return text + '"';
 }
 
 }  // namespace noria::router

@@ -23,8 +23,6 @@ class Exposition {
 
   std::string str() const;
 
-  static std::string label(std::string_view name, std::string_view value);
-
  private:
   struct Family {
     std::string help;

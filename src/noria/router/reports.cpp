@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "noria/net/api.h"
+#include "noria/net/prometheus.h"
 #include "noria/router/broadcast.h"
 #include "noria/router/exposition.h"
 
@@ -150,9 +151,9 @@ net::Response Reports::exposition() const {
   const Balancer& balancer = forwarder_.balancer();
   const auto [affinity, spilled, unmatched] = balancer.counts();
   for (const auto& [reason, value] : {std::pair{"affinity", affinity}, {"spilled", spilled}, {"unmatched", unmatched}})
-    add("decisions_total", "Choices of a replica.", value, Exposition::label("reason", reason));
+    add("decisions_total", "Choices of a replica.", value, net::metric_label("reason", reason));
   for (const auto& [status, value] : forwarder_.counts().answers_by_status)
-    add("answers_total", "Answers to forwarded requests.", value, Exposition::label("status", std::to_string(status)));
+    add("answers_total", "Answers to forwarded requests.", value, net::metric_label("status", std::to_string(status)));
   add("retries_total", "Requests sent again after a replica failed them.", forwarder_.counts().retries);
   add("cancellations_total", "Requests whose client left.", forwarder_.counts().cancelled);
   add("held_requests", "Requests that wait in the router for a connection.", forwarder_.waiting());
@@ -164,7 +165,7 @@ net::Response Reports::exposition() const {
   double waiting = 0;
   double fullest = 0;
   for (const Fleet::Member& replica : fleet_.members()) {
-    const std::string label = Exposition::label("upstream", replica->url.str());
+    const std::string label = net::metric_label("upstream", replica->url.str());
     const Balancer::Load& load = balancer.loads()[replica->index];
     add("upstream_up", "1 while the replica gets new requests.", in_service(*replica), label);
     add("upstream_inflight", "Requests open at the replica.", load.inflight, label);
@@ -179,7 +180,7 @@ net::Response Reports::exposition() const {
   add("fleet_requests_running", "Requests that the replicas are running.", running);
   add("fleet_requests_waiting", "Requests in the replicas' queues.", waiting);
   add("fleet_kv_cache_usage_max", "The share in use of the fullest KV cache.", fullest);
-  return {.headers = {{"content-type", "text/plain; version=0.0.4; charset=utf-8"}}, .body = out.str()};
+  return net::metrics_response(out.str());
 }
 
 }  // namespace noria::router

@@ -2,11 +2,12 @@
 
 #include <ctime>
 #include <nlohmann/json.hpp>
+#include <utility>
 
 #include "noria/base/error.h"
+#include "noria/base/random_id.h"
 #include "noria/net/api.h"
 #include "noria/serve/logprobs.h"
-#include "noria/sync/publisher_options.h"
 
 namespace noria::serve {
 namespace {

@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "noria/net/api.h"
+#include "noria/net/prometheus.h"
 #include "noria/serve/routes.h"
 
 namespace noria::serve {
@@ -24,15 +25,6 @@ json model_card(const std::string& id, const std::string& root, json parent, jso
   card["max_model_len"] = std::move(max_model_len);
   if (version) card["version"] = *version;
   return card;
-}
-
-std::string label_value(std::string_view text) {
-  std::string escaped;
-  for (const char c : text) {
-    if (c == '\\' || c == '"' || c == '\n') escaped += '\\';
-    escaped += c == '\n' ? 'n' : c;
-  }
-  return escaped;
 }
 
 }  // namespace
@@ -84,11 +76,10 @@ void server_info(const Parts& parts, const net::Request& request, const net::Res
 
 void metrics(const Parts& parts, const net::Request& /*request*/, const net::Responder& responder) {
   const Engine::Stats stats = parts.engine.stats();
-  const std::string model = label_value(parts.options.served_model_name);
+  const std::string model = net::metric_label("model_name", parts.options.served_model_name);
   std::string text;
   const auto add = [&](std::string_view name, auto value) {
-    text += fmt::format("# TYPE {0} {1}\n{0}{{engine=\"0\",model_name=\"{2}\"}} {3}\n", name,
-                        name.ends_with("_total") ? "counter" : "gauge", model, value);
+    text += net::metric_type_line(name) + fmt::format("{}{{engine=\"0\",{}}} {}\n", name, model, value);
   };
   add("vllm:num_requests_running", stats.running);
   add("vllm:num_requests_waiting", stats.waiting);
@@ -102,7 +93,7 @@ void metrics(const Parts& parts, const net::Request& /*request*/, const net::Res
   // TRL sizes its first number of open requests by this one.
   text += fmt::format("# TYPE {0} gauge\n{0}{{block_size=\"{1}\",engine=\"0\",kv_cache_size_tokens=\"{2}\"}} 1\n",
                       "vllm:cache_config_info", kBlockTokens, parts.engine.cache_tokens());
-  responder.send({200, {{"content-type", "text/plain; version=0.0.4; charset=utf-8"}}, std::move(text)});
+  responder.send(net::metrics_response(std::move(text)));
 }
 
 }  // namespace noria::serve

@@ -19,8 +19,7 @@ std::string fetch_record(Bucket& bucket, const std::string& key) {
   return text;
 }
 
-void fetch_object(Bucket& bucket, const Manifest& manifest, const ObjectRef& object, const ByteSink& sink) {
-  const std::string key = manifest.key_of(object);
+void fetch_object(Bucket& bucket, const std::string& key, const ObjectRef& object, const ByteSink& sink) {
   Hasher hasher;
   std::uint64_t size = 0;
   bucket.get(key, [&](Bytes piece) {
@@ -31,6 +30,10 @@ void fetch_object(Bucket& bucket, const Manifest& manifest, const ObjectRef& obj
   });
   if (size < object.size) throw Corrupt("{} is cut short, with {} of {} bytes", url_of(bucket, key), size, object.size);
   if (hasher.finish() != object.hash) throw Corrupt("{} does not match its manifest's hash", url_of(bucket, key));
+}
+
+void fetch_object(Bucket& bucket, const Manifest& manifest, const ObjectRef& object, const ByteSink& sink) {
+  fetch_object(bucket, manifest.key_of(object), object, sink);
 }
 
 bool holds(Bucket& bucket, const std::string& key, Bytes content) {

@@ -16,6 +16,7 @@ std::string url_of(const Bucket& bucket, const std::string& key);
 std::string fetch_record(Bucket& bucket, const std::string& key);
 
 // What the sink has received is right only if this returns.
+void fetch_object(Bucket& bucket, const std::string& key, const ObjectRef& object, const ByteSink& sink);
 void fetch_object(Bucket& bucket, const Manifest& manifest, const ObjectRef& object, const ByteSink& sink);
 
 // Whether the object is there with just these bytes.

@@ -5,7 +5,6 @@
 #include <functional>
 #include <string>
 
-#include "noria/base/random_id.h"
 #include "noria/base/types.h"
 
 namespace noria {

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <memory>
 
+#include "noria/base/random_id.h"
 #include "noria/sync/janitor.h"
 #include "noria/weights/checkpoint.h"
 

@@ -1,9 +1,8 @@
 #include "noria/weights/delta.h"
 
-#include <charconv>
-
 #include "noria/base/error.h"
 #include "noria/base/mapping.h"
+#include "noria/base/numbers.h"
 #include "noria/weights/chunk_encoder.h"
 #include "noria/weights/in_order.h"
 
@@ -59,11 +58,9 @@ const std::string& read_field(const Metadata& metadata, std::string_view key) {
 }
 
 std::uint64_t read_count(const Metadata& metadata, std::string_view key) {
-  const std::string& text = read_field(metadata, key);
-  std::uint64_t count = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), count);
-  if (error != std::errc() || end != text.data() + text.size()) throw Corrupt("its {} is not a number", key);
-  return count;
+  const auto count = parse_whole<std::uint64_t>(read_field(metadata, key));
+  if (!count) throw Corrupt("its {} is not a number", key);
+  return *count;
 }
 
 Hash read_hash(const Metadata& metadata, std::string_view key) {

@@ -1,11 +1,11 @@
 #include "noria/weights/trl_delta.h"
 
 #include <algorithm>
-#include <charconv>
 #include <nlohmann/json.hpp>
 
 #include "noria/base/error.h"
 #include "noria/base/mapping.h"
+#include "noria/base/numbers.h"
 #include "noria/weights/scan.h"
 
 namespace noria {
@@ -168,12 +168,7 @@ std::uint64_t TrlDelta::changed() const {
   return total;
 }
 
-std::optional<std::uint64_t> TrlDelta::elements() const {
-  const std::string_view text = field("total_elements");
-  std::uint64_t count = 0;
-  if (std::from_chars(text.data(), text.data() + text.size(), count).ec != std::errc()) return std::nullopt;
-  return count;
-}
+std::optional<std::uint64_t> TrlDelta::elements() const { return parse_whole<std::uint64_t>(field("total_elements")); }
 
 std::optional<Hash> TrlDelta::base_hash() const { return Hash::parse(field(kBaseHashKey)); }
 std::optional<Hash> TrlDelta::result_hash() const { return Hash::parse(field(kResultHashKey)); }
