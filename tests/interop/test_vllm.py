@@ -12,10 +12,12 @@ import conftest  # noqa: F401 (it turns telemetry off)
 import psutil
 import pytest
 import torch
-from clients import Client, free_port, server_process, wait_until
+from clients import Client, server_process
 from commands import succeed
+from ports import free_port
 from runs import ROWS, lower_half, read_metrics, settings
 from tiny import assert_same, load, logprobs, make_model
+from waiting import wait_until
 
 import noria
 

@@ -16,9 +16,10 @@ from collections import Counter
 from pathlib import Path
 
 import psutil
-from clients import NORIA, wait_until
+from clients import NORIA
 from runs import last_record, lower_half, read_metrics, write_run
 from s3_server import S3Server
+from waiting import wait_until
 
 VICTIMS = ["trainer", "replica", "router", "s3"]
 STEPS_PER_KILL = 12

@@ -3,10 +3,8 @@
 import contextlib
 import http.client
 import json
-import socket
 import subprocess
 import sys
-import time
 import urllib.parse
 
 from noria.serving_text import text_codec
@@ -14,19 +12,6 @@ from noria.serving_text import text_codec
 from noria import _core, engine
 
 NORIA = [sys.executable, "-m", "noria"]
-
-
-def wait_until(condition, seconds=60, pause_s=0.005):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "timed out"
-        time.sleep(pause_s)
-    return result
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 class Client:

@@ -4,9 +4,9 @@ import json
 import os
 import subprocess
 import sys
-import time
 
 from runs import ROWS, settings
+from waiting import wait_until
 
 # Shells, Slurm, TOML and URLs each give some of these a meaning.
 AWKWARD = 'it\'s $(touch ran) "é" %j; `x`'
@@ -54,11 +54,7 @@ if "noria.child" in sys.orig_argv:
 
 
 def wait_for(condition, explain=str, seconds=300):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, f"timed out\n{explain()}"
-        time.sleep(0.1)
-    return result
+    return wait_until(condition, seconds, pause_s=0.1, explain=explain)
 
 
 def _toml(value):

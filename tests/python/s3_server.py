@@ -1,18 +1,16 @@
 """A real S3 server, SeaweedFS, that checks signatures and can be killed and restarted."""
 
-import contextlib
 import functools
 import json
 import os
-import random
 import shutil
-import socket
 import subprocess
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
 import pytest
+from ports import free_ports
 
 # Key id and secret. The first has the form of a Hugging Face key, so that it also serves for the gateway's stand-in.
 WRITER = "HFAKNORIATESTWRITER", "writer/secret+0123456789"
@@ -48,16 +46,6 @@ def aws_environment(endpoint: str, keys: tuple[str, str] = WRITER) -> dict[str, 
     }
 
 
-def _free_ports(count: int) -> list[int]:
-    """Below the range of outgoing connections, one of which could otherwise take a port while the server is down."""
-    ports: set[int] = set()
-    while len(ports) < count:
-        with contextlib.suppress(OSError), socket.socket() as probe:
-            probe.bind(("127.0.0.1", random.SystemRandom().randrange(12000, 32000)))
-            ports.add(probe.getsockname()[1])
-    return list(ports)
-
-
 @functools.cache
 def _client(endpoint: str):
     import boto3
@@ -76,7 +64,7 @@ class S3Server:
     def __init__(self, folder: Path, host: str = "127.0.0.1", prefix: Sequence[str] = ()) -> None:
         require_weed()
         self._folder, self._prefix = Path(folder), list(prefix)
-        self._ports = dict(zip(_PORTS, _free_ports(len(_PORTS)), strict=True))
+        self._ports = dict(zip(_PORTS, free_ports(len(_PORTS)), strict=True))
         self._process: subprocess.Popen | None = None
         self.host, self.port = host, self._ports["s3.port"]
         self.endpoint = f"http://{host}:{self.port}"

@@ -7,10 +7,11 @@ import shutil
 import socket
 import subprocess
 import tempfile
-import time
 from pathlib import Path
 
 import pytest
+from ports import free_ports
+from waiting import wait_until
 
 _PATH = f"{os.environ['PATH']}:/usr/sbin"
 _CONFIG = """
@@ -40,10 +41,7 @@ PartitionName=main Nodes=localhost Default=YES
 
 
 def _wait(condition, what):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline, f"timed out waiting for {what()}"
-        time.sleep(0.1)
+    wait_until(condition, 120, pause_s=0.1, explain=what)
 
 
 class SlurmCluster:
@@ -55,8 +53,7 @@ class SlurmCluster:
             # Not pytest's folder, which is too deep for a socket's name.
             self._folder = folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm-")))
             self.environment = {"SLURM_CONF": str(folder / "slurm.conf")}
-            with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as two:
-                ports = [one.getsockname()[1], two.getsockname()[1]]
+            ports = free_ports(2)
             host, user = socket.gethostname().partition(".")[0], getpass.getuser()
             (folder / "slurm.conf").write_text(_CONFIG.format(host=host, ports=ports, user=user, folder=folder))
             (folder / "munge.key").write_bytes(os.urandom(128))

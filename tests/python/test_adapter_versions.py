@@ -4,9 +4,10 @@ import contextlib
 import shutil
 
 import psutil
-from clients import replica, server_process, wait_until
+from clients import replica, server_process
 from tiny import assert_same, load, logprobs, make_adapter, make_model
 from trainers import make_trainer, publish_next
+from waiting import wait_until
 
 PROMPT = list(range(10, 50))
 

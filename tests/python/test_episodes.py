@@ -12,7 +12,6 @@ from pathlib import Path
 
 import pytest
 import trl
-from clients import free_port, wait_until
 from noria.config_file import load_config, make_config
 from noria.data import Example
 from noria.episodes.environments import Environments
@@ -21,8 +20,10 @@ from noria.episodes.rounds import play_in_rounds
 from noria.hub import model_folder
 from noria.text import Text
 from noria.user_code import UserCode
+from ports import free_port
 from runs import read_metrics, settings
 from tiny import QUICKSTART_MODEL
+from waiting import wait_until
 
 import noria
 

@@ -6,13 +6,14 @@ import socket
 
 import psutil
 import pytest
-from clients import Client, replica, wait_until
+from clients import Client, replica
 from noria.config_file import make_config
 from noria.fleet import Fleet
 from noria.fleet.checks import complaints
 from noria.fleet.process import RestartBudget
 from runs import ROWS, lower_half, read_metrics, settings
 from tiny import load
+from waiting import wait_until
 
 import noria
 

@@ -6,11 +6,12 @@ import subprocess
 
 import pytest
 import torch
-from clients import NORIA, replica, wait_until
+from clients import NORIA, replica
 from runs import ROWS, lower_half, read_metrics, settings
 from safetensors.torch import load_file, save_file
 from tiny import ARCHITECTURES, assert_same, load, logprobs, make_model
 from trainers import BATCH, assert_gradients_agree, make_groups, make_trainer, publish_next, reference_loss
+from waiting import wait_until
 
 import noria
 

@@ -5,11 +5,11 @@ import threading
 import numpy as np
 import psutil
 import pytest
-from clients import wait_until
 from commands import fail
 from noria.buckets import bucket_environment
 from places import PART_BYTES, make_place
 from stand_ins import Hub, Response
+from waiting import wait_until
 
 from noria import BadInput, Retryable, _core
 

@@ -2,8 +2,9 @@
 
 import openai
 import pytest
-from clients import routed, wait_until
+from clients import routed
 from tiny import assert_same, load, logprobs, make_tokenizer
+from waiting import wait_until
 
 MESSAGES = [{"role": "system", "content": "grüß"}, {"role": "user", "content": [{"type": "text", "text": "ab?"}]}]
 SAMPLING = {"model": "base", "seed": 5, "extra_body": {"return_token_ids": True, "ignore_eos": True}}

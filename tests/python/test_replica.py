@@ -4,8 +4,9 @@ import signal
 
 import pytest
 import torch
-from clients import Client, replica, server_process, wait_until
+from clients import Client, replica, server_process
 from tiny import EOS, assert_same, load, logprobs, make_adapter, make_model, make_tokenizer
+from waiting import wait_until
 
 PROMPT = list(range(10, 50))
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from clients import server_process, wait_until
+from clients import server_process
 from commands import succeed
 from noria.buckets import open_bucket
 from noria.config_file import make_config
@@ -20,6 +20,7 @@ from noria.prompts import PromptOrder
 from runs import ROWS, last_record, lower_half, read_metrics, settings
 from safetensors.torch import load_file
 from tiny import assert_same, make_model
+from waiting import wait_until
 
 import noria
 from noria import _core, engine

@@ -14,6 +14,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from clients import NORIA, Client, server_process
 from noria._core import Error, Rollout, RolloutOptions
+from ports import free_port
 
 ROUTE = [*NORIA, "route"]
 
@@ -63,8 +64,7 @@ def test_prints_one_line_and_exits_cleanly_on_a_signal(upstream: str, number: si
 
 
 def test_takes_its_replicas_and_port_from_the_environment(upstream: str) -> None:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     environment = os.environ | {"UPSTREAM_URLS": upstream, "PROXY_PORT": str(port)}
     with subprocess.Popen(ROUTE, env=environment, stdout=subprocess.PIPE, text=True) as child:
         line = child.stdout.readline()

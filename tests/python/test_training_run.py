@@ -12,10 +12,11 @@ import math_verify
 import psutil
 import pytest
 import torch
-from clients import NORIA, wait_until
+from clients import NORIA
 from noria.buckets import open_bucket
 from runs import ROWS, last_record, lower_half, read_metrics, settings, write_run
 from tiny import EOS, load, make_tokenizer
+from waiting import wait_until
 
 import noria
 from noria import _core

@@ -3,9 +3,6 @@
 #include <spdlog/spdlog.h>
 
 #include <atomic>
-#include <chrono>
-#include <mutex>
-#include <thread>
 
 #include "noria/base/error.h"
 #include "noria/base/files.h"
@@ -13,19 +10,9 @@
 #include "noria/sync/publisher_options.h"
 #include "support/temp_dir.h"
 #include "support/throws.h"
+#include "support/wait.h"
 
 namespace noria::testing {
-
-// The deadline only turns a hang into a failure.
-template <class Condition>
-bool eventually(const Condition& holds) {
-  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(60);
-  while (!holds()) {
-    if (std::chrono::steady_clock::now() > deadline) return false;
-    std::this_thread::sleep_for(std::chrono::microseconds(200));
-  }
-  return true;
-}
 
 // A real bucket whose uploads can stall, fail, be cut or lose their acknowledgement, and whose reads are counted.
 class FaultyBucket final : public Bucket {

@@ -253,15 +253,18 @@ TEST_F(Upkeep, NoFlippedBitMakesAnotherManifest) {
   start();
   train(1);
   const std::string text = read_file(dir / "bucket" / manifest_key(1));
+  const Manifest original = Manifest::parse(text, "test");
+  std::size_t refused = 0;
   for (std::size_t i = 0; i < text.size(); ++i) {
     std::string altered = text;
     altered[i] ^= static_cast<char>(1 << i % 3);
     try {
-      EXPECT_EQ(Manifest::parse(altered, "test"), Manifest::parse(text, "test")) << altered;
+      EXPECT_EQ(Manifest::parse(altered, "test"), original) << altered;
     } catch (const Error&) {
-      continue;
+      ++refused;
     }
   }
+  EXPECT_GT(refused, text.size() / 2);
 }
 
 }  // namespace
