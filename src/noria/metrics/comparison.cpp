@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <boost/math/distributions/students_t.hpp>
 
 #include "noria/metrics/figures.h"
 
@@ -69,8 +70,7 @@ double margin(std::span<const double> rewards) {
     if (i > 0) products += (rewards[i] - centre) * (rewards[i - 1] - centre);
   }
   const double correlation = std::clamp(known_or(products / squares, 0), 0.0, 0.9);
-  // Student's t at 97.5%, by the first terms of its series in the degrees of freedom.
-  const double t = 1.96 + 2.37 / (count - 1) + 2.82 / std::pow(count - 1, 2) + 2.56 / std::pow(count - 1, 3);
+  const double t = boost::math::quantile(boost::math::students_t(count - 1), 0.975);
   return t * std::sqrt(squares / (count - 1) / count * (1 + correlation) / (1 - correlation));
 }
 
