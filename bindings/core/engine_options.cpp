@@ -15,6 +15,7 @@ void bind_engine_options(nb::module_& module) {
   nb::class_<ModelOptions>(module, "ModelOptions")
       .def(nb::init<>())
       .def_rw("device", &ModelOptions::device)
+      .def_rw("bf16", &ModelOptions::bf16)
       .def_rw("portable_kernels", &ModelOptions::portable_kernels);
 
   using model::LoraOptions;
@@ -29,7 +30,12 @@ void bind_engine_options(nb::module_& module) {
   nb::class_<LossOptions>(module, "LossOptions")
       .def_rw("temperature", &LossOptions::temperature)
       .def_rw("epsilon", &LossOptions::epsilon)
-      .def_rw("epsilon_high", &LossOptions::epsilon_high);
+      .def_rw("epsilon_high", &LossOptions::epsilon_high)
+      .def_rw("loss_type", &LossOptions::loss_type)
+      .def_rw("importance_sampling_level", &LossOptions::importance_sampling_level)
+      .def_rw("beta", &LossOptions::beta)
+      .def_rw("use_bias_correction_kl", &LossOptions::use_bias_correction_kl)
+      .def_rw("max_completion_length", &LossOptions::max_completion_length);
   nb::class_<OptimizerOptions>(module, "OptimizerOptions")
       .def_rw("learning_rate", &OptimizerOptions::learning_rate)
       .def_rw("adam_beta1", &OptimizerOptions::adam_beta1)
@@ -49,6 +55,7 @@ void bind_engine_options(nb::module_& module) {
       .def_rw("optimizer", &TrainerOptions::optimizer)
       .def_rw("token_budget", &TrainerOptions::token_budget)
       .def_rw("gradient_checkpointing", &TrainerOptions::gradient_checkpointing)
+      .def_rw("activation_memory_gib", &TrainerOptions::activation_memory_gib)
       .def_rw("seed", &TrainerOptions::seed);
 
   using serve::Options;

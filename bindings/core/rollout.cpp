@@ -22,6 +22,7 @@ void bind_options(nb::module_& module) {
       .def_rw("temperature", &Options::temperature)
       .def_rw("stop_token_ids", &Options::stop_token_ids)
       .def_rw("seed", &Options::seed)
+      .def_rw("scale_rewards", &Options::scale_rewards)
       .def_rw("episodes", &Options::episodes)
       .def_rw("groups_per_step", &Options::groups_per_step)
       .def_rw("max_steps", &Options::max_steps)

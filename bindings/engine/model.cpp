@@ -17,7 +17,9 @@ using namespace nb::literals;
 Array logits(const model::Model& model, const Tokens& tokens) {
   model::Layout layout{tokens, {{0, std::ssize(tokens), std::vector<std::int64_t>(tokens.size())}}};
   std::iota(layout.spans[0].slots.begin(), layout.spans[0].slots.end(), 0);
-  return to_array(model::Head(model, model::Pass(model, layout, {}).forward(true), {}).logits());
+  model::Arena arena(model.device());
+  model::Pass pass(model, layout, {}, arena);
+  return to_array(model::Head(model, pass.forward(model::Pass::Keep::kNothing), {}, arena).logits());
 }
 
 }  // namespace

@@ -36,9 +36,9 @@ metrics::Record compute_gradients(Trainer& trainer, const std::vector<PlainGroup
   return trainer.compute_gradients(groups);
 }
 
-std::map<std::string, Array> gradients(const Trainer& trainer) {
+std::map<std::string, Array> gradients(Trainer& trainer) {
   std::map<std::string, Array> arrays;
-  for (const Trained& tensor : trainer.optimizer().trained())
+  for (const Trained& tensor : trainer.policy().trainables().tensors)
     arrays[tensor.name] = to_array(tensor.as_stored(tensor.grad));
   return arrays;
 }
@@ -57,8 +57,10 @@ void connect(Trainer& trainer, const std::string& bucket, const std::string& bas
 
 void bind_train(nb::module_& module) {
   nb::class_<Trainer>(module, "Trainer")
-      .def(nb::init<const Path&, TrainerOptions, const std::optional<Path>&>(), "folder"_a, "options"_a,
-           "adapter"_a = nb::none(), WithoutGil())
+      .def(nb::init<const Path&, TrainerOptions, const std::optional<Path>&, const std::string&>(), "folder"_a,
+           "options"_a, "adapter"_a = nb::none(), "process_group"_a = "", WithoutGil())
+      .def("assist", &Trainer::assist, WithoutGil())
+      .def("dismiss", &Trainer::dismiss, WithoutGil())
       .def_prop_ro("steps", &Trainer::steps)
       .def("compute_gradients", &compute_gradients, "groups"_a, WithoutGil(),
            "Each group is (prompt, samples), and each sample is (tokens, logprobs, advantage).")

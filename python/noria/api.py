@@ -18,6 +18,8 @@ def train(
 ) -> Path:
     """Does what `noria train` does, and returns the folder of the trained adapter or model.
 
+    Under torchrun every rank calls it. Only rank 0 reads the data, runs the rewards and writes.
+
     Args:
         config: A TOML file, or its keys and values.
         dataset: Rows with a `prompt`, as a list or a `datasets.Dataset`. Replaces the config's.
@@ -31,12 +33,19 @@ def train(
         BadInput: A setting, file or row is wrong. Nothing has been written.
         Error: The run failed. Its last step, if any, is saved as a checkpoint.
     """
+    from noria import torchrun
     from noria.config_file import load_config, make_config
     from noria.inputs import open_inputs
     from noria.run_folder import RunFolder
     from noria.task import Given
 
     settings = make_config(config) if isinstance(config, Mapping) else load_config(Path(config))
+    if torchrun.rank() > 0:
+        from noria.ranks import assist
+
+        assist(settings)
+        return settings.weights_folder
+
     folder = RunFolder(settings, resume)
     inputs = open_inputs(settings, Given(dataset, eval_dataset, reward_funcs, environment_factory, tools))
 

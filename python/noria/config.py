@@ -46,8 +46,12 @@ class _Run(_Section):
     samples which prompt, so two runs with one seed differ."""
     device: str = _TRAINER.model.device
     """A torch device, for the trainer and local replicas."""
+    bf16: bool | None = _TRAINER.model.bf16
+    """Whether the trainer's activations are bf16 rather than fp32; by default on a GPU, if the weights are bf16."""
     threads: Count | None = None
     """For each process; by default every core. A process that waits leaves its cores to the others."""
+    ddp_timeout: PositiveFloat = 1800.0
+    """Seconds that one [rank](training.md#ranks) waits for another."""
 
 
 class _Replicas(_Section):
@@ -159,15 +163,14 @@ class _Steps(_Section):
     """Times `gradient_accumulation_steps`, the samples in a step, which must be a multiple of `num_generations`."""
     gradient_accumulation_steps: Count = 1
     """Neither of the two affects memory."""
-    token_budget: Count = _TRAINER.token_budget
-    """Tokens in one forward pass, which sets the memory. A longer sample gets a pass of its own. The gradient does not
-    depend on it."""
-    gradient_checkpointing: bool = _TRAINER.gradient_checkpointing
-    """Keeps only each layer's input, and computes the layer again in the backward pass."""
-    epsilon: NonNegativeFloat = _TRAINER.loss.epsilon
-    """The ratio is clipped below at 1 minus this."""
-    epsilon_high: NonNegativeFloat | None = _TRAINER.loss.epsilon_high
-    """And above at 1 plus this; by default `epsilon`."""
+    token_budget: Count | None = _TRAINER.token_budget
+    """Tokens in one forward pass; by default [chosen for each step](training.md#rows-and-memory). A longer sample gets
+    a pass of its own. The gradient does not depend on it."""
+    gradient_checkpointing: bool | None = _TRAINER.gradient_checkpointing
+    """Keeps only each layer's input, and computes the layer again in the backward pass; by default only for a row that
+    would not fit otherwise."""
+    activation_memory_gib: Annotated[float, Field(gt=0, lt=2**20)] | None = _TRAINER.activation_memory_gib
+    """What those two defaults may fill, on each rank; by default half the free memory."""
     learning_rate: NonNegativeFloat = _ADAM.learning_rate
     """LoRA usually needs 10 to 500 times the default."""
     lr_scheduler_type: Literal["constant", "linear", "cosine"] = "constant"
@@ -184,6 +187,25 @@ class _Steps(_Section):
     """Biases and norms do not decay."""
     max_grad_norm: NonNegativeFloat = _ADAM.max_grad_norm
     """0 turns clipping off."""
+
+
+class _Loss(_Section):
+    """Loss"""
+
+    loss_type: Literal["dapo", "grpo", "dr_grpo", "cispo"] = "dapo"
+    """Or `"grpo"`, `"dr_grpo"` or `"cispo"` ([formulas](training.md#losses))."""
+    importance_sampling_level: Literal["token", "sequence"] = "token"
+    """`"sequence"` gives each sample one ratio, as GSPO does."""
+    epsilon: NonNegativeFloat = _TRAINER.loss.epsilon
+    """The ratio is clipped below at 1 minus this."""
+    epsilon_high: NonNegativeFloat | None = _TRAINER.loss.epsilon_high
+    """And above at 1 plus this; by default `epsilon`. For `"cispo"` it is the cap itself, and is required."""
+    scale_rewards: Literal["group", "none"] | bool = "group"
+    """`"none"` or `false` does not divide advantages by their group's standard deviation."""
+    beta: NonNegativeFloat = _TRAINER.loss.beta
+    """The weight of a KL term towards the starting model."""
+    use_bias_correction_kl: bool = _TRAINER.loss.use_bias_correction_kl
+    """Multiplies that term by each token's ratio."""
 
 
 class _Pipeline(_Section):
@@ -230,7 +252,9 @@ class _Elsewhere(_Section):
 
 
 # pydantic puts the last base's keys first.
-class Config(_Elsewhere, _Kept, _Pipeline, _Steps, _Trained, _Sampling, _Episodes, _Rewards, _Data, _Replicas, _Run):
+class Config(
+    _Elsewhere, _Kept, _Pipeline, _Loss, _Steps, _Trained, _Sampling, _Episodes, _Rewards, _Data, _Replicas, _Run
+):
     @property
     def samples_per_step(self) -> int:
         return self.per_device_train_batch_size * self.gradient_accumulation_steps
@@ -248,6 +272,10 @@ class Config(_Elsewhere, _Kept, _Pipeline, _Steps, _Trained, _Sampling, _Episode
     def bucket_url(self) -> str:
         return self.bucket or str(self.output_dir / "bucket")
 
+    @property
+    def weights_folder(self) -> Path:
+        return self.output_dir / ("adapter" if self.use_peft else "model")
+
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         for url in self.replicas if isinstance(self.replicas, list) else []:
@@ -261,6 +289,10 @@ class Config(_Elsewhere, _Kept, _Pipeline, _Steps, _Trained, _Sampling, _Episode
                     f"{key} = {value} makes the sampler's distribution differ from the trainer's, which biases every "
                     f"importance ratio; leave it at {neutral} and use temperature"
                 )
+        if self.loss_type == "cispo" and (self.epsilon_high or 0) < 1:
+            raise ValueError(
+                'loss_type = "cispo" caps the ratio at epsilon_high itself: set that to 1 or more, such as 5'
+            )
         if self.samples_per_step % self.num_generations:
             raise ValueError(
                 f"per_device_train_batch_size x gradient_accumulation_steps ({self.samples_per_step}) must be a "

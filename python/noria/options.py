@@ -14,9 +14,10 @@ def _copy(config: Config, target: object, keys: str) -> None:
 def trainer_options(config: Config) -> _core.TrainerOptions:
     options = _core.TrainerOptions()
     options.model_name = config.model
-    _copy(config, options, "token_budget gradient_checkpointing seed")
-    _copy(config, options.model, "device")
-    _copy(config, options.loss, "temperature epsilon epsilon_high")
+    _copy(config, options, "token_budget gradient_checkpointing activation_memory_gib seed")
+    _copy(config, options.model, "device bf16")
+    _copy(config, options.loss, "temperature epsilon epsilon_high loss_type importance_sampling_level")
+    _copy(config, options.loss, "beta use_bias_correction_kl max_completion_length")
     _copy(config, options.optimizer, "learning_rate lr_scheduler_type warmup_steps max_steps")
     _copy(config, options.optimizer, "adam_beta1 adam_beta2 adam_epsilon weight_decay max_grad_norm")
     if config.use_peft:
@@ -34,6 +35,7 @@ def rollout_options(config: Config, url: str) -> _core.RolloutOptions:
     _copy(config, options, "num_generations max_completion_length temperature seed groups_per_step max_steps")
     _copy(config, options, "weight_sync_steps max_staleness max_inflight_tasks queue_maxsize")
     _copy(config, options, "request_timeout server_timeout")
+    options.scale_rewards = config.scale_rewards in ("group", True)
     return options
 
 

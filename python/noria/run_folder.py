@@ -18,7 +18,7 @@ class RunFolder:
         self.resume = resume
         self.path = config.output_dir
         self.metrics = self.path / "metrics.jsonl"
-        self.weights = self.path / ("adapter" if config.use_peft else "model")
+        self.weights = config.weights_folder
         # Checkpoints that the bucket would not take.
         self.rescue = self.path / "rescue"
         # These travel with each checkpoint. Every line is an object with a `step`.

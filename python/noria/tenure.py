@@ -9,6 +9,7 @@ from noria.config import Config
 from noria.display import Display
 from noria.inputs import Inputs
 from noria.options import checkpoint_options, publisher_options, trainer_options
+from noria.ranks import leading_trainer
 from noria.run_folder import RunFolder
 
 # The settings that give a checkpoint's tensors and prompt numbers their meaning.
@@ -27,9 +28,23 @@ def take_charge(inputs: Inputs, folder: RunFolder, display: Display) -> Iterator
     done = max((saved[-1].step for saved in map(_core.list_checkpoints, [bucket, rescue]) if saved), default=0)
     if done > config.max_steps:
         raise _core.BadInput(f"max_steps is {config.max_steps}, but the run has already done {done}")
-    trainer = engine.Trainer(inputs.model_folder, trainer_options(config))
+    with (
+        leading_trainer(config, inputs.model_folder) as trainer,
+        _hold(config, folder, trainer, _core.Lease(bucket, request), bucket, rescue, display) as tenure,
+    ):
+        yield tenure
 
-    lease = _core.Lease(bucket, request)
+
+@contextlib.contextmanager
+def _hold(
+    config: Config,
+    folder: RunFolder,
+    trainer: engine.Trainer,
+    lease: _core.Lease,
+    bucket: _core.Bucket,
+    rescue: _core.Bucket,
+    display: Display,
+) -> Iterator[engine.Tenure]:
     try:
         with contextlib.closing(_restore(config, folder, trainer, lease, [bucket, rescue])) as tenure:
             inherited, history = trainer.steps, folder.logged_bytes()

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import urllib.parse
 
+from backends import choose_backend
 from noria.serving_text import text_codec
 
 from noria import _core, engine
@@ -64,10 +65,11 @@ class Client:
 
 
 @contextlib.contextmanager
-def replica(folder, portable=False, text=False, **settings):
+def replica(folder, backend="vector", text=False, bf16=False, **settings):
     """In this process, which spares each test the time that torch takes to load."""
     options = _core.ServeOptions()
-    options.served_model_name, options.port, options.model.portable_kernels = "base", 0, portable
+    options.served_model_name, options.port = "base", 0
+    choose_backend(options.model, backend, bf16)
     for key, value in settings.items():
         setattr(options, key, value)
     with contextlib.closing(

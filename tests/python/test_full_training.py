@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 import torch
+from backends import BACKENDS
 from clients import NORIA, replica
 from runs import ROWS, lower_half, read_metrics, settings
 from safetensors.torch import load_file, save_file
@@ -36,20 +37,20 @@ def assert_equal_weights(first, second):
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-@pytest.mark.parametrize("portable", [False, True])
-def test_gradients_equal_transformers(tmp_path, architecture, portable):
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_gradients_equal_transformers(tmp_path, architecture, backend):
     folder = make_model(tmp_path, architecture, torch.bfloat16)
-    model, trainer = load(folder), make_trainer(folder, portable=portable, use_peft=False, token_budget=100)
+    model, trainer = load(folder), make_trainer(folder, backend=backend, use_peft=False, token_budget=100)
     groups = make_groups(model)
     reference_loss(model, groups).backward()
     trainer.compute_gradients(groups)
     assert_gradients_agree(trainer, model)
 
 
-@pytest.mark.parametrize("portable", [False, True])
-def test_masters_gather_small_updates_and_the_forward_pass_reads_them_rounded(base, tmp_path, portable):
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_masters_gather_small_updates_and_the_forward_pass_reads_them_rounded(base, tmp_path, backend):
     trainer = make_trainer(
-        base, portable=portable, use_peft=False, learning_rate=1e-4, weight_decay=0.5, max_grad_norm=0.0
+        base, backend=backend, use_peft=False, learning_rate=1e-4, weight_decay=0.5, max_grad_norm=0.0
     )
     model = load(base)
     groups = make_groups(model)
@@ -86,17 +87,17 @@ def test_a_stored_copy_of_a_tied_head_follows_the_embedding(tmp_path):
     assert not saved["lm_head.weight"].equal(weights["model.embed_tokens.weight"])
 
 
-@pytest.mark.parametrize("portable", [False, True])
-def test_an_update_while_64_requests_wait_for_8_slots(base, tmp_path, portable):
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_an_update_while_64_requests_wait_for_8_slots(base, tmp_path, backend):
     trainer, bucket = make_trainer(base, use_peft=False, learning_rate=1e-3), str(tmp_path / "bucket")
     trainer.connect(bucket, str(base), 8)
     publish_next(trainer)
     manifest = max(tmp_path.glob("bucket/manifests/*.json"))
     held_back = manifest.rename(tmp_path / "held-back")
-    with replica(base, portable, bucket=bucket, max_num_seqs=8) as server:
+    with replica(base, backend, bucket=bucket, max_num_seqs=8) as server:
         follower_at(server, 0)
         server.post("/pause")
-        long = 300 if portable else 1500
+        long = 1500 if backend == "vector" else 300
         requests = [server.begin(PROMPT, n=8, max_tokens=long)]
         wait_until(lambda: server.metric("vllm:num_requests_waiting") == 8)
         requests += [server.begin(PROMPT, max_tokens=5) for _ in range(64)]

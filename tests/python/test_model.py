@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 import torch
+from backends import BACKENDS, choose_backend
 from noria.hub import model_folder
 from safetensors.torch import load_file, save_file
 from tiny import ARCHITECTURES, LLAMA3_ROPE, QUICKSTART_MODEL, VOCABULARY, assert_same, load, make_model
@@ -13,14 +14,15 @@ from noria import _core, engine
 TOKENS = [(i * i + 7) % VOCABULARY for i in range(150)]
 
 
-def native(folder, portable=False, device="cpu"):
+def native(folder, backend="vector", device="cpu"):
     options = _core.ModelOptions()
-    options.portable_kernels, options.device = portable, device
+    options.device = device
+    choose_backend(options, backend)
     return engine.Model(folder, options)
 
 
-def assert_logits_agree(folder, portable=False):
-    assert_same(native(folder, portable).logits(TOKENS), load(folder)(torch.tensor([TOKENS])).logits[0])
+def assert_logits_agree(folder, backend="vector"):
+    assert_same(native(folder, backend).logits(TOKENS), load(folder)(torch.tensor([TOKENS])).logits[0])
 
 
 def edit_config(folder, remove=(), **changes):
@@ -35,11 +37,11 @@ def copy(tiny, tmp_path):
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-def test_logits_equal_transformers(tmp_path, architecture, dtype):
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_logits_equal_transformers(tmp_path, architecture, dtype, backend):
     folder = make_model(tmp_path, architecture, dtype, shard_size="40KB")
     assert len(list(folder.glob("*.safetensors"))) > 1
-    assert_logits_agree(folder)
-    assert_logits_agree(folder, portable=True)
+    assert_logits_agree(folder, backend)
 
 
 def test_logits_equal_transformers_on_the_quickstart_model():

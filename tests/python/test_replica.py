@@ -4,6 +4,7 @@ import signal
 
 import pytest
 import torch
+from backends import BACKENDS
 from clients import Client, replica, server_process
 from tiny import EOS, assert_same, load, logprobs, make_adapter, make_model, make_tokenizer
 from waiting import wait_until
@@ -28,15 +29,15 @@ def assert_logprobs_agree(choice, model, temperature=1.0):
     assert_same(choice["logprobs"]["token_logprobs"], expected)
 
 
-@pytest.mark.parametrize("portable", [False, True])
-def test_a_crowded_batch_of_several_adapters_equals_peft(tiny, tmp_path, portable):
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_crowded_batch_of_several_adapters_equals_peft(tiny, tmp_path, backend):
     adapters = {
         "a": make_adapter(tiny, tmp_path / "a"),
         "b": make_adapter(tiny, tmp_path / "b", 2, r=9, target_modules=["k_proj"]),
     }
     models = {name: load(tiny, path) for name, path in adapters.items()} | {"base": load(tiny)}
     # Room for 21 blocks, and steps shorter than a prompt.
-    with replica(tiny, portable, kv_cache_gib=1.25e-4, max_num_batched_tokens=24) as server:
+    with replica(tiny, backend, kv_cache_gib=1.25e-4, max_num_batched_tokens=24) as server:
         for name, path in adapters.items():
             assert server.load(name, path) == (200, f"Success: LoRA adapter '{name}' added successfully.")
         server.post("/pause")

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import json
-import multiprocessing
 import shutil
 from collections import Counter
 from pathlib import Path
@@ -17,6 +16,7 @@ from noria.config_file import make_config
 from noria.data import Dataset
 from noria.options import publisher_options, trainer_options
 from noria.prompts import PromptOrder
+from processes import PROCESSES
 from runs import ROWS, last_record, lower_half, read_metrics, settings
 from safetensors.torch import load_file
 from tiny import assert_same, make_model
@@ -24,10 +24,6 @@ from waiting import wait_until
 
 import noria
 from noria import _core, engine
-
-# A trainer that can be killed, without loading torch anew for each one.
-PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["noria.run", "tiny"])
 
 
 def _train(config, rows, rewards, errors):

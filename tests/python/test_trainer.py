@@ -1,6 +1,7 @@
 import pytest
 import torch
 import transformers
+from backends import BACKENDS
 from clients import replica
 from safetensors.torch import load_file
 from tiny import ARCHITECTURES, assert_same, load, make_adapter, make_model, next_logprobs
@@ -20,8 +21,8 @@ def groups(tiny, adapter):
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-@pytest.mark.parametrize("portable", [False, True])
-def test_loss_and_lora_gradients_equal_peft(tmp_path, architecture, portable):
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_loss_and_lora_gradients_equal_peft(tmp_path, architecture, backend):
     folder = make_model(tmp_path / "model", architecture, torch.bfloat16)
     adapter = make_adapter(folder, tmp_path / "adapter")
     model, settings = load(folder, adapter), {"temperature": 0.7, "epsilon": 0.15, "epsilon_high": 0.3}
@@ -29,7 +30,7 @@ def test_loss_and_lora_gradients_equal_peft(tmp_path, architecture, portable):
     loss = reference_loss(model, groups, **settings)
     loss.backward()
 
-    trainer = make_trainer(folder, adapter, portable, **settings)
+    trainer = make_trainer(folder, adapter, backend, **settings)
     metrics = trainer.compute_gradients(groups)
     assert metrics["loss"] == pytest.approx(loss.item(), abs=2e-6)
     assert min(metrics["clip_ratio/low_mean"], metrics["clip_ratio/high_mean"]) > 0.01
@@ -73,6 +74,16 @@ def test_the_gradient_does_not_depend_on_the_layout(tiny, adapter, groups, setti
     trainer = make_trainer(tiny, adapter, **settings)
     assert trainer.compute_gradients(groups)["batch/microbatches_per_step"] == rows
     assert_gradients_agree(trainer, model)
+
+
+def test_little_memory_shortens_rows_and_checkpoints_those_that_still_do_not_fit(tiny, adapter, groups):
+    model = load(tiny, adapter)
+    reference_loss(model, groups).backward()
+    trainer = make_trainer(tiny, adapter, activation_memory_gib=200e3 / 2**30)
+    metrics = trainer.compute_gradients(groups)
+    assert metrics["batch/row_tokens_max"] < 100 and metrics["batch/checkpointed_frac"] > 0
+    assert_gradients_agree(trainer, model)
+    assert make_trainer(tiny, adapter).compute_gradients(groups)["batch/checkpointed_frac"] == 0
 
 
 def test_entropy_and_ratio_are_means_over_tokens_with_signal(tiny, adapter, groups):

@@ -3,6 +3,7 @@
 import random
 
 import torch
+from backends import choose_backend
 from noria.config_file import make_config
 from noria.options import trainer_options
 from tiny import VOCABULARY, assert_same, logprobs
@@ -12,10 +13,10 @@ from noria import engine
 BATCH = [([1, 2, 3], [([4, 5], [-5.0, -5.0], 1.0), ([6], [-5.0], -1.0)])]
 
 
-def make_trainer(folder, adapter=None, portable=False, **settings):
+def make_trainer(folder, adapter=None, backend="vector", process_group="", **settings):
     options = trainer_options(make_config({"model": str(folder), "output_dir": "unused", "max_steps": 10} | settings))
-    options.model.portable_kernels = portable
-    return engine.Trainer(folder, options, adapter)
+    choose_backend(options.model, backend, settings.get("bf16", False))
+    return engine.Trainer(folder, options, adapter, process_group)
 
 
 def make_groups(model, seed=0, temperature=1.0, noise=0.3):

@@ -23,7 +23,7 @@ _RECIPE = (
     "warmup_steps adam_beta1 adam_beta2 adam_epsilon weight_decay max_grad_norm max_staleness weight_sync_steps "
     "reward_weights environment_factory tools reply_tool max_tool_calling_iterations max_episode_tokens "
     "system_prompt prompt_as_chat prompt_column answer_column dataset_config shuffle_dataset dataset_train_split "
-    "dataset_test_split"
+    "dataset_test_split loss_type importance_sampling_level scale_rewards beta use_bias_correction_kl"
 )
 
 
@@ -36,7 +36,8 @@ def compare(
         list[int] | None, typer.Option(min=1, max=MOST, metavar="N", help="Once for all runs, or once for each.")
     ] = None,
     trainer_devices: Annotated[
-        list[int] | None, typer.Option(min=1, max=MOST, metavar="N", help="Likewise. The default is 1.")
+        list[int] | None,
+        typer.Option(min=1, max=MOST, metavar="N", help="Likewise. The default is a run's ranks, or 1."),
     ] = None,
     target_reward: Annotated[float | None, typer.Option(help="The default is the lowest final reward.")] = None,
 ) -> None:
@@ -52,7 +53,7 @@ def compare(
     logs = [read_run(run, replicas=count) for run, count in zip(runs, counts, strict=True)]
     devices = _for_each(runs, trainer_devices, "--trainer-devices")
     found = _core.compare(
-        [_compared(log, count or 1) for log, count in zip(logs, devices, strict=True)],
+        [_compared(log, count or _ranks(log)) for log, count in zip(logs, devices, strict=True)],
         *(
             math.nan if n is None else n
             for n in (price, price if replica_price is None else replica_price, target_reward)
@@ -93,6 +94,10 @@ def _setting(key: str, value: object) -> str:
     """Code goes by its file's name, since each machine keeps it in another folder."""
     text = json.dumps(value)
     return re.sub(r'[^"]*/', "", text) if key in ("reward_funcs", "environment_factory", "tools") else text
+
+
+def _ranks(log: RunLog) -> int:
+    return max((int(ranks) for _, ranks in log.series("batch/ranks") if 1 <= ranks < 2**31), default=1)
 
 
 def _compared(log: RunLog, trainer_devices: int) -> _core.ComparedRun:

@@ -23,12 +23,23 @@ def train(
     """Train a model, with replicas behind a local router.
 
     Example: noria train examples/quickstart/run.toml --set seed=1 --set output_dir=runs/seed-1
+
+    On four GPUs: torchrun --nproc-per-node 4 -m noria train run.toml --set device=cuda
     """
+    from noria import torchrun
     from noria.config_file import load_config
     from noria.inputs import open_inputs
     from noria.run_folder import RunFolder, resolved
 
     config = load_config(run_file, overrides or ())
+    if torchrun.rank() > 0:
+        from noria.ranks import assist
+
+        if not dry_run:
+            # Rank 0 gets the signal too, and needs this rank's share of the checkpoint.
+            assist(config, lambda: signal.signal(signal.SIGTERM, signal.SIG_IGN))
+        return
+
     folder = RunFolder(config, resume)
     inputs = open_inputs(config)
     if dry_run:

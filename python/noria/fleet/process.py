@@ -12,6 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from noria import torchrun
 from noria._core import Error
 
 _logger = logging.getLogger("noria")
@@ -94,7 +95,9 @@ class ServerProcess:
     def _spawn(self) -> None:
         command = [sys.executable, "-P", "-m", "noria.child", str(os.getpid()), *self._arguments()]
         # Only the trainer calls these servers, on loopback, and it sends no key.
-        environment = {key: value for key, value in os.environ.items() if key != "NORIA_API_KEY"}
+        environment = {
+            key: value for key, value in os.environ.items() if key != "NORIA_API_KEY" and not torchrun.sets(key)
+        }
         with self._log.open("ab") as log:
             # In a session of its own, so that Ctrl-C reaches only the trainer, which ends things in order.
             self._process = subprocess.Popen(

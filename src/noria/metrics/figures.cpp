@@ -51,7 +51,9 @@ void read_batches(Figures& f, Window window, const Setup& setup) {
   f.trained_tokens = mean(window, "batch/trained_tokens_per_step");
   f.mfu = known_or(mean(window, "perf/mfu_fwd_bwd"), mean(window, "perf/mfu_wall_clock"));
   f.memory_share = mean(window, "perf/memory_gib") / mean(window, "perf/memory_total_gib");
-  const double setting = known_or(setup.gradient_checkpointing, last(window, "gradient_checkpointing"));
+  double setting = known_or(setup.gradient_checkpointing, last(window, "gradient_checkpointing"));
+  // Left to itself, Noria checkpoints only the rows that would not fit, which is nothing to turn off.
+  if (known(last(window, "batch/checkpointed_frac"))) setting = known_or(setting, 0);
   f.checkpointing = known(setting) ? setting != 0 : f.fwd > 0 && f.fwd_bwd >= kPassesWithCheckpointing * f.fwd;
 }
 

@@ -24,6 +24,19 @@ struct Adapter {
   double scale() const;
 };
 
+// Consecutive rows that use one adapter. Rows in no range use the base model.
+struct AdapterRange {
+  const Adapter* adapter;
+  std::int64_t first_row;
+  std::int64_t rows;
+};
+
+// The same adapter, or none if it is null, for every row.
+inline std::vector<AdapterRange> all_rows(const Adapter* adapter, std::int64_t rows) {
+  if (adapter == nullptr) return {};
+  return {{adapter, 0, rows}};
+}
+
 // PEFT's start, which leaves the model's output as it is. Throws BadInput for a target that matches no linear layer.
 Adapter new_adapter(const Model& model, const LoraOptions& options, std::uint64_t seed);
 

@@ -1,5 +1,6 @@
 #include "noria/model/host_weights.h"
 
+#include "noria/model/kernels.h"
 #include "noria/model/tensors.h"
 
 namespace noria::model {

@@ -1,30 +1,40 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <ATen/ops/empty.h>
 
+#include <vector>
+
+#include "noria/model/arena.h"
 #include "noria/model/model.h"
 
 namespace noria::model {
 
-// Keys and values of past tokens, [layers, slots, kv_heads, head_dim]. On the CPU, a slot takes memory once written.
-struct KvStore {
+// Keys and values of past tokens. On the CPU, a slot takes memory once written.
+class KvStore {
+ public:
   KvStore(const Model& model, std::int64_t slots)
-      : keys(at::empty({model.config().layers, slots, model.config().kv_heads, model.config().head_dim},
-                       at::dtype(at::kFloat).device(model.device()))),
-        values(at::empty(keys.sizes(), keys.options())) {}
+      : all_(Arena(model.device())
+                 .take({2 * model.config().layers, model.config().kv_heads, slots, model.config().head_dim},
+                       model.compute_type())
+                 .transpose(1, 2)),
+        planes_(all_.unbind()) {}
 
-  static std::int64_t slot_bytes(const Config& config) {
-    return 2 * config.layers * config.kv_heads * config.head_dim * std::int64_t{sizeof(float)};
+  static std::int64_t slot_bytes(const Model& model) {
+    const Config& c = model.config();
+    return 2 * c.layers * c.kv_heads * c.head_dim * static_cast<std::int64_t>(c10::elementSize(model.compute_type()));
   }
+
+  // [slots, kv_heads, head_dim], but with one head's slots together in memory, where decoding reads them in order.
+  const at::Tensor& keys(std::size_t layer) const { return planes_[2 * layer]; }
+  const at::Tensor& values(std::size_t layer) const { return planes_[2 * layer + 1]; }
 
   void copy(std::int64_t from_slot, std::int64_t to_slot, std::int64_t count) const {
-    keys.narrow(1, to_slot, count).copy_(keys.narrow(1, from_slot, count));
-    values.narrow(1, to_slot, count).copy_(values.narrow(1, from_slot, count));
+    all_.narrow(1, to_slot, count).copy_(all_.narrow(1, from_slot, count));
   }
 
-  at::Tensor keys;
-  at::Tensor values;
+ private:
+  at::Tensor all_;
+  std::vector<at::Tensor> planes_;
 };
 
 }  // namespace noria::model

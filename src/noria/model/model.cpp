@@ -3,7 +3,11 @@
 #include <ATen/ops/empty.h>
 #include <fmt/ranges.h>
 
+#include <algorithm>
+
 #include "noria/base/error.h"
+#include "noria/model/arena.h"
+#include "noria/model/kernels.h"
 #include "noria/model/tensors.h"
 #include "noria/weights/checkpoint.h"
 
@@ -22,16 +26,27 @@ at::Device usable_device(const std::string& name) {
 }  // namespace
 
 Model::Model(const std::filesystem::path& folder, const ModelOptions& options)
-    : config_(read_config(folder)),
-      device_(usable_device(options.device)),
-      kernels_(device_.is_cpu() && !options.portable_kernels ? &vector_kernels() : &portable_kernels()) {
+    : config_(read_config(folder)), device_(usable_device(options.device)) {
   const Checkpoint checkpoint = Checkpoint::open(folder);
   try {
-    for (const TensorView& view : checkpoint.tensors()) parameters_[view.name].value = to_tensor(view, device_);
+    Arena memory(device_);
+    for (const TensorView& view : checkpoint.tensors()) {
+      copy_in(view.data, parameters_[view.name].value = memory.take(view.shape, scalar_type(view)));
+    }
     take_all();
+    choose_arithmetic(options);
   } catch (const BadInput& error) {
     throw BadInput("{}: {}", folder.string(), error.what());
   }
+}
+
+void Model::choose_arithmetic(const ModelOptions& options) {
+  const bool stored_so = std::ranges::all_of(
+      linears_, [](const Linear& linear) { return linear.weight->value.scalar_type() == at::kBFloat16; });
+  const bool bf16 = options.bf16.value_or(stored_so && !device_.is_cpu());
+  if (bf16 && !stored_so) throw BadInput("bf16 needs weights that are stored as BF16");
+  if (bf16) compute_type_ = at::kBFloat16;
+  kernels_ = device_.is_cpu() && !options.portable_kernels && !bf16 ? &vector_kernels() : &portable_kernels();
 }
 
 Parameter* Model::source_of(const std::string& name) const {

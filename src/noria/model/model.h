@@ -8,10 +8,11 @@
 #include <vector>
 
 #include "noria/model/config.h"
-#include "noria/model/kernels.h"
 #include "noria/model/model_options.h"
 
 namespace noria::model {
+
+class Kernels;
 
 // The backward pass adds into `grad`, which is fp32, and which is defined only for what is being trained.
 struct Parameter {
@@ -47,6 +48,8 @@ class Model {
 
   const Config& config() const { return config_; }
   at::Device device() const { return device_; }
+  // Of activations, and of cached keys and values.
+  at::ScalarType compute_type() const { return compute_type_; }
   const Kernels& kernels() const { return *kernels_; }
 
   const Parameter& embedding() const { return *embedding_; }
@@ -68,10 +71,12 @@ class Model {
   Linear take_linear(const std::string& name, std::int64_t out, std::int64_t in, bool bias);
   Layer take_layer(const std::string& prefix);
   void take_all();
+  void choose_arithmetic(const ModelOptions& options);
 
   Config config_;
   at::Device device_;
-  const Kernels* kernels_;
+  at::ScalarType compute_type_ = at::kFloat;
+  const Kernels* kernels_ = nullptr;
   std::map<std::string, Parameter> parameters_;
   std::map<std::string, Parameter*> sources_;
   const Parameter* embedding_ = nullptr;

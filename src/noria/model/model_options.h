@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 
 namespace noria::model {
@@ -7,6 +8,8 @@ namespace noria::model {
 struct ModelOptions {
   // A torch device, such as "cpu" or "cuda:1".
   std::string device = "cpu";
+  // Whether activations are bf16 rather than fp32. Absent: on any device but the CPU, if the weights are bf16.
+  std::optional<bool> bf16;
   // Use the kernels of the other devices on the CPU too, which lets them be tested without those devices.
   bool portable_kernels = false;
 };

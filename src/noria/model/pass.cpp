@@ -1,13 +1,30 @@
 #include "noria/model/pass.h"
 
+#include <utility>
+
 #include "noria/model/tensors.h"
 
 namespace noria::model {
+namespace {
 
 using at::Tensor;
 
-Pass::Pass(const Model& model, const Layout& layout, std::vector<AdapterRange> adapters)
-    : model_(model), kernels_(model.kernels()), layout_(layout), modules_(model, std::move(adapters)) {
+const Adapter* only_adapter(const std::vector<AdapterRange>& ranges) {
+  TORCH_INTERNAL_ASSERT(ranges.size() <= 1);
+  return ranges.empty() ? nullptr : ranges.front().adapter;
+}
+
+}  // namespace
+
+Pass::Pass(const Model& model, const Layout& layout, std::vector<AdapterRange> adapters, Arena& arena)
+    : model_(model),
+      kernels_(model.kernels()),
+      layout_(layout),
+      adapters_(std::move(adapters)),
+      arena_(arena),
+      scope_(arena),
+      normed_(rows(model.config().hidden_size)),
+      gated_(rows(model.config().intermediate_size)) {
   std::vector<float> positions;
   std::vector<std::int64_t> own_slots;
   for (const AttentionSpan& span : layout.spans) {
@@ -20,104 +37,148 @@ Pass::Pass(const Model& model, const Layout& layout, std::vector<AdapterRange> a
   tokens_ = to_tensor(std::vector<std::int64_t>(layout.tokens.begin(), layout.tokens.end()), device);
   own_slots_ = to_tensor(own_slots, device);
   const Tensor angles = to_tensor(positions, device).outer(to_tensor(model.config().rope_frequencies, device));
-  cos_ = angles.cos();
-  sin_ = angles.sin();
+  cos_ = angles.cos().to(model.compute_type());
+  sin_ = angles.sin().to(model.compute_type());
 }
 
-Tensor Pass::embed() const { return model_.embedding().value.index_select(0, tokens_).to(at::kFloat); }
+std::int64_t Pass::token_bytes(const Model& model, Keep keep) {
+  const Config& c = model.config();
+  const std::int64_t q = c.heads * c.head_dim, kv = c.kv_heads * c.head_dim;
+  const std::int64_t layer = 2 * q + 2 * kv + (c.qk_norm ? q + kv : 0) + c.hidden_size + 2 * c.intermediate_size;
+  const std::int64_t shared = 4 * c.hidden_size + 2 * c.intermediate_size + 2 * q + 2 * kv;
+  const std::int64_t inputs = keep == Keep::kNothing ? 0 : c.layers * c.hidden_size;
+  return (shared + inputs + (keep == Keep::kActivations ? c.layers : 1) * layer) *
+         static_cast<std::int64_t>(c10::elementSize(model.compute_type()));
+}
 
-Pass::Activations Pass::activate(std::size_t index, const Tensor& input) const {
-  const Layer& layer = model_.layers()[index];
-  const auto by_head = [&](const Tensor& x) { return x.view({x.size(0), -1, model_.config().head_dim}); };
+Tensor Pass::rows(std::int64_t width) const {
+  return arena_.take({std::ssize(layout_.tokens), width}, model_.compute_type());
+}
+
+QueriesKeysValues Pass::new_heads() const {
+  const Config& c = model_.config();
+  const auto heads = [&](std::int64_t count) { return rows(count * c.head_dim).unflatten(1, {count, c.head_dim}); };
+  return {heads(c.heads), heads(c.kv_heads), heads(c.kv_heads)};
+}
+
+Pass::Activations Pass::new_activations() const {
+  const Config& c = model_.config();
+  const auto like = [&](const Tensor& x) { return arena_.take(x.sizes(), x.scalar_type()); };
   Activations a;
-  a.input = input;
-  a.attention_input = modules_.norm(*layer.attention_norm, input);
-  a.q = by_head(modules_.linear(layer.q, a.attention_input));
-  a.k = by_head(modules_.linear(layer.k, a.attention_input));
-  a.v = by_head(modules_.linear(layer.v, a.attention_input));
-  if (layer.q_norm != nullptr) {
-    a.raw_q = a.q;
-    a.raw_k = a.k;
-    a.q = modules_.norm(*layer.q_norm, a.raw_q);
-    a.k = modules_.norm(*layer.k_norm, a.raw_k);
-  }
-  kernels_.rotate(a.q, cos_, sin_);
-  kernels_.rotate(a.k, cos_, sin_);
-  if (store_ != nullptr) {
-    a.k = store_->keys.select(0, index).index_copy_(0, own_slots_, a.k);
-    a.v = store_->values.select(0, index).index_copy_(0, own_slots_, a.v);
-  }
-  a.attended = kernels_.attend(layout_.spans, a.q, a.k, a.v).flatten(1);
-  a.middle = modules_.linear(layer.o, a.attended).add_(input);
-  a.mlp_input = modules_.norm(*layer.mlp_norm, a.middle);
-  a.gate = modules_.linear(layer.gate, a.mlp_input);
-  a.up = modules_.linear(layer.up, a.mlp_input);
-  a.gated = kernels_.swiglu(a.gate, a.up);
+  a.heads = new_heads();
+  a.raw_q = c.qk_norm ? like(a.heads.q) : a.heads.q;
+  a.raw_k = c.qk_norm ? like(a.heads.k) : a.heads.k;
+  a.attended = like(a.heads.q);
+  a.middle = rows(c.hidden_size);
+  a.gate = rows(c.intermediate_size);
+  a.up = rows(c.intermediate_size);
   return a;
 }
 
-Tensor Pass::output(std::size_t index, const Activations& a) const {
-  return modules_.linear(model_.layers()[index].down, a.gated).add_(a.middle);
-}
-
-Tensor Pass::layer_backward(const Layer& layer, const Activations& a, const Tensor& d_out) const {
-  kernels_.swiglu_backward(a.gate, a.up, modules_.linear_backward(layer.down, a.gated, d_out));
-  const Tensor& d_gate = a.gate;
-  const Tensor& d_up = a.up;
-  const Tensor d_mlp_input = modules_.linear_backward(layer.gate, a.mlp_input, d_gate);
-  modules_.linear_backward(layer.up, a.mlp_input, d_up, d_mlp_input);
-  const Tensor d_middle = modules_.norm_backward(*layer.mlp_norm, a.middle, d_mlp_input).add_(d_out);
-
-  const Tensor d_attended = modules_.linear_backward(layer.o, a.attended, d_middle);
-  auto [d_q, d_k, d_v] = kernels_.attend_backward(layout_.spans, a.q, a.k, a.v, d_attended.view_as(a.q));
-  const Tensor opposite = sin_.neg();
-  kernels_.rotate(d_q, cos_, opposite);
-  kernels_.rotate(d_k, cos_, opposite);
+// Everything before SwiGLU.
+void Pass::activate(std::size_t index, const Tensor& input, Activations& a) const {
+  const Layer& layer = model_.layers()[index];
+  const double epsilon = model_.config().rms_norm_epsilon;
+  const auto& [q, k, v] = a.heads;
+  kernels_.rms_norm(input, *layer.attention_norm, epsilon, normed_);
+  kernels_.linear(normed_, {{layer.q, a.raw_q}, {layer.k, a.raw_k}, {layer.v, v}}, adapters_, {});
   if (layer.q_norm != nullptr) {
-    d_q = modules_.norm_backward(*layer.q_norm, a.raw_q, d_q);
-    d_k = modules_.norm_backward(*layer.k_norm, a.raw_k, d_k);
+    kernels_.rms_norm(a.raw_q, *layer.q_norm, epsilon, q);
+    kernels_.rms_norm(a.raw_k, *layer.k_norm, epsilon, k);
   }
-  const Tensor d_attention_input = modules_.linear_backward(layer.q, a.attention_input, d_q.flatten(1));
-  modules_.linear_backward(layer.k, a.attention_input, d_k.flatten(1), d_attention_input);
-  modules_.linear_backward(layer.v, a.attention_input, d_v.flatten(1), d_attention_input);
-  return modules_.norm_backward(*layer.attention_norm, a.input, d_attention_input).add_(d_middle);
+  kernels_.rotate(q, cos_, sin_);
+  kernels_.rotate(k, cos_, sin_);
+  if (store_ != nullptr) {
+    kernels_.put_rows(k, own_slots_, store_->keys(index));
+    kernels_.put_rows(v, own_slots_, store_->values(index));
+    attention_->forward({q, store_->keys(index), store_->values(index)}, a.attended);
+  } else {
+    a.attention = attention_->forward(a.heads, a.attended);
+  }
+  kernels_.linear(a.attended, {{layer.o, a.middle}}, adapters_, input);
+  kernels_.rms_norm(a.middle, *layer.mlp_norm, epsilon, normed_);
+  kernels_.linear(normed_, {{layer.gate, a.gate}, {layer.up, a.up}}, adapters_, {});
 }
 
 Tensor Pass::serve(const KvStore& store) {
   store_ = &store;
-  Tensor hidden = embed();
-  for (std::size_t i = 0; i < model_.layers().size(); ++i) hidden = output(i, activate(i, hidden));
-  return hidden;
+  return forward(Keep::kNothing);
 }
 
-Tensor Pass::forward(bool checkpointing) {
-  Tensor hidden = embed();
+Tensor Pass::forward(Keep keep) {
+  attention_ = kernels_.attention(model_, layout_, keep == Keep::kNothing);
+  Tensor hidden = rows(model_.config().hidden_size).copy_(model_.embedding().value.index_select(0, tokens_));
   for (std::size_t i = 0; i < model_.layers().size(); ++i) {
-    const Activations a = activate(i, hidden);
-    saved_.emplace_back(checkpointing ? Activations{} : a).input = hidden;
-    hidden = output(i, a);
+    if (i == 0 || keep == Keep::kActivations) activations_.push_back(new_activations());
+    Activations& a = activations_.back();
+    activate(i, hidden, a);
+    if (keep != Keep::kNothing) inputs_.push_back(std::exchange(hidden, rows(model_.config().hidden_size)));
+    kernels_.swiglu(a.gate, a.up, gated_);
+    kernels_.linear(gated_, {{model_.layers()[i].down, hidden}}, adapters_, a.middle);
   }
   return hidden;
 }
 
-void Pass::backward(Tensor d_hidden) {
-  for (; !saved_.empty(); saved_.pop_back()) {
-    const std::size_t i = saved_.size() - 1;
-    if (!saved_[i].q.defined()) saved_[i] = activate(i, saved_[i].input);
-    d_hidden = layer_backward(model_.layers()[i], saved_[i], d_hidden);
+void Pass::backward(const Tensor& d_hidden) {
+  const Config& c = model_.config();
+  const double epsilon = c.rms_norm_epsilon;
+  const Adapter* adapter = only_adapter(adapters_);
+  const Tensor d_normed = rows(c.hidden_size), d_gated = rows(c.intermediate_size), opposite = sin_.neg();
+  const QueriesKeysValues d_heads = new_heads();
+  const auto& [d_q, d_k, d_v] = d_heads;
+  const Tensor d_attended = arena_.take(d_q.sizes(), d_q.scalar_type());
+  const bool recompute = activations_.size() < inputs_.size();
+  for (std::size_t i = inputs_.size(); i-- > 0;) {
+    const Layer& layer = model_.layers()[i];
+    Activations& a = activations_[recompute ? 0 : i];
+    if (recompute && i + 1 < inputs_.size()) activate(i, inputs_[i], a);
+
+    kernels_.swiglu(a.gate, a.up, gated_);
+    kernels_.linear_backward(gated_, {{layer.down, d_hidden}}, adapter, d_gated);
+    kernels_.swiglu_backward(a.gate, a.up, d_gated);
+    kernels_.rms_norm(a.middle, *layer.mlp_norm, epsilon, normed_);
+    kernels_.linear_backward(normed_, {{layer.gate, a.gate}, {layer.up, a.up}}, adapter, d_normed);
+    kernels_.rms_norm_backward(a.middle, *layer.mlp_norm, epsilon, d_normed, d_hidden);
+
+    kernels_.linear_backward(a.attended, {{layer.o, d_hidden}}, adapter, d_attended);
+    attention_->backward(a.heads, a.attended, a.attention, d_attended, d_heads);
+    kernels_.rotate(d_q, cos_, opposite);
+    kernels_.rotate(d_k, cos_, opposite);
+    if (layer.q_norm != nullptr) {
+      kernels_.rms_norm_backward(a.raw_q, *layer.q_norm, epsilon, d_q, d_q);
+      kernels_.rms_norm_backward(a.raw_k, *layer.k_norm, epsilon, d_k, d_k);
+    }
+    kernels_.rms_norm(inputs_[i], *layer.attention_norm, epsilon, normed_);
+    kernels_.linear_backward(normed_, {{layer.q, d_q}, {layer.k, d_k}, {layer.v, d_v}}, adapter, d_normed);
+    kernels_.rms_norm_backward(inputs_[i], *layer.attention_norm, epsilon, d_normed, d_hidden);
   }
-  if (const Tensor& grad = model_.embedding().grad; grad.defined()) grad.index_add_(0, tokens_, d_hidden);
+  if (const Tensor& grad = model_.embedding().grad; grad.defined())
+    grad.index_add_(0, tokens_, d_hidden.to(at::kFloat));
 }
 
-Head::Head(const Model& model, Tensor hidden, std::vector<AdapterRange> adapters)
+Head::Head(const Model& model, Tensor hidden, std::vector<AdapterRange> adapters, Arena& arena)
     : model_(model),
-      modules_(model, std::move(adapters)),
+      adapters_(std::move(adapters)),
+      arena_(arena),
+      scope_(arena),
       hidden_(std::move(hidden)),
-      normed_(modules_.norm(model.final_norm(), hidden_)) {}
+      normed_(arena.take(hidden_.sizes(), model.compute_type())) {
+  model.kernels().rms_norm(hidden_, model.final_norm(), model.config().rms_norm_epsilon, normed_);
+}
+
+Tensor Head::logits() const {
+  const Tensor logits = arena_.take({hidden_.size(0), model_.config().vocab_size}, model_.compute_type());
+  model_.kernels().linear(normed_, {{model_.head(), logits}}, adapters_, {});
+  return logits.to(at::kFloat);
+}
 
 Tensor Head::backward(const Tensor& d_logits) const {
-  return modules_.norm_backward(model_.final_norm(), hidden_,
-                                modules_.linear_backward(model_.head(), normed_, d_logits));
+  const Kernels& kernels = model_.kernels();
+  Tensor d_rows = arena_.take(hidden_.sizes(), model_.compute_type());
+  kernels.linear_backward(normed_, {{model_.head(), d_logits.to(model_.compute_type())}}, only_adapter(adapters_),
+                          d_rows);
+  kernels.rms_norm_backward(hidden_, model_.final_norm(), model_.config().rms_norm_epsilon, d_rows, d_rows);
+  return d_rows;
 }
 
 }  // namespace noria::model

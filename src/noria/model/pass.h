@@ -1,58 +1,77 @@
 #pragma once
 
+#include <memory>
 #include <vector>
 
+#include "noria/model/arena.h"
+#include "noria/model/kernels.h"
 #include "noria/model/kv_store.h"
-#include "noria/model/layout.h"
-#include "noria/model/modules.h"
 
 namespace noria::model {
 
-// One pass of the decoder over a layout: the same code trains and serves. The model, the layout and the adapters must
-// outlive it. Results are hidden states[tokens, hidden_size] before the final norm, which belongs to Head.
+// One pass of the decoder over a layout: the same code trains and serves. Its arguments must outlive it. Results are
+// hidden states[tokens, hidden_size] before the final norm, which belongs to Head, and are valid while the pass lives.
 class Pass {
  public:
-  Pass(const Model& model, const Layout& layout, std::vector<AdapterRange> adapters);
+  // What a forward pass leaves for the backward pass: nothing, each layer's input, or each layer's activations.
+  enum class Keep { kNothing, kInputs, kActivations };
 
-  // Writes the tokens' keys and values into their slots of the store.
+  Pass(const Model& model, const Layout& layout, std::vector<AdapterRange> adapters, Arena& arena);
+
+  // The memory that a pass takes for each token, backward pass included.
+  static std::int64_t token_bytes(const Model& model, Keep keep);
+
+  // A pass runs once: serve(), or forward() and then perhaps backward().
+  // Serving writes the tokens' keys and values into their slots of the store. Every layer uses the same buffers.
   at::Tensor serve(const KvStore& store);
 
-  // Keeps what backward() needs: each layer's activations or, with checkpointing, only its input.
-  at::Tensor forward(bool checkpointing);
-  // Adds to the gradients of the trained parameters. Call it once, after forward().
-  void backward(at::Tensor d_hidden);
+  at::Tensor forward(Keep keep);
+  // Adds to the gradients of the trained parameters, and overwrites its argument. At most one adapter covers all rows.
+  void backward(const at::Tensor& d_hidden);
 
  private:
+  // The outputs of the norms and of SwiGLU are not among them: those cost less to compute again than to keep.
   struct Activations {
-    at::Tensor input, attention_input, raw_q, raw_k, q, k, v, attended, middle, mlp_input, gate, up, gated;
+    at::Tensor raw_q, raw_k;
+    QueriesKeysValues heads;
+    Attention::Kept attention;
+    at::Tensor attended, middle, gate, up;
   };
 
-  at::Tensor embed() const;
-  Activations activate(std::size_t index, const at::Tensor& input) const;
-  at::Tensor output(std::size_t index, const Activations& a) const;
-  at::Tensor layer_backward(const Layer& layer, const Activations& a, const at::Tensor& d_out) const;
+  at::Tensor rows(std::int64_t width) const;
+  QueriesKeysValues new_heads() const;
+  Activations new_activations() const;
+  void activate(std::size_t index, const at::Tensor& input, Activations& a) const;
 
   const Model& model_;
   const Kernels& kernels_;
   const Layout& layout_;
-  Modules modules_;
-  at::Tensor tokens_, own_slots_, cos_, sin_;
+  std::vector<AdapterRange> adapters_;
+  Arena& arena_;
+  Arena::Scope scope_;
+  at::Tensor tokens_, own_slots_, cos_, sin_, normed_, gated_;
+  std::unique_ptr<Attention> attention_;
   const KvStore* store_ = nullptr;
-  std::vector<Activations> saved_;
+  // One for each layer, or one that all layers use in turn.
+  std::vector<at::Tensor> inputs_;
+  std::vector<Activations> activations_;
 };
 
-// The final norm and the output layer, on the rows whose next token matters.
+// The final norm and the output layer, on the rows whose next token matters. Results are valid while it lives.
 class Head {
  public:
-  Head(const Model& model, at::Tensor hidden, std::vector<AdapterRange> adapters);
+  Head(const Model& model, at::Tensor hidden, std::vector<AdapterRange> adapters, Arena& arena);
 
-  at::Tensor logits() const { return modules_.linear(model_.head(), normed_); }
+  // In fp32.
+  at::Tensor logits() const;
   // Returns the gradient of the hidden rows.
   at::Tensor backward(const at::Tensor& d_logits) const;
 
  private:
   const Model& model_;
-  Modules modules_;
+  std::vector<AdapterRange> adapters_;
+  Arena& arena_;
+  Arena::Scope scope_;
   at::Tensor hidden_, normed_;
 };
 

@@ -1,68 +1,95 @@
 #include <ATen/TensorOperators.h>
-#include <ATen/ops/empty.h>
-#include <ATen/ops/empty_like.h>
-#include <ATen/ops/ones.h>
+#include <ATen/ops/addmm.h>
+#include <ATen/ops/exp.h>
+#include <ATen/ops/mm.h>
+#include <ATen/ops/rms_norm.h>
 #include <ATen/ops/silu.h>
 #include <ATen/ops/silu_backward.h>
-#include <ATen/ops/zeros_like.h>
+#include <c10/core/GradMode.h>
 
-#include <cmath>
-#include <limits>
+#include <utility>
 
+#include "noria/model/gathered_attention.h"
 #include "noria/model/kernels.h"
-#include "noria/model/tensors.h"
 
 namespace noria::model {
 namespace {
 
 using at::Tensor;
 
-// Bounds the attention weights held at once to this many rows a head.
-constexpr std::int64_t kTileQueries = 512;
+// Costs nothing where the types agree, as they do for the large weights of a model that computes in bf16.
+Tensor like(const Tensor& x, const Parameter& parameter) { return parameter.value.to(x.scalar_type()); }
 
-// Consecutive queries of one span, with the heads in front: q[kv_heads, group, queries, dim], k[kv_heads, 1, keys,
-// dim].
-struct Tile {
-  Tile(const AttentionSpan& span, std::int64_t first, const Tensor& queries, const Tensor& keys, const Tensor& values)
-      : first_query(span.first_query + first),
-        count(std::min(kTileQueries, span.queries - first)),
-        kv_heads(keys.size(1)),
-        scale(1 / std::sqrt(static_cast<double>(keys.size(2)))),
-        slots(to_tensor(std::span(span.slots).first(span.context() + first + count), keys.device())),
-        q(rows_of(queries)),
-        k(keys.index_select(0, slots).transpose(0, 1).unsqueeze(1)),
-        v(values.index_select(0, slots).transpose(0, 1).unsqueeze(1)) {
-    const Tensor future =
-        at::ones({count, slots.size(0)}, q.options().dtype(at::kBool)).triu(slots.size(0) - count + 1);
-    weights = (q.matmul(k.mT()) * scale).masked_fill_(future, -std::numeric_limits<float>::infinity()).softmax(-1);
+// grad += scale * left^T right
+void add_product(const Tensor& grad, const Tensor& left, const Tensor& right, double scale = 1) {
+  if (left.scalar_type() == grad.scalar_type()) {
+    grad.addmm_(left.t(), right, 1, scale);
+  } else {
+    grad.add_(left.t().mm(right), scale);
   }
-
-  Tensor rows_of(const Tensor& x) const {
-    return x.narrow(0, first_query, count).unflatten(1, {kv_heads, -1}).permute({1, 2, 0, 3});
-  }
-
-  std::int64_t first_query, count, kv_heads;
-  double scale;
-  Tensor slots, q, k, v, weights;
-};
-
-Tensor inverse_rms(const Tensor& x, double epsilon) { return (x.square().mean(-1, true) + epsilon).rsqrt(); }
+}
 
 class PortableKernels final : public Kernels {
  public:
-  void matmul(const Tensor& a, const Tensor& b, const Tensor& out, bool accumulate) const override {
-    out.addmm_(a, b.to(at::kFloat), accumulate ? 1 : 0);
+  void linear(const Tensor& input, std::initializer_list<Projection> projections,
+              std::span<const AdapterRange> adapters, const Tensor& residual) const override {
+    const Tensor x = input.flatten(1);
+    for (const auto& [layer, output] : projections) {
+      Tensor out = output.flatten(1);
+      if (residual.defined()) {
+        at::addmm_out(out, residual, x, like(x, *layer.weight).t());
+      } else {
+        at::mm_out(out, x, like(x, *layer.weight).t());
+      }
+      if (layer.bias != nullptr) out.add_(layer.bias->value);
+      for (const auto& [adapter, first, rows] : adapters) {
+        const auto& factors = adapter->factors[layer.index];
+        if (!factors) continue;
+        const Tensor low = x.narrow(0, first, rows).mm(like(x, factors->a).t());
+        out.narrow(0, first, rows).addmm_(low, like(x, factors->b_transposed), 1, adapter->scale());
+      }
+    }
   }
 
-  Tensor rms_norm(const Tensor& x, const Tensor& weight, double epsilon) const override {
-    return x * inverse_rms(x, epsilon) * weight;
+  void linear_backward(const Tensor& input, std::initializer_list<Projection> projections, const Adapter* adapter,
+                       const Tensor& d_input) const override {
+    const Tensor x = input.flatten(1), d_x = d_input.flatten(1);
+    for (int earlier = 0; const auto& [layer, d_output] : projections) {
+      const Tensor d_out = d_output.flatten(1);
+      d_x.addmm_(d_out, like(x, *layer.weight), std::exchange(earlier, 1));
+      if (layer.weight->grad.defined()) add_product(layer.weight->grad, d_out, x);
+      if (layer.bias != nullptr && layer.bias->grad.defined()) layer.bias->grad.add_(d_out.sum(0, false, at::kFloat));
+      if (adapter == nullptr) continue;
+      const auto& factors = adapter->factors[layer.index];
+      if (!factors) continue;
+      const Tensor a = like(x, factors->a);
+      const Tensor d_low = d_out.mm(like(x, factors->b_transposed).t());
+      d_x.addmm_(d_low, a, 1, adapter->scale());
+      if (!factors->a.grad.defined()) continue;
+      add_product(factors->a.grad, d_low, x, adapter->scale());
+      add_product(factors->b_transposed.grad, x.mm(a.t()), d_out, adapter->scale());
+    }
   }
 
-  Tensor rms_norm_backward(const Tensor& x, const Tensor& weight, double epsilon, const Tensor& d_out) const override {
-    const Tensor scale = inverse_rms(x, epsilon);
-    const Tensor unit = x * scale;
-    const Tensor weighted = d_out * weight;
-    return (weighted - unit * (weighted * unit).mean(-1, true)) * scale;
+  void rms_norm(const Tensor& x, const Parameter& weight, double epsilon, const Tensor& out) const override {
+    out.copy_(at::rms_norm(x, {x.size(-1)}, like(x, weight), epsilon));
+  }
+
+  // Through autograd, which picks the fused derivative on the devices that have one.
+  void rms_norm_backward(const Tensor& x, const Parameter& weight, double epsilon, const Tensor& d_out,
+                         const Tensor& d_x) const override {
+    const Tensor input = x.detach().requires_grad_();
+    const Tensor scale = like(x, weight).detach().requires_grad_(weight.grad.defined());
+    {
+      const c10::AutoGradMode recording(true);
+      at::rms_norm(input, {x.size(-1)}, scale, epsilon).backward(d_out);
+    }
+    if (weight.grad.defined()) weight.grad.add_(scale.grad());
+    if (d_x.is_same(d_out)) {
+      d_x.copy_(input.grad());
+    } else {
+      d_x.add_(input.grad());
+    }
   }
 
   void rotate(const Tensor& x, const Tensor& cos, const Tensor& sin) const override {
@@ -72,47 +99,31 @@ class PortableKernels final : public Kernels {
     halves[1].mul_(cos.unsqueeze(1)).addcmul_(first, sin.unsqueeze(1));
   }
 
-  Tensor swiglu(const Tensor& gate, const Tensor& up) const override { return at::silu(gate).mul_(up); }
+  void put_rows(const Tensor& x, const Tensor& slots, const Tensor& to) const override { to.index_copy_(0, slots, x); }
+
+  void swiglu(const Tensor& gate, const Tensor& up, const Tensor& out) const override {
+    Tensor result = out;
+    at::silu_out(result, gate).mul_(up);
+  }
 
   void swiglu_backward(const Tensor& gate, const Tensor& up, const Tensor& d_out) const override {
-    const Tensor d_gate = at::silu_backward(d_out * up, gate);
-    up.copy_(at::silu(gate).mul_(d_out));
-    gate.copy_(d_gate);
+    const Tensor d_silu = d_out * up;
+    swiglu(gate, d_out, up);
+    Tensor d_gate = gate;
+    at::silu_backward_out(d_gate, d_silu, gate);
   }
 
-  Tensor attend(std::span<const AttentionSpan> spans, const Tensor& queries, const Tensor& keys,
-                const Tensor& values) const override {
-    Tensor out = at::empty_like(queries);
-    for (const AttentionSpan& span : spans) {
-      for (std::int64_t first = 0; first < span.queries; first += kTileQueries) {
-        const Tile tile(span, first, queries, keys, values);
-        tile.rows_of(out).copy_(tile.weights.matmul(tile.v));
-      }
-    }
-    return out;
-  }
-
-  AttentionGradients attend_backward(std::span<const AttentionSpan> spans, const Tensor& queries, const Tensor& keys,
-                                     const Tensor& values, const Tensor& d_out) const override {
-    AttentionGradients d{at::empty_like(queries), at::zeros_like(keys), at::zeros_like(values)};
-    for (const AttentionSpan& span : spans) {
-      for (std::int64_t first = 0; first < span.queries; first += kTileQueries) {
-        const Tile tile(span, first, queries, keys, values);
-        const Tensor d_rows = tile.rows_of(d_out);
-        const Tensor d_weights = d_rows.matmul(tile.v.mT());
-        const Tensor d_scores = tile.weights * (d_weights - (d_weights * tile.weights).sum(-1, true)) * tile.scale;
-        tile.rows_of(d.queries).copy_(d_scores.matmul(tile.k));
-        d.keys.index_add_(0, tile.slots, d_scores.mT().matmul(tile.q).sum(1).transpose(0, 1));
-        d.values.index_add_(0, tile.slots, tile.weights.mT().matmul(d_rows).sum(1).transpose(0, 1));
-      }
-    }
-    return d;
+  std::unique_ptr<Attention> attention(const Model& model, const Layout& layout, bool /*decoding*/) const override {
+    return gathered_attention(model, layout);
   }
 
   SoftmaxStats softmax(const Tensor& rows, double scale) const override {
-    const Tensor log_normalizer = rows.mul_(scale).logsumexp(-1);
-    const Tensor logprobs = rows - log_normalizer.unsqueeze(-1);
-    rows.copy_(logprobs).exp_();
+    if (scale != 1) rows.mul_(scale);
+    const Tensor logprobs = rows.log_softmax(-1);
+    // At a row's largest element, the difference has the least rounding error.
+    const Tensor log_normalizer = rows.amax(-1) - logprobs.amax(-1);
+    Tensor probabilities = rows;
+    at::exp_out(probabilities, logprobs);
     return {log_normalizer, -logprobs.mul_(rows).sum(-1)};
   }
 };

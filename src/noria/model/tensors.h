@@ -13,8 +13,11 @@ namespace noria::model {
 // Copies.
 at::Tensor to_tensor(std::span<const std::int64_t> values, at::Device device);
 at::Tensor to_tensor(std::span<const float> values, at::Device device);
-// Throws BadInput unless the type is F32, BF16 or F16.
 at::Tensor to_tensor(const TensorView& view, at::Device device);
+// Throws BadInput unless the type is F32, BF16 or F16.
+at::ScalarType scalar_type(const TensorView& view);
+// Fills a contiguous tensor of the same size, on any device.
+void copy_in(Bytes bytes, const at::Tensor& tensor);
 
 // Views a contiguous host tensor of one of those types, which must outlive the view.
 TensorView to_view(std::string name, const at::Tensor& tensor);

@@ -1,12 +1,14 @@
 #include <ATen/ops/empty.h>
-#include <ATen/ops/empty_like.h>
-#include <ATen/ops/zeros.h>
+
+#include <algorithm>
+#include <functional>
 
 #include "noria/base/parallel.h"
 #include "noria/model/cpu/attention.h"
-#include "noria/model/cpu/gemm.h"
 #include "noria/model/cpu/rows.h"
+#include "noria/model/cpu/scratch.h"
 #include "noria/model/kernels.h"
+#include "noria/model/vector_linear.h"
 
 namespace noria::model {
 namespace {
@@ -14,63 +16,98 @@ namespace {
 using at::Tensor;
 using std::int64_t;
 
-float* floats(const Tensor& x) {
-  TORCH_INTERNAL_ASSERT(x.is_cpu() && x.is_contiguous());
-  return x.data_ptr<float>();
-}
-
-cpu::Matrix matrix(const Tensor& x) {
-  // ATen leaves the stride of a dimension of size 1 arbitrary.
-  const bool row_major = x.stride(1) == 1 || x.size(1) == 1;
-  TORCH_INTERNAL_ASSERT(x.is_cpu() && (row_major || x.stride(0) == 1 || x.size(0) == 1));
-  const cpu::Element element = x.scalar_type() == at::kBFloat16 ? cpu::Element::kBF16
-                               : x.scalar_type() == at::kHalf   ? cpu::Element::kF16
-                                                                : cpu::Element::kF32;
-  return {x.const_data_ptr(), row_major ? x.stride(0) : 1, row_major ? 1 : x.stride(1), element};
-}
-
 // Calls body(row, width) for each row of x, taking the last dimension as the row.
 template <class Body>
 void for_rows(const Tensor& x, const Body& body) {
-  constexpr int64_t kTaskFloats = 32 * 1024;
+  constexpr int64_t kTaskFloats = 12 * 1024;
   const int64_t width = x.size(-1);
   const int64_t rows = x.numel() / width;
   const int64_t band = std::max<int64_t>(1, kTaskFloats / width);
-  parallel_for((rows + band - 1) / band, [&](int64_t task) {
+  const auto run = [&](int64_t task) {
     for (int64_t row = task * band; row < std::min(rows, (task + 1) * band); ++row) body(row, width);
-  });
+  };
+  parallel_for((rows + band - 1) / band, std::cref(run));
 }
 
-cpu::Attention attention(std::span<const AttentionSpan> spans, const Tensor& queries, const Tensor& keys,
-                         const Tensor& values) {
-  return {spans, queries.size(1), keys.size(1), keys.size(2), floats(queries), floats(keys), floats(values)};
+// Valid until this thread's next call.
+const float* widened(const Tensor& weight) {
+  if (weight.scalar_type() == at::kFloat) return floats(weight);
+  thread_local cpu::Scratch scratch;
+  float* wide = scratch.floats(weight.numel());
+  if (weight.scalar_type() == at::kHalf) {
+    std::copy_n(weight.const_data_ptr<at::Half>(), weight.numel(), wide);
+  } else {
+    std::copy_n(weight.const_data_ptr<at::BFloat16>(), weight.numel(), wide);
+  }
+  return wide;
 }
+
+class BundledAttention final : public Attention {
+ public:
+  BundledAttention(const Layout& layout, bool decoding) : bundles_(cpu::plan_attention(layout.spans, decoding)) {}
+
+  Kept forward(const QueriesKeysValues& in, const Tensor& out) const override {
+    cpu::attend(input(in), floats(out));
+    return {};
+  }
+
+  void backward(const QueriesKeysValues& in, const Tensor& /*out*/, const Kept& /*kept*/, const Tensor& d_out,
+                const QueriesKeysValues& d_in) const override {
+    cpu::attend_backward(input(in), floats(d_out), {floats(d_in.q), floats(d_in.k), floats(d_in.v)});
+  }
+
+ private:
+  cpu::Attention input(const QueriesKeysValues& in) const {
+    return {bundles_,
+            in.k.size(0),
+            in.q.size(1),
+            in.k.size(1),
+            in.k.size(2),
+            floats(in.q),
+            in.k.const_data_ptr<float>(),
+            in.v.const_data_ptr<float>(),
+            in.k.stride(0),
+            in.k.stride(1)};
+  }
+
+  std::vector<cpu::Bundle> bundles_;
+};
 
 class VectorKernels final : public Kernels {
  public:
-  void matmul(const Tensor& a, const Tensor& b, const Tensor& out, bool accumulate) const override {
-    TORCH_INTERNAL_ASSERT(a.scalar_type() == at::kFloat && a.size(1) == b.size(0) && a.size(0) == out.size(0) &&
-                          b.size(1) == out.size(1));
-    cpu::gemm(a.size(0), b.size(1), a.size(1), matrix(a), matrix(b), {floats(out), out.size(1), accumulate});
+  void linear(const Tensor& x, std::initializer_list<Projection> projections, std::span<const AdapterRange> adapters,
+              const Tensor& residual) const override {
+    for (const Projection& projection : projections) {
+      if (!residual.defined() || residual.is_same(projection.out)) continue;
+      for_rows(residual, [from = floats(residual), to = floats(projection.out)](int64_t row, int64_t n) {
+        std::copy_n(from + row * n, n, to + row * n);
+      });
+    }
+    vector_linear(x, projections, adapters, residual.defined());
   }
 
-  Tensor rms_norm(const Tensor& x, const Tensor& weight, double epsilon) const override {
-    Tensor out = at::empty_like(x);
-    const Tensor wide = weight.to(at::kFloat);
-    for_rows(x, [epsilon, in = floats(x), w = floats(wide), to = floats(out)](int64_t row, int64_t n) {
+  void linear_backward(const Tensor& x, std::initializer_list<Projection> projections, const Adapter* adapter,
+                       const Tensor& d_x) const override {
+    vector_linear_backward(x, projections, adapter, d_x);
+  }
+
+  void rms_norm(const Tensor& x, const Parameter& weight, double epsilon, const Tensor& out) const override {
+    for_rows(x, [epsilon, in = floats(x), w = widened(weight.value), to = floats(out)](int64_t row, int64_t n) {
       cpu::rms_norm(n, in + row * n, w, static_cast<float>(epsilon), to + row * n);
     });
-    return out;
   }
 
-  Tensor rms_norm_backward(const Tensor& x, const Tensor& weight, double epsilon, const Tensor& d_out) const override {
-    Tensor d_x = at::empty_like(x);
-    const Tensor wide = weight.to(at::kFloat);
-    for_rows(x,
-             [epsilon, in = floats(x), w = floats(wide), d = floats(d_out), to = floats(d_x)](int64_t row, int64_t n) {
-               cpu::rms_norm_backward(n, in + row * n, w, static_cast<float>(epsilon), d + row * n, to + row * n);
-             });
-    return d_x;
+  void rms_norm_backward(const Tensor& x, const Parameter& weight, double epsilon, const Tensor& d_out,
+                         const Tensor& d_x) const override {
+    if (weight.grad.defined()) {
+      const Tensor unit = at::empty(x.sizes(), x.options());
+      rms_norm(x, {weight.grad.new_ones(weight.grad.sizes()), {}}, epsilon, unit);
+      weight.grad.add_(unit.mul_(d_out).view({-1, x.size(-1)}).sum(0));
+    }
+    for_rows(x, [epsilon, in = floats(x), w = widened(weight.value), d = floats(d_out), to = floats(d_x)](int64_t row,
+                                                                                                          int64_t n) {
+      cpu::rms_norm_backward(n, in + row * n, w, static_cast<float>(epsilon), d + row * n, to + row * n);
+    });
   }
 
   void rotate(const Tensor& x, const Tensor& cos, const Tensor& sin) const override {
@@ -80,12 +117,18 @@ class VectorKernels final : public Kernels {
     });
   }
 
-  Tensor swiglu(const Tensor& gate, const Tensor& up) const override {
-    Tensor out = at::empty_like(gate);
+  void put_rows(const Tensor& x, const Tensor& slots, const Tensor& to) const override {
+    auto store = to.accessor<float, 3>();
+    for_rows(x, [&store, heads = x.size(1), from = floats(x), slot = slots.const_data_ptr<int64_t>()](int64_t row,
+                                                                                                      int64_t n) {
+      std::copy_n(from + row * n, n, store[slot[row / heads]][row % heads].data());
+    });
+  }
+
+  void swiglu(const Tensor& gate, const Tensor& up, const Tensor& out) const override {
     for_rows(gate, [g = floats(gate), u = floats(up), to = floats(out)](int64_t row, int64_t n) {
       cpu::swiglu(n, g + row * n, u + row * n, to + row * n);
     });
-    return out;
   }
 
   void swiglu_backward(const Tensor& gate, const Tensor& up, const Tensor& d_out) const override {
@@ -94,22 +137,8 @@ class VectorKernels final : public Kernels {
     });
   }
 
-  Tensor attend(std::span<const AttentionSpan> spans, const Tensor& queries, const Tensor& keys,
-                const Tensor& values) const override {
-    Tensor out = at::empty_like(queries);
-    cpu::attend(attention(spans, queries, keys, values), floats(out));
-    return out;
-  }
-
-  AttentionGradients attend_backward(std::span<const AttentionSpan> spans, const Tensor& queries, const Tensor& keys,
-                                     const Tensor& values, const Tensor& d_out) const override {
-    const int64_t parts = (2 * static_cast<int64_t>(thread_count()) + keys.size(1) - 1) / keys.size(1);
-    const Tensor d_queries = at::empty_like(queries);
-    const Tensor copies = at::zeros({parts, 2, keys.size(0), keys.size(1), keys.size(2)}, keys.options());
-    cpu::attend_backward(attention(spans, queries, keys, values), floats(d_out),
-                         {floats(d_queries), floats(copies), floats(copies) + keys.numel(), parts, 2 * keys.numel()});
-    const Tensor sums = copies.sum(0);
-    return {d_queries, sums[0], sums[1]};
+  std::unique_ptr<Attention> attention(const Model& /*model*/, const Layout& layout, bool decoding) const override {
+    return std::make_unique<BundledAttention>(layout, decoding);
   }
 
   SoftmaxStats softmax(const Tensor& rows, double scale) const override {

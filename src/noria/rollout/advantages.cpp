@@ -4,7 +4,7 @@
 
 namespace noria::rollout {
 
-double assign_advantages(std::span<Sample> group) {
+double assign_advantages(std::span<Sample> group, bool scaled) {
   Tally rewards;
   for (const Sample& sample : group) rewards.add(sample.reward);
   // The mean of equal rewards can be off by a rounding error, which would pass for a signal.
@@ -13,7 +13,7 @@ double assign_advantages(std::span<Sample> group) {
   for (const Sample& sample : group) squares.add((sample.reward - mean) * (sample.reward - mean));
   const double deviation = std::sqrt(squares.mean());
   for (Sample& sample : group)
-    sample.advantage = std::isnan(sample.reward) ? 0 : (sample.reward - mean) / (deviation + 1e-8);
+    sample.advantage = std::isnan(sample.reward) ? 0 : (sample.reward - mean) / (scaled ? deviation + 1e-8 : 1);
   return deviation;
 }
 

@@ -40,6 +40,8 @@ struct Options {
   Seconds stall_timeout{1800};   // How long the trainer may wait for prompts or rewards that do not come.
   Seconds version_grace{2};      // How long a new version waits for the replicas that lack it.
 
+  bool scale_rewards = true;  // Whether advantages are divided by their group's standard deviation.
+
   // Throws BadInput naming the setting.
   void validate() const;
 };

@@ -244,7 +244,7 @@ void Pipeline::score(GroupId id, Scores scores, Seconds now) {
   check_rewards("scoring", scores.rewards, group);
 
   for (std::size_t i = 0; i < group.samples.size(); ++i) group.samples[i].reward = scores.rewards[i];
-  group.reward_std = assign_advantages(group.samples);
+  group.reward_std = assign_advantages(group.samples, options_.scale_rewards);
   group.rewards_by_function = std::move(scores.by_function);
   group.metrics = std::move(scores.metrics);
   group.stage = Stage::kReady;

@@ -14,10 +14,10 @@
 namespace noria::serve {
 namespace {
 
-SchedulerOptions scheduler_options(const model::Config& config, const Options& options) {
-  const double block_bytes = static_cast<double>(model::KvStore::slot_bytes(config) * kBlockTokens);
+SchedulerOptions scheduler_options(const model::Model& model, const Options& options) {
+  const double block_bytes = static_cast<double>(model::KvStore::slot_bytes(model) * kBlockTokens);
   // For a tiny model, blocks far beyond a full batch at full length would only cost bookkeeping.
-  const double useful = 4.0 * options.max_num_seqs * (config.max_positions + kBlockTokens) / kBlockTokens;
+  const double useful = 4.0 * options.max_num_seqs * (model.config().max_positions + kBlockTokens) / kBlockTokens;
   const double blocks = std::min(options.kv_cache_gib * (1 << 30) / block_bytes, useful);
   if (options.max_num_seqs < 1 || options.max_num_batched_tokens < 1) {
     throw BadInput("max_num_seqs and max_num_batched_tokens must be at least 1");
@@ -53,10 +53,11 @@ void add_rows(std::vector<model::AdapterRange>& ranges, const Job& job, std::int
 
 Engine::Engine(const model::Model& model, const Options& options)
     : model_(model),
-      limits_(scheduler_options(model.config(), options)),
+      limits_(scheduler_options(model, options)),
       max_model_len_(longest_sequence(model.config(), options, limits_.blocks * kBlockTokens)),
       max_open_(options.max_open_completions),
       store_(std::make_unique<model::KvStore>(model, limits_.blocks * kBlockTokens)),
+      arena_(std::make_unique<model::Arena>(model.device())),
       scheduler_(limits_),
       thread_([this](const std::stop_token& stop) { run(stop); }) {}
 
@@ -194,12 +195,14 @@ void Engine::step(const Plan& plan) {
     sampling.push_back(plan.entries[i].id);
   }
   for (const SlotCopy& copy : plan.copies) store_->copy(copy.from, copy.to, copy.count);
-  const at::Tensor hidden = model::Pass(model_, plan.layout, std::move(token_adapters)).serve(*store_);
+  model::Pass pass(model_, plan.layout, std::move(token_adapters), *arena_);
+  const at::Tensor hidden = pass.serve(*store_);
   scheduler_.complete(plan);
   if (sampling.empty()) return;
 
   const at::Tensor rows = hidden.index_select(0, model::to_tensor(last_tokens, model_.device()));
-  const at::Tensor logits = model::Head(model_, rows, std::move(head_adapters)).logits().cpu();
+  const model::Head head(model_, rows, std::move(head_adapters), *arena_);
+  const at::Tensor logits = head.logits().cpu();
   const std::span<float> table(logits.data_ptr<float>(), logits.numel());
   const std::size_t vocabulary = logits.size(1);
   std::vector<std::optional<Sampled>> sampled(sampling.size());

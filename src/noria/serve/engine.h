@@ -14,8 +14,9 @@
 #include "noria/serve/scheduler.h"
 
 namespace noria::model {
+class Arena;
+class KvStore;
 class Model;
-struct KvStore;
 }  // namespace noria::model
 
 namespace noria::serve {
@@ -86,6 +87,7 @@ class Engine {
 
   // The engine's thread alone.
   std::unique_ptr<model::KvStore> store_;
+  std::unique_ptr<model::Arena> arena_;
   Scheduler scheduler_;
   std::map<SequenceId, Open> jobs_;
   State state_ = State::kRunning;

@@ -1,4 +1,4 @@
-#include <ATen/ops/zeros_like.h>
+#include <ATen/ops/empty_like.h>
 
 #include <algorithm>
 
@@ -12,56 +12,69 @@
 namespace noria::train {
 namespace {
 
-// The optimizer updates fp32 master weights. The forward pass reads them rounded to the checkpoint's type, which are
-// exactly the weights that replicas get.
+using at::Tensor;
+
+Tensor bits_of(const Tensor& x) { return x.view(-1).view(x.element_size() == 2 ? at::kShort : at::kInt); }
+
+// The optimizer updates fp32 master weights, each on one rank. The forward pass reads them rounded to the checkpoint's
+// type, which are exactly the weights that replicas get.
 class FullPolicy final : public Policy {
  public:
-  FullPolicy(model::Model& model, std::filesystem::path base_folder)
-      : base_folder_(std::move(base_folder)), weights_(model) {
-    std::map<const model::Parameter*, at::Tensor> masters;
+  FullPolicy(model::Model& model, std::filesystem::path base_folder, Ranks& ranks)
+      : base_folder_(std::move(base_folder)), ranks_(ranks) {
+    if (ranks.leads()) host_.emplace(model);
+    std::vector<model::Parameter*> parameters;
     for (auto& [name, parameter] : model.parameters()) {
       if (model.source_of(name) != &parameter) continue;
-      const at::Tensor master = masters[&parameter] =
-          parameter.value.to(at::kFloat, /*non_blocking=*/false, /*copy=*/true);
-      parameter.grad = at::zeros_like(master);
-      trained_.push_back({name, master, parameter.grad});
+      parameters.push_back(&parameter);
+      trainables_.tensors.push_back({name});
     }
-    std::size_t tensor = 0;
-    for (const auto& [name, parameter] : model.parameters()) {
-      const at::Tensor& master = masters[model.source_of(name)];
-      for (std::int64_t first = 0; master.defined() && first < master.numel(); first += kSliceElements) {
-        slices_.push_back(
-            {tensor, first, master.view(-1).slice(0, first, first + kSliceElements), parameter.value.scalar_type()});
+    trainables_.give_gradients(parameters);
+    trainables_.give_owners(ranks.count());
+    for (std::size_t i = 0; i < parameters.size(); ++i) {
+      Trained& trained = trainables_.tensors[i];
+      if (trained.owner == ranks.rank()) trained.value = parameters[i]->value.to(at::kFloat, false, /*copy=*/true);
+    }
+    for (std::size_t place = 0; const auto& [name, parameter] : model.parameters()) {
+      const auto source = std::ranges::find(parameters, model.source_of(name));
+      if (source != parameters.end()) {
+        stored_.push_back({place, parameter.value, trainables_.tensors[source - parameters.begin()]});
       }
-      ++tensor;
+      ++place;
     }
   }
 
   const model::Adapter* adapter() const override { return nullptr; }
-  std::vector<Trained> trained() const override { return trained_; }
+  const Trainables& trainables() const override { return trainables_; }
 
   void apply_update() override {
     if (publisher_) publisher_->begin_writes();
-    parallel_for(slices_.size(), [&](std::size_t i) {
-      const auto& [tensor, first, master, type] = slices_[i];
-      const at::Tensor rounded = master.to(type).cpu();
-      const Bytes values = model::to_view("", rounded).data;
-      if (publisher_) return publisher_->write(tensor, first, values);
-      std::ranges::copy(values, weights_.views()[tensor].data.begin() + first * rounded.element_size());
-    });
-    for (std::size_t tensor = 0; tensor < weights_.views().size(); ++tensor) weights_.upload(tensor);
+    for (const auto& [place, live, master] : stored_) {
+      Tensor values = master.value;
+      if (ranks_.count() > 1) {
+        values = values.defined() ? values.to(live.scalar_type()) : at::empty_like(live);
+        ranks_.broadcast(values, master.owner.value());
+      }
+      if (host_ && !host_->is_copy()) {
+        write_whole(place, values, live.scalar_type());
+        continue;
+      }
+      values = values.to(live.scalar_type());
+      if (host_) write_changes(place, live, values);
+      live.copy_(values);
+    }
   }
 
   void save(const std::filesystem::path& folder) const override {
     std::vector<TensorView> tensors;
-    for (const MutableTensorView& view : weights_.views()) tensors.push_back({view, view.data});
+    for (const MutableTensorView& view : host_.value().views()) tensors.push_back({view, view.data});
     save_safetensors(tensors, {{"format", "pt"}}, folder / "model.safetensors");
     for (const auto& [name, content] : read_model_files(base_folder_)) write_file(folder / name, content);
   }
 
   void connect(std::shared_ptr<Bucket> bucket, WeightPublisherOptions options) override {
     options.base_folder = base_folder_;
-    publisher_.emplace(bucket, weights_.views(), options);
+    publisher_.emplace(bucket, host_.value().views(), options);
   }
 
   void publish(Version version) override { publisher_.value().publish(version); }
@@ -77,27 +90,48 @@ class FullPolicy final : public Policy {
   void disconnect() override { publisher_.reset(); }
 
  private:
-  // ATen does not split an operation of this size over its own threads.
-  static constexpr std::int64_t kSliceElements = 32 * 1024;
-
-  struct Slice {
-    std::size_t tensor;
-    std::int64_t first;
-    at::Tensor master;
-    at::ScalarType type;
+  // A tensor of the checkpoint, at its place in Model::parameters().
+  struct Stored {
+    std::size_t place;
+    Tensor live;
+    Trained master;
   };
 
+  // Rounds host values and writes them to the host's weights, a cached slice at a time.
+  void write_whole(std::size_t place, const Tensor& values, at::ScalarType type) {
+    // ATen does not split an operation of this size over its own threads.
+    constexpr std::int64_t kSlice = 32 * 1024;
+    const MutableBytes weights = host_.value().views()[place].data;
+    parallel_for((values.numel() + kSlice - 1) / kSlice, [&](std::int64_t slice) {
+      const std::int64_t first = slice * kSlice;
+      const Tensor rounded = values.view(-1).slice(0, first, first + kSlice).to(type);
+      const Bytes bytes = model::to_view("", rounded).data;
+      if (publisher_) return publisher_->write(place, first, bytes);
+      std::ranges::copy(bytes, weights.begin() + first * rounded.element_size());
+    });
+  }
+
+  // Compares on the device, so that only what has changed crosses to the host.
+  void write_changes(std::size_t place, const Tensor& before, const Tensor& after) {
+    const Tensor changed = bits_of(before).ne(bits_of(after)).nonzero().view(-1);
+    if (!publisher_ || changed.numel() > after.numel() / 8) return write_whole(place, after.cpu(), after.scalar_type());
+    const Tensor positions = changed.cpu().contiguous(), values = after.take(changed).cpu();
+    publisher_->write_at(place, std::span(positions.const_data_ptr<std::int64_t>(), positions.numel()),
+                         model::to_view("", values).data);
+  }
+
   std::filesystem::path base_folder_;
-  model::HostWeights weights_;
-  std::vector<Trained> trained_;
-  std::vector<Slice> slices_;
+  Ranks& ranks_;
+  std::optional<model::HostWeights> host_;
+  Trainables trainables_;
+  std::vector<Stored> stored_;
   std::optional<WeightPublisher> publisher_;
 };
 
 }  // namespace
 
-std::unique_ptr<Policy> full_policy(model::Model& model, std::filesystem::path base_folder) {
-  return std::make_unique<FullPolicy>(model, std::move(base_folder));
+std::unique_ptr<Policy> full_policy(model::Model& model, std::filesystem::path base_folder, Ranks& ranks) {
+  return std::make_unique<FullPolicy>(model, std::move(base_folder), ranks);
 }
 
 }  // namespace noria::train

@@ -1,5 +1,3 @@
-#include <ATen/ops/zeros_like.h>
-
 #include "noria/base/files.h"
 #include "noria/model/peft.h"
 #include "noria/sync/adapter_publisher.h"
@@ -12,26 +10,20 @@ class LoraPolicy final : public Policy {
  public:
   LoraPolicy(const model::Model& model, model::Adapter adapter, std::string model_name)
       : model_(model), adapter_(std::move(adapter)), model_name_(std::move(model_name)) {
-    for (auto& factors : adapter_.factors) {
+    std::vector<model::Parameter*> parameters;
+    for (const model::Linear& linear : model_.linears()) {
+      auto& factors = adapter_.factors[linear.index];
       if (!factors) continue;
-      factors->a.grad = at::zeros_like(factors->a.value);
-      factors->b_transposed.grad = at::zeros_like(factors->b_transposed.value);
+      parameters.insert(parameters.end(), {&factors->a, &factors->b_transposed});
+      trainables_.tensors.push_back({model::peft_tensor_name(linear, "A"), factors->a.value});
+      trainables_.tensors.push_back(
+          {.name = model::peft_tensor_name(linear, "B"), .value = factors->b_transposed.value, .transposed = true});
     }
+    trainables_.give_gradients(parameters);
   }
 
   const model::Adapter* adapter() const override { return &adapter_; }
-
-  std::vector<Trained> trained() const override {
-    std::vector<Trained> tensors;
-    for (const model::Linear& linear : model_.linears()) {
-      if (const auto& factors = adapter_.factors[linear.index]) {
-        tensors.push_back({model::peft_tensor_name(linear, "A"), factors->a.value, factors->a.grad, false});
-        tensors.push_back(
-            {model::peft_tensor_name(linear, "B"), factors->b_transposed.value, factors->b_transposed.grad, true});
-      }
-    }
-    return tensors;
-  }
+  const Trainables& trainables() const override { return trainables_; }
 
   // The forward pass reads the optimizer's own tensors.
   void apply_update() override {}
@@ -62,6 +54,7 @@ class LoraPolicy final : public Policy {
   const model::Model& model_;
   model::Adapter adapter_;
   std::string model_name_;
+  Trainables trainables_;
   std::optional<AdapterPublisher> publisher_;
   double published_bytes_ = 0;
 };

@@ -5,7 +5,9 @@
 #include <ATen/ops/zeros.h>
 #include <ATen/ops/zeros_like.h>
 
-#include "noria/model/pass.h"
+#include <set>
+
+#include "noria/base/error.h"
 #include "noria/model/tensors.h"
 
 namespace noria::train {
@@ -13,87 +15,120 @@ namespace {
 
 using at::Tensor;
 
-constexpr std::int64_t kChunkPositions = 128;
-
-enum Sum { kLoss, kRatio, kKl, kEntropy, kClippedLow, kClippedHigh, kSums };
+// What a token's loss is divided by.
+std::int64_t divisor(const LossOptions& options, StepSize step, std::int64_t sample_length) {
+  if (options.loss_type == "grpo") return step.samples * sample_length;
+  if (options.loss_type == "dr_grpo") return step.samples * options.max_completion_length;
+  return step.tokens;
+}
 
 }  // namespace
 
-GrpoLoss::GrpoLoss(const model::Model& model, const model::Adapter* adapter, const LossOptions& options,
-                   std::int64_t step_tokens)
-    : model_(model),
-      adapter_(adapter),
-      options_(options),
-      step_tokens_(static_cast<double>(std::max<std::int64_t>(step_tokens, 1))),
-      sums_(at::zeros({kSums}, at::dtype(at::kFloat).device(model.device()))) {}
+void check_loss(const LossOptions& options) {
+  if (!std::set<std::string>{"dapo", "grpo", "dr_grpo", "cispo"}.contains(options.loss_type)) {
+    throw BadInput("loss_type \"{}\" is not dapo, grpo, dr_grpo or cispo", options.loss_type);
+  }
+  if (options.importance_sampling_level != "token" && options.importance_sampling_level != "sequence") {
+    throw BadInput("importance_sampling_level \"{}\" is not token or sequence", options.importance_sampling_level);
+  }
+}
 
-Tensor GrpoLoss::backward(const Tensor& hidden, std::span<const Target> targets) {
-  Tensor d_hidden = at::zeros_like(hidden);
-  targets_ += std::ssize(targets);
-  while (!targets.empty()) {
-    std::size_t end = 1;
-    for (std::int64_t positions = 1; end < targets.size(); ++end) {
-      if (targets[end].position != targets[end - 1].position && ++positions > kChunkPositions) break;
-    }
-    backward_chunk(hidden, targets.first(end), d_hidden);
-    targets = targets.subspan(end);
+Loss::Loss(const Predictor& policy, LossOptions options, StepSize step)
+    : policy_(policy),
+      options_(std::move(options)),
+      step_(step),
+      sums_(at::zeros({kSums}, at::dtype(at::kFloat).device(policy.model.device()))) {}
+
+Loss::Columns Loss::Columns::part(std::int64_t first, std::int64_t count) const {
+  const auto cut = [&](const Tensor& x) { return x.defined() ? x.narrow(0, first, count) : x; };
+  return {cut(sampler_logprob), cut(advantage), cut(weight), cut(sequence_log_ratio), cut(reference)};
+}
+
+Loss::Columns Loss::columns_of(const Tensor& hidden, const Row& row, const Tensor& reference) const {
+  const auto column = [&](const auto& of) {
+    std::vector<decltype(of(row.targets.front()))> values(row.targets.size());
+    std::ranges::transform(row.targets, values.begin(), of);
+    return model::to_tensor(values, hidden.device());
+  };
+  Columns columns{
+      column([](const Target& t) { return t.sampler_logprob; }), column([](const Target& t) { return t.advantage; }),
+      column([&](const Target& t) { return 1 / static_cast<float>(divisor(options_, step_, t.sample_length)); }),
+      Tensor(), reference};
+  if (options_.importance_sampling_level == "sequence") {
+    // A sample's tokens lie in several chunks, so this takes a pass of the head before the one that goes backward.
+    const Tensor sample = column([](const Target& t) { return t.sample; });
+    const Tensor log_ratio = policy_.logprobs(hidden, row.targets) - columns.sampler_logprob;
+    columns.sequence_log_ratio = log_ratio.new_zeros({row.samples}).index_add_(0, sample, log_ratio).take(sample) /
+                                 column([](const Target& t) { return t.sample_length; });
+  }
+  return columns;
+}
+
+Tensor Loss::backward(const Tensor& hidden, const Row& row, const Tensor& reference) {
+  const Columns columns = columns_of(hidden, row, reference);
+  Tensor d_hidden = policy_.arena.take(hidden.sizes(), hidden.scalar_type()).zero_();
+  for (const auto chunk : policy_.chunks(row.targets)) {
+    const Predictions predictions(policy_, hidden, chunk);
+    const Columns part = columns.part(chunk.data() - row.targets.data(), std::ssize(chunk));
+    predictions.backward(derive(predictions, part), d_hidden);
   }
   return d_hidden;
 }
 
-void GrpoLoss::backward_chunk(const Tensor& hidden, std::span<const Target> targets, const Tensor& d_hidden) {
-  std::vector<std::int64_t> positions, rows, cells;
-  std::vector<float> sampler_logprobs, advantages;
-  for (const Target& target : targets) {
-    if (positions.empty() || positions.back() != target.position) positions.push_back(target.position);
-    rows.push_back(std::ssize(positions) - 1);
-    cells.push_back(rows.back() * model_.config().vocab_size + target.token);
-    sampler_logprobs.push_back(target.sampler_logprob);
-    advantages.push_back(target.advantage);
+Tensor Loss::derive(const Predictions& predictions, const Columns& columns) {
+  const Tensor& logprob = predictions.logprobs();
+  const Tensor& advantage = columns.advantage;
+  const Tensor log_ratio = logprob - columns.sampler_logprob;
+  const Tensor token_ratio = log_ratio.exp();
+  const Tensor ratio = columns.sequence_log_ratio.defined() ? columns.sequence_log_ratio.exp() : token_ratio;
+  const double epsilon_high = options_.epsilon_high.value_or(options_.epsilon);
+
+  Tensor loss, derivative, clipped_low, clipped_high;
+  if (options_.loss_type == "cispo") {
+    clipped_high = (ratio > epsilon_high).logical_and(advantage > 0);
+    clipped_low = at::zeros_like(clipped_high);
+    derivative = -ratio.clamp_max(epsilon_high) * advantage;
+    loss = derivative * logprob;
+  } else {
+    const double low = 1 - options_.epsilon, high = 1 + epsilon_high;
+    clipped_low = (ratio < low).logical_and(advantage < 0);
+    clipped_high = (ratio > high).logical_and(advantage > 0);
+    loss = -(ratio * advantage).minimum(ratio.clamp(low, high) * advantage);
+    // An unclipped token's loss is its own derivative. That holds for a sequence's ratio too: each of its n tokens
+    // moves it by 1/n, and it stands in n equal terms.
+    derivative = loss.masked_fill(clipped_low.logical_or(clipped_high), 0);
   }
-  const at::Device device = model_.device();
-  const Tensor position = model::to_tensor(positions, device);
-  const Tensor row = model::to_tensor(rows, device);
-  const Tensor cell = model::to_tensor(cells, device);
-  const Tensor advantage = model::to_tensor(advantages, device);
 
-  const model::Head head(model_, hidden.index_select(0, position), model::all_rows(adapter_, std::ssize(positions)));
-  // One buffer holds the logits, then the probabilities, then the gradient of the logits.
-  const Tensor table = head.logits();
-  const double scale = 1 / options_.temperature;
-  const Tensor logit = table.take(cell) * scale;
-  const auto [log_normalizer, entropy] = model_.kernels().softmax(table, scale);
-
-  const Tensor log_ratio = logit - log_normalizer.take(row) - model::to_tensor(sampler_logprobs, device);
-  const Tensor ratio = log_ratio.exp();
-  const double low = 1 - options_.epsilon;
-  const double high = 1 + options_.epsilon_high.value_or(options_.epsilon);
-  const Tensor clipped_low = (ratio < low).logical_and(advantage < 0);
-  const Tensor clipped_high = (ratio > high).logical_and(advantage > 0);
-  const Tensor loss = -(ratio * advantage).minimum(ratio.clamp(low, high) * advantage);
-  sums_.add_(at::stack({loss, ratio, log_ratio.expm1() - log_ratio, entropy.take(row), clipped_low.to(at::kFloat),
-                        clipped_high.to(at::kFloat)})
+  Tensor reference_kl = at::zeros_like(loss);
+  if (columns.reference.defined()) {
+    const Tensor gap = columns.reference - logprob;
+    reference_kl = gap.expm1() - gap;
+    const bool corrected = options_.use_bias_correction_kl;
+    if (corrected) reference_kl = reference_kl * token_ratio;
+    loss = loss + options_.beta * reference_kl;
+    derivative = derivative - options_.beta * (corrected ? gap * token_ratio : gap.expm1());
+  }
+  sums_.add_(at::stack({loss * columns.weight, token_ratio, log_ratio.expm1() - log_ratio, predictions.entropies(),
+                        clipped_low.to(at::kFloat), clipped_high.to(at::kFloat), reference_kl})
                  .sum(1));
-
-  // An unclipped token's loss is its own derivative by the logprob, whose derivative is onehot - probabilities.
-  const Tensor weight = loss.masked_fill(clipped_low.logical_or(clipped_high), 0) * (scale / step_tokens_);
-  table.mul_(at::zeros_like(entropy).index_add_(0, row, weight, -1).unsqueeze(1));
-  table.view(-1).index_add_(0, cell, weight);
-  d_hidden.index_copy_(0, position, head.backward(table));
+  return derivative * columns.weight;
 }
 
-metrics::Record GrpoLoss::metrics() const {
+std::vector<double> Loss::sums() const {
   const Tensor host = sums_.cpu();
-  const float* sums = host.const_data_ptr<float>();
-  metrics::Record record{{"loss", sums[kLoss] / step_tokens_}};
-  if (targets_ == 0) return record;
-  const auto count = static_cast<double>(targets_);
-  record["ratio"] = sums[kRatio] / count;
-  record["kl"] = sums[kKl] / count;
-  record["entropy"] = sums[kEntropy] / count;
-  record["clip_ratio/low_mean"] = sums[kClippedLow] / count;
-  record["clip_ratio/high_mean"] = sums[kClippedHigh] / count;
-  record["clip_ratio/region_mean"] = (sums[kClippedLow] + sums[kClippedHigh]) / count;
+  return {host.const_data_ptr<float>(), host.const_data_ptr<float>() + kSums};
+}
+
+metrics::Record Loss::metrics(const LossOptions& options, std::span<const double> sums, double targets) {
+  metrics::Record record{{"loss", sums[kLoss]}};
+  if (targets == 0) return record;
+  record["ratio"] = sums[kRatio] / targets;
+  record["kl"] = sums[kKl] / targets;
+  record["entropy"] = sums[kEntropy] / targets;
+  record["clip_ratio/low_mean"] = sums[kClippedLow] / targets;
+  record["clip_ratio/high_mean"] = sums[kClippedHigh] / targets;
+  record["clip_ratio/region_mean"] = (sums[kClippedLow] + sums[kClippedHigh]) / targets;
+  if (options.beta != 0) record["reference_kl"] = sums[kReferenceKl] / targets;
   return record;
 }
 

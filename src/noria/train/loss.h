@@ -3,36 +3,50 @@
 #include <span>
 
 #include "noria/metrics/record.h"
-#include "noria/model/adapter.h"
 #include "noria/train/options.h"
-#include "noria/train/packing.h"
+#include "noria/train/predictions.h"
 
 namespace noria::train {
 
-// The clipped GRPO loss of one optimizer step, as one mean over its tokens however they are spread over rows:
-//   loss = sum of -min(ratio * A, clip(ratio, 1 - epsilon, 1 + epsilon_high) * A) / step_tokens
-// where ratio = exp(logprob at the sampling temperature - the sampler's logprob).
-class GrpoLoss {
+// Of a whole step, on all ranks, with the samples that have zero advantage.
+struct StepSize {
+  std::int64_t samples = 0, tokens = 0;
+};
+
+// Throws BadInput for a name that it does not know.
+void check_loss(const LossOptions& options);
+
+// The loss of one optimizer step, however its tokens are spread over rows and ranks. docs/training.md has the formulas.
+class Loss {
  public:
-  // `step_tokens` also counts tokens with zero advantage. The adapter is null for full fine-tuning.
-  GrpoLoss(const model::Model& model, const model::Adapter* adapter, const LossOptions& options,
-           std::int64_t step_tokens);
+  enum Sum { kLoss, kRatio, kKl, kEntropy, kClippedLow, kClippedHigh, kReferenceKl, kSums };
 
-  // Runs the output head forward and backward on the targets' positions, a chunk at a time so that a row's logits
-  // never exist at once. Returns the gradient of `hidden`.
-  at::Tensor backward(const at::Tensor& hidden, std::span<const Target> targets);
+  Loss(const Predictor& policy, LossOptions options, StepSize step);
 
-  // The loss, and the means over the targets seen so far. With no target there are no means.
-  metrics::Record metrics() const;
+  // Runs the output head forward and backward, and returns the gradient of `hidden`. `reference` has the reference
+  // model's logprob of each target, and is needed only if beta is set.
+  at::Tensor backward(const at::Tensor& hidden, const Row& row, const at::Tensor& reference);
+
+  // Over the targets so far. This waits for the device.
+  std::vector<double> sums() const;
+  // The loss, and the means over that many targets. With none there are no means.
+  static metrics::Record metrics(const LossOptions& options, std::span<const double> sums, double targets);
 
  private:
-  void backward_chunk(const at::Tensor& hidden, std::span<const Target> targets, const at::Tensor& d_hidden);
+  // One value for each target. The last two are undefined unless the options need them.
+  struct Columns {
+    at::Tensor sampler_logprob, advantage, weight, sequence_log_ratio, reference;
 
-  const model::Model& model_;
-  const model::Adapter* adapter_;
+    Columns part(std::int64_t first, std::int64_t count) const;
+  };
+
+  Columns columns_of(const at::Tensor& hidden, const Row& row, const at::Tensor& reference) const;
+  // Adds to the sums, and returns the loss's derivative by each logprob.
+  at::Tensor derive(const Predictions& predictions, const Columns& columns);
+
+  Predictor policy_;
   LossOptions options_;
-  double step_tokens_;
-  std::int64_t targets_ = 0;
+  StepSize step_;
   at::Tensor sums_;
 };
 

@@ -1,15 +1,14 @@
 #include "noria/train/optimizer.h"
 
 #include <ATen/ops/_fused_adamw.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
-#include <ATen/ops/stack.h>
 #include <ATen/ops/zeros_like.h>
 
 #include <cmath>
 #include <numbers>
 
 #include "noria/base/error.h"
-#include "noria/base/files.h"
 #include "noria/model/tensors.h"
 
 namespace noria::train {
@@ -27,28 +26,22 @@ double learning_rate_at(const OptimizerOptions& options, std::int64_t steps) {
   throw BadInput("lr_scheduler_type \"{}\" is not constant, linear or cosine", options.lr_scheduler_type);
 }
 
-Optimizer::Optimizer(std::vector<Trained> trained, OptimizerOptions options)
-    : trained_(std::move(trained)), options_(std::move(options)) {
-  for (const Trained& tensor : trained_) {
-    means_.push_back(at::zeros_like(tensor.value));
-    squares_.push_back(at::zeros_like(tensor.value));
+Optimizer::Optimizer(Trainables trainables, OptimizerOptions options, Ranks& ranks)
+    : trainables_(std::move(trainables)), options_(std::move(options)), ranks_(ranks) {
+  for (const Trained& tensor : trainables_.tensors) {
+    for (auto* moments : {&means_, &squares_}) {
+      moments->push_back(tensor.value.defined() ? at::zeros_like(tensor.value) : at::Tensor());
+    }
   }
 }
 
-void Optimizer::zero_grad() {
-  for (const Trained& tensor : trained_) tensor.grad.zero_();
-}
-
 metrics::Record Optimizer::step() {
-  std::vector<at::Tensor> squared_norms;
-  squared_norms.reserve(trained_.size());
   // Row by row first: one fp32 sum over millions of squares loses the small ones.
-  for (const Trained& tensor : trained_) squared_norms.push_back(tensor.grad.norm(2, {-1}).square().sum());
-  const double norm = std::sqrt(at::stack(squared_norms).sum().item<double>());
+  const double norm = std::sqrt(trainables_.gradient.norm(2, {-1}).square().sum().item<double>());
   if (!std::isfinite(norm)) throw Error("the gradient of step {} is not finite", steps_ + 1);
 
   const double rate = learning_rate_at(options_, steps_);
-  const at::TensorOptions scalar = trained_.front().value.options();
+  const at::TensorOptions scalar = trainables_.gradient.options();
   std::optional<at::Tensor> divisor;
   if (options_.max_grad_norm > 0 && norm > options_.max_grad_norm) {
     divisor = at::full({}, (norm + 1e-6) / options_.max_grad_norm, scalar);
@@ -56,10 +49,11 @@ metrics::Record Optimizer::step() {
   const at::Tensor count = at::full({}, ++steps_, scalar);
   for (const bool decays : {true, false}) {
     std::vector<at::Tensor> values, grads, means, squares;
-    for (std::size_t i = 0; i < trained_.size(); ++i) {
-      if ((trained_[i].value.dim() > 1) != decays) continue;
-      values.push_back(trained_[i].value);
-      grads.push_back(trained_[i].grad);
+    for (std::size_t i = 0; i < means_.size(); ++i) {
+      const Trained& tensor = trainables_.tensors[i];
+      if (!tensor.value.defined() || (tensor.value.dim() > 1) != decays) continue;
+      values.push_back(tensor.value);
+      grads.push_back(tensor.grad);
       means.push_back(means_[i]);
       squares.push_back(squares_[i]);
     }
@@ -71,43 +65,64 @@ metrics::Record Optimizer::step() {
   return {{"grad_norm", norm}, {"learning_rate", rate}};
 }
 
-std::vector<Trained> Optimizer::state(bool with_values) const {
-  std::vector<Trained> tensors = with_values ? trained_ : std::vector<Trained>();
-  for (std::size_t i = 0; i < trained_.size(); ++i) {
-    tensors.push_back({trained_[i].name + ".exp_avg", means_[i], {}, trained_[i].transposed});
-    tensors.push_back({trained_[i].name + ".exp_avg_sq", squares_[i], {}, trained_[i].transposed});
-  }
-  return tensors;
-}
-
-void Optimizer::write(const ByteSink& sink, bool with_values) const {
-  std::vector<at::Tensor> host;
-  std::vector<TensorView> views;
-  for (const Trained& tensor : state(with_values)) {
-    views.push_back(model::to_view(tensor.name, host.emplace_back(tensor.as_stored(tensor.value))));
-  }
-  write_safetensors(views, {{"format", "pt"}, {"noria_optimizer_version", "1"}, {"step", std::to_string(steps_)}},
-                    sink);
-}
-
-void Optimizer::save(const std::filesystem::path& path) const {
-  write_file(path, [&](const ByteSink& sink) { write(sink, false); });
-}
-
-void Optimizer::restore(const Safetensors& file) {
-  const std::vector<Trained> tensors = state(true);
-  if (file.tensors().size() != tensors.size() || !file.metadata().contains("step")) {
-    throw Corrupt("{} has {} tensors, and this trainer {}", file.origin(), file.tensors().size(), tensors.size());
-  }
-  for (const Trained& tensor : tensors) {
-    const at::Tensor target = tensor.transposed ? tensor.value.t() : tensor.value;
-    const TensorView* stored = file.find(tensor.name);
-    if (!stored || stored->shape != target.sizes().vec()) {
-      throw Corrupt("{} lacks {}, or has it in another shape", file.origin(), tensor.name);
+std::vector<Trained> Optimizer::parts(bool with_values) const {
+  std::vector<Trained> parts = with_values ? trainables_.tensors : std::vector<Trained>();
+  for (std::size_t i = 0; i < means_.size(); ++i) {
+    for (const auto& [suffix, moment] : {std::pair{".exp_avg", means_[i]}, {".exp_avg_sq", squares_[i]}}) {
+      Trained& part = parts.emplace_back(trainables_.tensors[i]);
+      part.name += suffix;
+      part.value = moment;
     }
-    target.copy_(model::to_tensor(*stored, at::kCPU));
   }
-  steps_ = std::stoll(file.metadata().at("step"));
+  return parts;
+}
+
+OptimizerState Optimizer::gather(bool with_values) const {
+  OptimizerState state{steps_, {}};
+  for (const Trained& part : parts(with_values)) {
+    const int owner = part.owner.value_or(0);
+    if (!ranks_.leads() && owner != ranks_.rank()) continue;
+    const at::Tensor host =
+        owner == ranks_.rank() ? part.as_stored(part.value) : at::empty(part.stored_shape(), at::kFloat);
+    ranks_.send(host, owner, 0);
+    if (ranks_.leads()) state.tensors.emplace_back(part.name, host);
+  }
+  return state;
+}
+
+void Optimizer::check(const Safetensors& file) const {
+  const std::vector<Trained> expected = parts(true);
+  if (file.tensors().size() != expected.size() || !file.metadata().contains("step")) {
+    throw Corrupt("{} has {} tensors, and this trainer {}", file.origin(), file.tensors().size(), expected.size());
+  }
+  for (const Trained& part : expected) {
+    const TensorView* stored = file.find(part.name);
+    if (!stored || stored->shape != part.stored_shape()) {
+      throw Corrupt("{} lacks {}, or has it in another shape", file.origin(), part.name);
+    }
+  }
+}
+
+void Optimizer::scatter(const Safetensors* file) {
+  for (const Trained& part : parts(true)) {
+    if (!file && !part.value.defined()) continue;
+    const at::Tensor host = file ? model::to_tensor(*file->find(part.name), at::kCPU).to(at::kFloat)
+                                 : at::empty(part.stored_shape(), at::kFloat);
+    if (part.owner) {
+      ranks_.send(host, 0, *part.owner);
+    } else {
+      ranks_.broadcast(host, 0);
+    }
+    if (part.value.defined()) part.value.copy_(part.transposed ? host.t() : host);
+  }
+  steps_ = ranks_.from_leader({file ? std::stoll(file->metadata().at("step")) : 0}).at(0);
+}
+
+void OptimizerState::write(const ByteSink& sink) const {
+  std::vector<TensorView> views;
+  views.reserve(tensors.size());
+  for (const auto& [name, tensor] : tensors) views.push_back(model::to_view(name, tensor));
+  write_safetensors(views, {{"format", "pt"}, {"noria_optimizer_version", "1"}, {"step", std::to_string(steps)}}, sink);
 }
 
 }  // namespace noria::train

@@ -1,56 +1,51 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
-#include <filesystem>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "noria/metrics/record.h"
 #include "noria/train/options.h"
+#include "noria/train/ranks.h"
+#include "noria/train/trainables.h"
 #include "noria/weights/safetensors.h"
 
 namespace noria::train {
 
-// An fp32 tensor that the optimizer updates in place.
-struct Trained {
-  std::string name;
-  at::Tensor value;
-  at::Tensor grad;
-  // Both are the transpose of the tensor that has this name in files.
-  bool transposed = false;
-
-  at::Tensor as_stored(const at::Tensor& x) const { return (transposed ? x.t() : x).contiguous().cpu(); }
-};
-
 // The rate of the update that follows `steps` finished ones, as in transformers: a warm-up starts at zero.
 double learning_rate_at(const OptimizerOptions& options, std::int64_t steps);
 
-// AdamW with gradient clipping. As in transformers, biases and norms do not decay.
+// Host tensors under their names in files, the same for any number of ranks. They may be the optimizer's own.
+struct OptimizerState {
+  std::int64_t steps;
+  std::vector<std::pair<std::string, at::Tensor>> tensors;
+
+  // As safetensors, with the step count in the metadata.
+  void write(const ByteSink& sink) const;
+};
+
+// AdamW with gradient clipping, on the tensors that this rank holds. As in transformers, biases and norms do not decay.
 class Optimizer {
  public:
-  Optimizer(std::vector<Trained> trained, OptimizerOptions options);
+  Optimizer(Trainables trainables, OptimizerOptions options, Ranks& ranks);
 
-  void zero_grad();
   // Returns `grad_norm` and `learning_rate`. Throws, with nothing changed, if the gradient is not finite.
   metrics::Record step();
-
   std::int64_t steps() const { return steps_; }
-  const std::vector<Trained>& trained() const { return trained_; }
-  // Writes NAME.exp_avg and NAME.exp_avg_sq as safetensors, with the step count in the metadata.
-  void save(const std::filesystem::path& path) const;
-  // The same with each NAME itself. Another thread may call it during anything but step().
-  void write_state(const ByteSink& sink) const { write(sink, true); }
-  // Throws Corrupt unless the file has exactly the tensors that write_state() gives.
-  void restore(const Safetensors& state);
+
+  // Brings NAME.exp_avg, NAME.exp_avg_sq and perhaps NAME itself to rank 0. The ranks that own tensors call it too.
+  OptimizerState gather(bool with_values) const;
+  // Throws Corrupt unless the file has exactly the tensors of gather(true).
+  void check(const Safetensors& file) const;
+  // Every rank calls it: rank 0 with a checked file, and the others with null.
+  void scatter(const Safetensors* file);
 
  private:
-  // Each one's tensor under its name in files.
-  std::vector<Trained> state(bool with_values) const;
-  void write(const ByteSink& sink, bool with_values) const;
+  std::vector<Trained> parts(bool with_values) const;
 
-  std::vector<Trained> trained_;
+  Trainables trainables_;
   OptimizerOptions options_;
+  Ranks& ranks_;
   std::vector<at::Tensor> means_, squares_;
   std::int64_t steps_ = 0;
 };

@@ -15,6 +15,14 @@ struct LossOptions {
   double epsilon = 0.2;
   // Absent: the same as epsilon.
   std::optional<double> epsilon_high;
+  // "dapo", "grpo", "dr_grpo" or "cispo".
+  std::string loss_type = "dapo";
+  // "token" or "sequence".
+  std::string importance_sampling_level = "token";
+  double beta = 0;
+  bool use_bias_correction_kl = true;
+  // The length that dr_grpo divides by.
+  std::int64_t max_completion_length = 1;
 };
 
 struct OptimizerOptions {
@@ -31,7 +39,16 @@ struct OptimizerOptions {
   std::int64_t max_steps = 1;
 };
 
-struct TrainerOptions {
+// What is absent is chosen for each step, from its samples and the free memory.
+struct RowOptions {
+  // Tokens in one forward pass. A longer sample gets a pass of its own.
+  std::optional<std::int64_t> token_budget;
+  std::optional<bool> gradient_checkpointing;
+  // For activations, in place of half the free memory.
+  std::optional<double> activation_memory_gib;
+};
+
+struct TrainerOptions : RowOptions {
   model::ModelOptions model;
   // The Hub id or folder, as saved adapters and manifests name it.
   std::string model_name;
@@ -39,9 +56,6 @@ struct TrainerOptions {
   std::optional<model::LoraOptions> lora;
   LossOptions loss;
   OptimizerOptions optimizer;
-  // Tokens in one forward pass. A longer sample gets a pass of its own.
-  std::int64_t token_budget = 1024;
-  bool gradient_checkpointing = false;
   std::uint64_t seed = 0;
 };
 

@@ -1,11 +1,10 @@
 #pragma once
 
 #include <cstdint>
-#include <span>
 #include <vector>
 
 #include "noria/model/layout.h"
-#include "noria/rollout/batch.h"
+#include "noria/train/sequences.h"
 
 namespace noria::train {
 
@@ -15,6 +14,8 @@ struct Target {
   Token token;
   float sampler_logprob;
   float advantage;
+  // Which of the row's samples it belongs to, and how many targets that has.
+  std::int64_t sample, sample_length;
 };
 
 // The input of one forward and backward pass.
@@ -25,10 +26,9 @@ struct Row {
   std::int64_t samples = 0;
 };
 
-// Lays the samples out as prefix trees, so that within a row every shared prefix is computed once: the template, each
-// group's prompt, and any start that its completions have in common. Samples with zero advantage are left out, and so
-// is each sample's last token, which predicts nothing. A group is split only if it does not fit a row of its own, and
-// only a row with a single path exceeds the budget.
-std::vector<Row> pack(std::span<const rollout::Group> groups, std::int64_t token_budget);
+// Lays the samples out as prefix trees, so that within a row every shared prefix is computed once: the system prompt,
+// each group's prompt, and the turns or tokens that its samples have in common. A group is split only if it does not
+// fit a row of its own, and only a row with a single path exceeds the budget.
+std::vector<Row> pack(const Forest& forest, std::int64_t token_budget);
 
 }  // namespace noria::train

@@ -8,7 +8,8 @@
 #include "noria/model/adapter.h"
 #include "noria/store/bucket.h"
 #include "noria/sync/weight_publisher.h"
-#include "noria/train/optimizer.h"
+#include "noria/train/ranks.h"
+#include "noria/train/trainables.h"
 
 namespace noria::train {
 
@@ -19,8 +20,8 @@ class Policy {
 
   // Null if the model's own weights are trained.
   virtual const model::Adapter* adapter() const = 0;
-  virtual std::vector<Trained> trained() const = 0;
-  // Makes the optimizer's last update visible to the forward pass.
+  virtual const Trainables& trainables() const = 0;
+  // Makes the optimizer's last update visible to the forward pass. Every rank calls it; the rest is for rank 0 alone.
   virtual void apply_update() = 0;
   // Writes a folder that PEFT or transformers loads.
   virtual void save(const std::filesystem::path& folder) const = 0;
@@ -39,6 +40,6 @@ class Policy {
 };
 
 std::unique_ptr<Policy> lora_policy(const model::Model& model, model::Adapter adapter, std::string model_name);
-std::unique_ptr<Policy> full_policy(model::Model& model, std::filesystem::path base_folder);
+std::unique_ptr<Policy> full_policy(model::Model& model, std::filesystem::path base_folder, Ranks& ranks);
 
 }  // namespace noria::train

@@ -1,11 +1,5 @@
 #include "noria/train/step_metrics.h"
 
-#include <sys/resource.h>
-#include <unistd.h>
-
-#include <algorithm>
-#include <fstream>
-
 namespace noria::train {
 
 void add_step_metrics(metrics::Record& record, std::span<const rollout::Group> groups, double step_s) {
@@ -25,17 +19,6 @@ void add_step_metrics(metrics::Record& record, std::span<const rollout::Group> g
   record["perf/forwarded_tok_s_fwd_bwd"] = forwarded / record.at("perf/fwd_bwd_s");
   record["perf/forwarded_tok_s_wall_clock"] = forwarded / step_s;
   record["perf/trained_tok_s_wall_clock"] = record.at("batch/trained_tokens_per_step") / step_s;
-}
-
-metrics::Record host_memory_metrics() {
-  constexpr double kGib = 1 << 30;
-  double total = static_cast<double>(sysconf(_SC_PHYS_PAGES)) * static_cast<double>(sysconf(_SC_PAGESIZE));
-  // A container's limit. Without one the file is absent or says "max".
-  if (double limit = 0; std::ifstream("/sys/fs/cgroup/memory.max") >> limit) total = std::min(total, limit);
-  rusage usage{};
-  getrusage(RUSAGE_SELF, &usage);
-  return {{"perf/memory_gib", static_cast<double>(usage.ru_maxrss) * 1024 / kGib},
-          {"perf/memory_total_gib", total / kGib}};
 }
 
 }  // namespace noria::train

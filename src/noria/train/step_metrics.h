@@ -10,7 +10,4 @@ namespace noria::train {
 // Completes a step's record with its counts and rates, and with the time that none of its stages accounts for.
 void add_step_metrics(metrics::Record& record, std::span<const rollout::Group> groups, double step_s);
 
-// The most host memory that this process has held, and the most that it may.
-metrics::Record host_memory_metrics();
-
 }  // namespace noria::train

@@ -50,7 +50,7 @@ resume::PromptLedger Tenure::prompts() const {
 resume::Progress Tenure::progress() const { return {trainer_.steps(), version_, elapsed_s(), prompts()}; }
 
 ByteSource Tenure::state() const {
-  return [&optimizer = trainer_.optimizer()](const ByteSink& sink) { optimizer.write_state(sink); };
+  return [&trainer = trainer_](const ByteSink& sink) { trainer.write_state(sink); };
 }
 
 void Tenure::flush(const std::function<void()>& heartbeat) {

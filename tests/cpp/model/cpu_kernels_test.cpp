@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "noria/base/parallel.h"
+#include "noria/model/cpu/attention.h"
 #include "noria/model/cpu/gemm.h"
 #include "noria/model/cpu/rows.h"
 
@@ -43,8 +44,9 @@ std::vector<std::uint16_t> narrow(const std::vector<float>& values, Element elem
 
 TEST_P(EveryInstructionSet, GemmIsExactForEveryLayoutTypeAndEdge) {
   set_thread_count(3);
-  std::vector<std::array<int64_t, 3>> shapes = {
-      {1, 1, 1}, {130, 50, 800}, {7, 1500, 790}, {33, 35, 1601}, {16, 64, 64}};
+  std::vector<std::array<int64_t, 3>> shapes = {{1, 1, 1},      {130, 50, 800}, {7, 1500, 790},
+                                                {33, 35, 1601}, {16, 64, 64},   {32, 100, 900},
+                                                {41, 70, 200},  {60, 130, 130}, {260, 230, 70}};
   for (int i = 0; i < 60; ++i)
     shapes.push_back({1 + int64_t(random_() % 70), 1 + int64_t(random_() % 70), 1 + int64_t(random_() % 40)});
   for (const auto [m, n, k] : shapes) {
@@ -66,8 +68,92 @@ TEST_P(EveryInstructionSet, GemmIsExactForEveryLayoutTypeAndEdge) {
       }
       gemm(m, n, k, left, right, {actual.data(), n + 3, accumulate});
       ASSERT_TRUE(actual == expected) << m << "x" << n << "x" << k << " in form " << form;
+      actual = before;
+      const std::array terms{Term{m, k, left, right}};
+      gemm(std::array{Sum{n, {actual.data(), n + 3, accumulate}, terms}});
+      ASSERT_TRUE(actual == expected) << m << "x" << n << "x" << k << " in form " << form << " on threads";
     }
   }
+}
+
+TEST_P(EveryInstructionSet, SumsAddEachTermToItsOwnRows) {
+  set_thread_count(3);
+  constexpr int64_t kColumns = 200, kDepth = 140, kRank = 3;
+  const std::vector<float> weights = eighths(kColumns * kDepth), up = eighths(kRank * kColumns);
+  const Matrix weight{weights.data(), 1, kDepth};
+  std::vector<float> x(400 * kDepth);
+  for (const int64_t rows : {40, 40, 3, 400}) {
+    // The same memory with other values, which a packed copy from the last call must not stand in for.
+    std::ranges::copy(eighths(rows * kDepth), x.begin());
+    const int64_t first = rows / 3, count = rows / 2;
+    const std::vector<float> low = eighths(count * kRank);
+    std::vector<float> plain(rows * kColumns), adapted(rows * kColumns), expected(rows * kColumns);
+    const std::array terms{Term{rows, kDepth, {x.data(), kDepth, 1}, weight},
+                           Term{count, kRank, {low.data(), kRank, 1}, {up.data(), kColumns, 1}, first}};
+    gemm(std::array{Sum{kColumns, {plain.data(), kColumns}, std::span(terms).first(1)},
+                    Sum{kColumns, {adapted.data(), kColumns}, terms}});
+    gemm(rows, kColumns, kDepth, terms[0].a, weight, {expected.data(), kColumns});
+    ASSERT_TRUE(plain == expected) << rows;
+    gemm(count, kColumns, kRank, terms[1].a, terms[1].b, {&expected[first * kColumns], kColumns, true});
+    ASSERT_TRUE(adapted == expected) << rows;
+  }
+}
+
+TEST_P(EveryInstructionSet, AttentionOverSharedPrefixesEqualsEachSequenceAlone) {
+  constexpr int64_t kHeads = 6, kKvHeads = 2, kDim = 22;
+  std::vector<AttentionSpan> spans;
+  int64_t queries = 0, slots = 0;
+  for (int i = 0; i < 50; ++i) {
+    AttentionSpan span{queries, i % 10 == 0 ? 1 + int64_t(random_() % 70) : 1, {}};
+    if (i > 0) span.slots = spans[random_() % i].slots;
+    span.slots.resize(std::min<std::size_t>(span.slots.size(), 16 * (random_() % 5)));
+    for (int64_t own = span.queries + int64_t(random_() % 20); own > 0; --own) span.slots.push_back(slots++);
+    queries += spans.emplace_back(span).queries;
+  }
+  const std::vector<float> q = eighths(queries * kHeads * kDim), k = eighths(slots * kKvHeads * kDim),
+                           v = eighths(slots * kKvHeads * kDim);
+  std::vector<float> out(q.size());
+  attend({plan_attention(spans, true), slots, kHeads, kKvHeads, kDim, q.data(), k.data(), v.data()}, out.data());
+
+  for (const AttentionSpan& span : spans) {
+    for (int64_t row = 0; row < span.queries * kHeads; ++row) {
+      const int64_t at = (span.first_query * kHeads + row) * kDim;
+      std::vector<double> sum(kDim);
+      double total = 0;
+      for (const int64_t slot : std::span(span.slots).first(span.context() + row / kHeads + 1)) {
+        const int64_t key = (slot * kKvHeads + row % kHeads / (kHeads / kKvHeads)) * kDim;
+        const double weight = std::exp(std::inner_product(&q[at], &q[at] + kDim, &k[key], 0.0) / std::sqrt(kDim));
+        total += weight;
+        for (int64_t i = 0; i < kDim; ++i) sum[i] += weight * v[key + i];
+      }
+      for (int64_t i = 0; i < kDim; ++i) ASSERT_NEAR(out[at + i], sum[i] / total, 1e-6);
+    }
+  }
+}
+
+TEST(AttentionPlan, ReadsEachGroupsPromptOnceDespiteACommonSystemPrompt) {
+  std::vector<AttentionSpan> spans;
+  for (int64_t i = 0; i < 24; ++i) {
+    std::vector<int64_t> slots(100 + 40 + 5);
+    std::iota(slots.begin(), slots.begin() + 100, 0);
+    std::iota(slots.begin() + 100, slots.end() - 5, 1000 * (1 + i % 3));
+    std::iota(slots.end() - 5, slots.end(), 10'000 + 10 * i);
+    spans.push_back({i, 1, slots});
+  }
+  const std::vector<Bundle> bundles = plan_attention(spans, true);
+  ASSERT_EQ(bundles.size(), 3);
+  for (const Bundle& bundle : bundles) {
+    EXPECT_EQ(bundle.shared.size(), 140);
+    EXPECT_EQ(bundle.members.size(), 8);
+  }
+}
+
+TEST_P(EveryInstructionSet, ExponentialsAreGoodToRounding) {
+  std::vector<float> x(4096);
+  for (std::size_t i = 0; i < x.size(); ++i) x[i] = -59.0F * static_cast<float>(i) / 4096;
+  std::vector<float> weights = x;
+  masked_softmax(1, 4096, 4096, 1, weights.data());
+  for (std::size_t i = 0; i < x.size(); ++i) ASSERT_NEAR(weights[i] / weights[0] / std::exp(double{x[i]}), 1, 4e-7);
 }
 
 TEST_P(EveryInstructionSet, SoftmaxKeepsAVocabularysSmallTerms) {

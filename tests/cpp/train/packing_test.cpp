@@ -6,6 +6,9 @@
 #include <random>
 #include <set>
 
+#include "noria/train/group_words.h"
+#include "noria/train/row_plan.h"
+
 namespace noria::train {
 namespace {
 
@@ -24,7 +27,7 @@ TEST(Packing, ComputesTemplatePromptAndCommonStartOnce) {
       {.prompt = {1, 2, 3}, .samples = {sample({7, 8, 0}), sample({7, 9, 0}), sample({7, 8, 0})}},
       {.prompt = {1, 2, 4}, .samples = {sample({5, 0}), sample({6, 6, 0}, 0)}},
       {.prompt = {9, 9, 9}, .samples = {sample({5, 0}, 0), sample({6, 0}, 0)}}};
-  const std::vector<Row> rows = pack(groups, 100);
+  const std::vector<Row> rows = pack(sort_samples(groups, false), 100);
   ASSERT_EQ(rows.size(), 1);
   EXPECT_EQ(rows[0].layout.tokens, (Tokens{1, 2, 3, 7, 8, 9, 4, 5}));
   EXPECT_EQ(rows[0].targets.size(), 11);
@@ -38,7 +41,7 @@ TEST(Packing, KeepsAGroupWholeAndAttentionLinearInTheRow) {
   }
   for (const std::int64_t budget : {100, 2400}) {
     std::int64_t tokens = 0, pairs = 0;
-    for (const Row& row : pack(groups, budget)) {
+    for (const Row& row : pack(sort_samples(groups, false), budget)) {
       tokens += std::ssize(row.layout.tokens);
       for (const auto& span : row.layout.spans) pairs += span.queries * std::ssize(span.slots);
     }
@@ -73,7 +76,14 @@ TEST(Packing, EveryTargetSeesExactlyItsOwnHistory) {
       }
     }
     const auto budget = static_cast<std::int64_t>(1 + random() % 30);
-    for (const Row& row : pack(groups, budget)) {
+    const int ranks = 1 + round % 4;
+    const std::vector<rollout::Group> received = from_words(to_words(groups));
+    std::vector<Row> rows;
+    for (int rank = 0; rank < ranks; ++rank) {
+      const Forest share = share_of(sort_samples(rank == 0 ? groups : received, false), rank, ranks, {});
+      std::ranges::move(pack(share, budget), std::back_inserter(rows));
+    }
+    for (const Row& row : rows) {
       EXPECT_TRUE(std::ssize(row.layout.tokens) <= budget || row.samples == 1);
       std::vector<Tokens> histories;
       for (const auto& span : row.layout.spans) {
@@ -93,6 +103,74 @@ TEST(Packing, EveryTargetSeesExactlyItsOwnHistory) {
     }
     ASSERT_EQ(actual, expected) << "round " << round;
   }
+}
+
+// Groups of 8 that share the first `system` tokens of their prompts, and nothing else.
+std::vector<rollout::Group> distinct_groups(int count, std::size_t system, std::size_t prompt, std::size_t completion) {
+  std::vector<rollout::Group> groups;
+  for (Token g = 0; g < count; ++g) {
+    groups.push_back({.prompt = counting(0, system)});
+    std::ranges::copy(counting(g, prompt), std::back_inserter(groups.back().prompt));
+    for (Token s = 0; s < 8; ++s) groups.back().samples.push_back(sample(counting(s, completion)));
+  }
+  return groups;
+}
+
+std::int64_t tokens_of(const RowPlan& plan) {
+  std::int64_t tokens = 0;
+  for (const Row& row : plan.rows) tokens += std::ssize(row.layout.tokens);
+  return tokens;
+}
+
+TEST(Packing, ComputesEarlierTurnsOnce) {
+  rollout::Group episodes{.samples = {sample({5, 6, 7, 0}), sample({5, 6, 8, 0})}};
+  for (rollout::Sample& episode : episodes.samples) episode.insertions = {{0, counting(10, 30)}, {2, counting(50, 20)}};
+  const std::vector<Row> rows = pack(sort_samples({&episodes, 1}, false), 100);
+  ASSERT_EQ(rows.size(), 1);
+  EXPECT_EQ(rows[0].layout.tokens.size(), 30 + 2 + 20 + 2);
+}
+
+TEST(Shares, AreEvenInCostWhenLengthsAreLongTailed) {
+  std::mt19937 random(5);
+  std::lognormal_distribution<> length(4, 1);
+  std::vector<rollout::Group> groups = distinct_groups(32, 0, 50, 1);
+  for (rollout::Group& group : groups) {
+    for (rollout::Sample& s : group.samples) s = sample(counting(s.tokens[0], 1 + std::lround(length(random))));
+  }
+  const Cost cost{1, 0.002, 0.3};
+  const auto cost_of = [&](int rank, int ranks) {
+    return plan_rows(share_of(sort_samples(groups, false), rank, ranks, cost), {}, {100'000, 100'000, 100'000}, cost)
+        .cost;
+  };
+  for (int rank = 0; rank < 4; ++rank) EXPECT_LT(cost_of(rank, 4), 1.06 * cost_of(0, 1) / 4);
+}
+
+TEST(RowPlan, KeepsRowsShortUnlessAPrefixWouldBeComputedAgainAndAgain) {
+  const RowLimits limits{1000, 50'000, 500'000};
+  const std::vector<rollout::Group> plain = distinct_groups(16, 0, 60, 24),
+                                    long_system = distinct_groups(16, 2000, 60, 24);
+  EXPECT_EQ(plan_rows(sort_samples(plain, false), {}, limits, {}).token_budget, 1000);
+  const RowPlan plan = plan_rows(sort_samples(long_system, false), {}, limits, {});
+  EXPECT_EQ(tokens_of(plan), 2000 + 16 * (60 + 8 * 23));
+  EXPECT_FALSE(plan.checkpoints(plan.rows[0]));
+}
+
+TEST(RowPlan, CheckpointsOnlyWhenSplittingWouldCostMore) {
+  const RowLimits limits{1000, 500, 5000};
+  const std::vector<rollout::Group> splittable = distinct_groups(4, 0, 20, 200),
+                                    long_prompt = distinct_groups(4, 0, 480, 20);
+  const RowPlan split = plan_rows(sort_samples(splittable, false), {}, limits, {});
+  EXPECT_EQ(split.token_budget, 500);
+  for (const Row& row : split.rows) EXPECT_FALSE(split.checkpoints(row));
+  const RowPlan whole = plan_rows(sort_samples(long_prompt, false), {}, limits, {});
+  EXPECT_EQ(tokens_of(whole), 4 * (480 + 8 * 19));
+  for (const Row& row : whole.rows) EXPECT_TRUE(whole.checkpoints(row));
+
+  const RowPlan never = plan_rows(sort_samples(long_prompt, false), {.gradient_checkpointing = false}, limits, {});
+  EXPECT_EQ(never.token_budget, 500);
+  const RowPlan fixed = plan_rows(sort_samples(splittable, false), {.token_budget = 2000}, limits, {});
+  EXPECT_EQ(fixed.rows.size(), 4);
+  EXPECT_TRUE(fixed.checkpoints(fixed.rows[0]));
 }
 
 }  // namespace

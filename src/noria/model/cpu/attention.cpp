@@ -2,146 +2,168 @@
 
 #include <algorithm>
 #include <cmath>
-#include <vector>
 
 #include "noria/base/parallel.h"
 #include "noria/model/cpu/gemm.h"
 #include "noria/model/cpu/rows.h"
 #include "noria/model/cpu/scratch.h"
+#include "noria/model/cpu/slots.h"
 
 namespace noria::model::cpu {
 namespace {
 
 using std::int64_t;
 
-constexpr int64_t kTileQueries = 32;
+int64_t padded(int64_t count) { return (count + kPadding - 1) / kPadding * kPadding; }
 
-// Up to kTileQueries queries of one span, for one KV head. Its rows are the query heads that share that KV head.
+// One bundle and one KV head. Its rows are the members' query heads that share that KV head. A row of weights has the
+// shared slots first, and the member's own right after the last of those.
 class Tile {
  public:
-  Tile(const Attention& input, const AttentionSpan& span, int64_t kv_head, int64_t first)
+  Tile(const Attention& input, const Bundle& bundle, int64_t kv_head)
       : input_(input),
-        span_(span),
+        bundle_(bundle),
         kv_head_(kv_head),
-        first_(first),
         group_(input.heads / input.kv_heads),
         dim_(input.head_dim),
-        queries_(std::min(kTileQueries, span.queries - first)),
-        rows_(queries_ * group_),
-        keys_(span.context() + first + queries_),
+        rows_(std::ssize(bundle.members) * group_),
+        keys_(std::ssize(bundle.shared)),
+        width_(
+            padded(keys_ + std::ssize(std::ranges::max(bundle.members, {}, [](auto& m) { return m.own.size(); }).own))),
         scale_(1.0F / std::sqrt(static_cast<float>(dim_))) {}
 
   void forward(float* out) const {
     thread_local Scratch scratch;
-    float* q = scratch.floats((rows_ + 2 * keys_) * dim_ + rows_ * keys_);
-    float* k = q + rows_ * dim_;
-    float* v = k + keys_ * dim_;
-    float* p = v + keys_ * dim_;
-    weigh(q, k, v, p);
-    gemm(rows_, dim_, keys_, by_key(p), by_dim(v), {q, dim_});
+    float* q = scratch.floats((rows_ + padded(keys_)) * dim_ + rows_ * width_);
+    float* kv = q + rows_ * dim_;
+    float* p = kv + padded(keys_) * dim_;
+    weigh(q, kv, p);
+    if (keys_ > 0) {
+      gather_shared(input_.values, kv);
+      gemm(rows_, dim_, keys_, by_key(p), by_dim(kv), {q, dim_});
+    } else {
+      std::fill_n(q, rows_ * dim_, 0.0F);
+    }
+    for (int64_t row = 0; const Bundle::Member& member : bundle_.members) {
+      add_weighted(slots(input_.values, member.own), group_, p + row * width_ + keys_, width_, q + row * dim_);
+      row += group_;
+    }
     scatter_rows(q, out);
   }
 
-  void backward(const float* d_out, float* d_queries, float* d_keys, float* d_values) const {
+  void backward(const float* d_out, const AttentionGradients& d) const {
     thread_local Scratch scratch;
-    float* q = scratch.floats(2 * ((rows_ + keys_) * dim_ + rows_ * keys_));
+    float* q = scratch.floats(2 * ((rows_ + width_) * dim_ + rows_ * width_));
     float* k = q + rows_ * dim_;
-    float* v = k + keys_ * dim_;
-    float* d_o = v + keys_ * dim_;
+    float* v = k + width_ * dim_;
+    float* d_o = v + width_ * dim_;
     float* p = d_o + rows_ * dim_;
-    float* d_p = p + rows_ * keys_;
-    weigh(q, k, v, p);
+    float* d_p = p + rows_ * width_;
+    weigh(q, k, p);
+    gather_shared(input_.values, v);
     gather_rows(d_out, d_o);
-    gemm(rows_, keys_, dim_, by_dim(d_o), by_dim(v).transposed(), {d_p, keys_});
-    for (int64_t row = 0; row < rows_; ++row) softmax_backward(keys_, scale_, p + row * keys_, d_p + row * keys_);
+    gemm(rows_, width_, dim_, by_dim(d_o), by_dim(v).transposed(), {d_p, width_});
+    for (int64_t row = 0; row < rows_; ++row) softmax_backward(width_, scale_, p + row * width_, d_p + row * width_);
     // From here each result overwrites an operand that is no longer needed.
     gemm(keys_, dim_, rows_, by_key(p).transposed(), by_dim(d_o), {v, dim_});
-    add_to_slots(v, d_values);
+    add_to_shared(v, d.values);
     gemm(keys_, dim_, rows_, by_key(d_p).transposed(), by_dim(q), {v, dim_});
-    add_to_slots(v, d_keys);
+    add_to_shared(v, d.keys);
     gemm(rows_, dim_, keys_, by_key(d_p), by_dim(k), {q, dim_});
-    scatter_rows(q, d_queries);
+    scatter_rows(q, d.queries);
   }
 
  private:
   Matrix by_dim(const float* data) const { return {data, dim_, 1}; }
-  Matrix by_key(const float* data) const { return {data, keys_, 1}; }
-  int64_t query_offset(int64_t i) const {
-    return ((span_.first_query + first_ + i) * input_.heads + kv_head_ * group_) * dim_;
+  Matrix by_key(const float* data) const { return {data, width_, 1}; }
+  Slots slots(const float* data, std::span<const int64_t> which) const {
+    return {data + kv_head_ * input_.head_stride, input_.slot_stride, dim_, which};
   }
-  int64_t slot_offset(int64_t i) const { return (span_.slots[i] * input_.kv_heads + kv_head_) * dim_; }
+  int64_t query_offset(const Bundle::Member& member) const {
+    return (member.query * input_.heads + kv_head_ * group_) * dim_;
+  }
 
   void gather_rows(const float* from, float* to) const {
-    for (int64_t i = 0; i < queries_; ++i) std::copy_n(from + query_offset(i), group_ * dim_, to + i * group_ * dim_);
+    for (const Bundle::Member& member : bundle_.members)
+      to = std::copy_n(from + query_offset(member), group_ * dim_, to);
   }
   void scatter_rows(const float* from, float* to) const {
-    for (int64_t i = 0; i < queries_; ++i) std::copy_n(from + i * group_ * dim_, group_ * dim_, to + query_offset(i));
+    for (const Bundle::Member& member : bundle_.members) {
+      std::copy_n(from, group_ * dim_, to + query_offset(member));
+      from += group_ * dim_;
+    }
   }
-  void add_to_slots(const float* from, float* to) const {
-    for (int64_t i = 0; i < keys_; ++i, from += dim_) {
-      float* slot = to + slot_offset(i);
-      std::transform(from, from + dim_, slot, slot, std::plus());
+  void gather_shared(const float* from, float* to) const {
+    gather(slots(from, bundle_.shared), to);
+    std::fill(to + keys_ * dim_, to + padded(keys_) * dim_, 0.0F);
+  }
+  void add_to_shared(const float* from, float* to) const {
+    for (const int64_t slot : bundle_.shared) {
+      float* row = to + (slot * input_.kv_heads + kv_head_) * dim_;
+      std::transform(from, from + dim_, row, row, std::plus());
+      from += dim_;
     }
   }
 
-  // Gathers the operands and leaves the attention weights in p[rows, keys].
-  void weigh(float* q, float* k, float* v, float* p) const {
+  // Gathers the queries and the shared keys, and leaves the attention weights in p[rows, width].
+  void weigh(float* q, float* k, float* p) const {
     gather_rows(input_.queries, q);
-    for (int64_t i = 0; i < keys_; ++i) {
-      std::copy_n(input_.keys + slot_offset(i), dim_, k + i * dim_);
-      std::copy_n(input_.values + slot_offset(i), dim_, v + i * dim_);
-    }
-    gemm(rows_, keys_, dim_, by_dim(q), by_dim(k).transposed(), {p, keys_});
-    for (int64_t row = 0; row < rows_; ++row, p += keys_) {
-      const int64_t visible = keys_ - queries_ + row / group_ + 1;
-      softmax(visible, scale_, p);
-      std::fill(p + visible, p + keys_, 0.0F);
+    gather_shared(input_.keys, k);
+    gemm(rows_, padded(keys_), dim_, by_dim(q), by_dim(k).transposed(), {p, width_});
+    for (const Bundle::Member& member : bundle_.members) {
+      dot_each(slots(input_.keys, member.own), group_, q, p + keys_, width_);
+      masked_softmax(group_, member.visible + std::ssize(member.own), width_, scale_, p);
+      q += group_ * dim_;
+      p += group_ * width_;
     }
   }
 
   const Attention& input_;
-  const AttentionSpan& span_;
+  const Bundle& bundle_;
   int64_t kv_head_;
-  int64_t first_;
   int64_t group_;
   int64_t dim_;
-  int64_t queries_;
   int64_t rows_;
   int64_t keys_;
+  int64_t width_;
   float scale_;
 };
-
-struct TileStart {
-  const AttentionSpan* span;
-  int64_t first;
-};
-
-std::vector<TileStart> tile_starts(const Attention& input) {
-  std::vector<TileStart> starts;
-  for (const AttentionSpan& span : input.spans) {
-    for (int64_t first = 0; first < span.queries; first += kTileQueries) starts.push_back({&span, first});
-  }
-  return starts;
-}
 
 }  // namespace
 
 void attend(const Attention& input, float* out) {
-  const std::vector<TileStart> starts = tile_starts(input);
-  parallel_for(starts.size() * input.kv_heads, [&](int64_t task) {
-    const TileStart& start = starts[task / input.kv_heads];
-    Tile(input, *start.span, task % input.kv_heads, start.first).forward(out);
+  parallel_for(input.bundles.size() * input.kv_heads, [&input, out](int64_t task) {
+    Tile(input, input.bundles[task / input.kv_heads], task % input.kv_heads).forward(out);
   });
 }
 
 void attend_backward(const Attention& input, const float* d_out, const AttentionGradients& gradients) {
-  const std::vector<TileStart> starts = tile_starts(input);
-  parallel_for(gradients.parts * input.kv_heads, [&](int64_t task) {
+  // Bundles share slots, so they are dealt to parts that each add into their own copy of the key and value gradients.
+  const int64_t parts = (2 * static_cast<int64_t>(thread_count()) + input.kv_heads - 1) / input.kv_heads;
+  const int64_t size = input.slots * input.kv_heads * input.head_dim;
+  thread_local Scratch scratch;
+  float* copies = scratch.floats((parts - 1) * 2 * size);
+  const auto of_part = [&](int64_t part) -> AttentionGradients {
+    if (part == 0) return gradients;
+    return {gradients.queries, copies + (2 * part - 2) * size, copies + (2 * part - 1) * size};
+  };
+  parallel_for(2 * parts, [&](int64_t task) {
+    std::fill_n(task % 2 == 0 ? of_part(task / 2).keys : of_part(task / 2).values, size, 0.0F);
+  });
+  parallel_for(parts * input.kv_heads, [&](int64_t task) {
     const int64_t part = task / input.kv_heads;
-    const int64_t offset = part * gradients.part_stride;
-    for (std::size_t i = part; i < starts.size(); i += gradients.parts) {
-      Tile(input, *starts[i].span, task % input.kv_heads, starts[i].first)
-          .backward(d_out, gradients.queries, gradients.keys + offset, gradients.values + offset);
+    for (std::size_t i = part; i < input.bundles.size(); i += parts) {
+      Tile(input, input.bundles[i], task % input.kv_heads).backward(d_out, of_part(part));
+    }
+  });
+  constexpr int64_t kRun = 32 * 1024;
+  parallel_for((size + kRun - 1) / kRun, [&](int64_t task) {
+    const int64_t first = task * kRun, count = std::min(kRun, size - first);
+    for (int64_t part = 1; part < parts; ++part) {
+      for (const auto which : {&AttentionGradients::keys, &AttentionGradients::values}) {
+        float* total = gradients.*which + first;
+        std::transform(total, total + count, of_part(part).*which + first, total, std::plus());
+      }
     }
   });
 }

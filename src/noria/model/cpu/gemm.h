@@ -1,7 +1,10 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
+// Matrix products with fp32 sums. A 16-bit right operand is widened on its way to the cache. Weights stay in their
+// checkpoint layout, so one copy serves forward, backward and weight updates.
 namespace noria::model::cpu {
 
 enum class Element { kF32, kBF16, kF16 };
@@ -22,9 +25,27 @@ struct Output {
   bool accumulate = false;
 };
 
-// c[m, n] = a[m, k] b[k, n], or += if c.accumulate. `a` is fp32 and sums are fp32; a 16-bit `b` is widened on the way
-// to the registers. Weights stay in their checkpoint layout, so one copy serves forward, backward and weight updates.
-// Threaded when large, except inside another parallel_for. The result does not depend on the thread count.
+// a[rows, depth] b[depth, columns], which belongs at `first_row` of a sum. `a` is fp32.
+struct Term {
+  std::int64_t rows;
+  std::int64_t depth;
+  Matrix a;
+  Matrix b;
+  std::int64_t first_row = 0;
+};
+
+// out = the sum of the terms, or += if out.accumulate. The first term covers every row.
+struct Sum {
+  std::int64_t columns;
+  Output out;
+  std::span<const Term> terms;
+};
+
+// Computes sums that do not overlap in one parallel loop. A thread adds all the terms of a block while that block is in
+// its cache. The result does not depend on the thread count.
+void gemm(std::span<const Sum> sums);
+
+// c[m, n] (+)= a[m, k] b[k, n], on the calling thread.
 void gemm(std::int64_t m, std::int64_t n, std::int64_t k, const Matrix& a, const Matrix& b, const Output& c);
 
 }  // namespace noria::model::cpu

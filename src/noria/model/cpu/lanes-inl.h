@@ -37,6 +37,15 @@ HWY_INLINE void for_lanes(std::int64_t count, const Body& body) {
   for (; i < count; ++i) body(Single(), i);
 }
 
+template <class T>
+HWY_INLINE void widen(std::int64_t count, const T* from, float* to) {
+  const Wide d;
+  std::int64_t i = 0;
+#pragma GCC unroll 4
+  for (; i + kLanes <= count; i += kLanes) hn::StoreU(load_widened(d, from + i), d, to + i);
+  for (; i < count; ++i) to[i] = hn::GetLane(load_widened(Single(), from + i));
+}
+
 // The sum of term(tag, i) over [0, count).
 template <class Term>
 HWY_INLINE float sum_lanes(std::int64_t count, const Term& term) {

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
+#include <numbers>
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "noria/model/cpu/rows.cpp"
@@ -9,14 +11,13 @@
 
 #include "noria/model/cpu/lanes-inl.h"
 
-// After highway.h, which it does not include itself.
-#include <hwy/contrib/math/math-inl.h>
-
 HWY_BEFORE_NAMESPACE();
 namespace noria::model::cpu::HWY_NAMESPACE {
 namespace {
 
 using std::int64_t;
+
+static_assert(kPadding % kLanes == 0);
 
 // Beyond this, exp leaves the normal floats; subnormal results would slow every product that reads them.
 constexpr float kExpLimit = 60.0F;
@@ -29,10 +30,30 @@ float inverse_rms(int64_t n, const float* x, float epsilon) {
   return 1.0F / std::sqrt(squares / static_cast<float>(n) + epsilon);
 }
 
+// exp(x) for |x| <= kExpLimit, within two units in the last place. Highway's own handles every float, at twice the
+// cost. With x = n ln 2 + r, it is 2^n, built in the exponent's bits, times a Taylor series of exp(r) for |r| <= ln 2
+// / 2.
+template <class D, class V>
+HWY_INLINE V bounded_exp(D d, V x) {
+  const hn::RebindToSigned<D> whole;
+  // Adding 1.5 * 2^23 rounds to an integer and leaves that in the low bits, here with the exponent's bias.
+  const auto shift = hn::Set(d, 0x1.8p23F + 127);
+  const auto rounded = hn::MulAdd(x, hn::Set(d, std::numbers::log2e_v<float>), shift);
+  const auto n = hn::Sub(rounded, shift);
+  // ln 2 in two parts, the first so short that its product with n is exact.
+  const auto r = hn::NegMulAdd(n, hn::Set(d, -2.12194440e-4F), hn::NegMulAdd(n, hn::Set(d, 0.693359375F), x));
+  auto series = hn::Set(d, 1.0F / 5040);
+#pragma GCC unroll 7
+  for (const float factorial : {720.0F, 120.0F, 24.0F, 6.0F, 2.0F, 1.0F, 1.0F}) {
+    series = hn::MulAdd(series, r, hn::Set(d, 1 / factorial));
+  }
+  return hn::Mul(series, hn::BitCast(d, hn::ShiftLeft<23>(hn::BitCast(whole, rounded))));
+}
+
 template <class D, class V>
 HWY_INLINE V sigmoid(D d, V x) {
   const auto exponent = hn::Clamp(hn::Neg(x), hn::Set(d, -kExpLimit), hn::Set(d, kExpLimit));
-  return hn::Div(hn::Set(d, 1.0F), hn::Add(hn::Set(d, 1.0F), hn::Exp(d, exponent)));
+  return hn::Div(hn::Set(d, 1.0F), hn::Add(hn::Set(d, 1.0F), bounded_exp(d, exponent)));
 }
 
 }  // namespace
@@ -57,7 +78,7 @@ void rms_norm_backward(int64_t n, const float* x, const float* weight, float eps
       scale / static_cast<float>(n);
   for_lanes(n, [&](auto d, int64_t i) HWY_ATTR {
     const auto across = hn::NegMulAdd(hn::LoadU(d, x + i), hn::Set(d, along_x), weighted(d, i));
-    hn::StoreU(hn::Mul(across, hn::Set(d, scale)), d, d_x + i);
+    hn::StoreU(hn::MulAdd(across, hn::Set(d, scale), d_x == d_out ? hn::Zero(d) : hn::LoadU(d, d_x + i)), d, d_x + i);
   });
 }
 
@@ -109,7 +130,7 @@ SoftmaxStats softmax(int64_t n, float scale, float* x) {
       const auto shifted = hn::Mul(hn::Sub(hn::LoadU(d, run + i), hn::Set(d, top)), hn::Set(d, scale));
       const auto negligible = hn::Lt(shifted, hn::Set(d, -kExpLimit));
       const auto exponent = hn::IfThenZeroElse(negligible, shifted);
-      const auto weight = hn::IfThenZeroElse(negligible, hn::Exp(d, exponent));
+      const auto weight = hn::IfThenZeroElse(negligible, bounded_exp(d, exponent));
       hn::StoreU(weight, d, run + i);
       hn::StoreU(hn::Mul(weight, exponent), d, moments + i);
       return weight;
@@ -121,6 +142,28 @@ SoftmaxStats softmax(int64_t n, float scale, float* x) {
       n, [&](auto d, int64_t i) HWY_ATTR { hn::StoreU(hn::Mul(hn::LoadU(d, x + i), hn::Set(d, inverse)), d, x + i); });
   const double log_total = std::log(total);
   return {static_cast<float>(double{top} * scale + log_total), static_cast<float>(log_total - moment / total)};
+}
+
+void masked_softmax(int64_t rows, int64_t visible, int64_t width, float scale, float* x) {
+  const Wide d;
+  const int64_t end = (visible + kLanes - 1) / kLanes * kLanes;
+  for (; rows > 0; --rows, x += width) {
+    std::fill(x + visible, x + end, std::numeric_limits<float>::lowest());
+    std::fill(x + end, x + width, 0.0F);
+    auto top = hn::LoadU(d, x);
+    for (int64_t i = kLanes; i < end; i += kLanes) top = hn::Max(top, hn::LoadU(d, x + i));
+    top = hn::MaxOfLanes(d, top);
+    auto total = hn::Zero(d);
+    for (int64_t i = 0; i < end; i += kLanes) {
+      const auto shifted = hn::Mul(hn::Sub(hn::LoadU(d, x + i), top), hn::Set(d, scale));
+      const auto negligible = hn::Lt(shifted, hn::Set(d, -kExpLimit));
+      const auto weight = hn::IfThenZeroElse(negligible, bounded_exp(d, hn::IfThenZeroElse(negligible, shifted)));
+      hn::StoreU(weight, d, x + i);
+      total = hn::Add(total, weight);
+    }
+    const auto inverse = hn::Div(hn::Set(d, 1.0F), hn::SumOfLanes(d, total));
+    for (int64_t i = 0; i < end; i += kLanes) hn::StoreU(hn::Mul(hn::LoadU(d, x + i), inverse), d, x + i);
+  }
 }
 
 void softmax_backward(int64_t n, float scale, const float* probabilities, float* gradient) {
@@ -146,6 +189,7 @@ HWY_EXPORT(rotate);
 HWY_EXPORT(swiglu);
 HWY_EXPORT(swiglu_backward);
 HWY_EXPORT(softmax);
+HWY_EXPORT(masked_softmax);
 HWY_EXPORT(softmax_backward);
 
 float sum(std::int64_t n, const float* x) { return HWY_DYNAMIC_DISPATCH(sum)(n, x); }
@@ -166,6 +210,9 @@ void swiglu_backward(std::int64_t n, const float* d_out, float* gate, float* up)
   HWY_DYNAMIC_DISPATCH(swiglu_backward)(n, d_out, gate, up);
 }
 SoftmaxStats softmax(std::int64_t n, float scale, float* x) { return HWY_DYNAMIC_DISPATCH(softmax)(n, scale, x); }
+void masked_softmax(std::int64_t rows, std::int64_t visible, std::int64_t width, float scale, float* x) {
+  HWY_DYNAMIC_DISPATCH(masked_softmax)(rows, visible, width, scale, x);
+}
 void softmax_backward(std::int64_t n, float scale, const float* probabilities, float* gradient) {
   HWY_DYNAMIC_DISPATCH(softmax_backward)(n, scale, probabilities, gradient);
 }

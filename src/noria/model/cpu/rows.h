@@ -9,6 +9,7 @@ float sum(std::int64_t n, const float* x);
 
 // out = x / rms(x) * weight
 void rms_norm(std::int64_t n, const float* x, const float* weight, float epsilon, float* out);
+// Adds to `d_x`, or replaces it if it is `d_out`.
 void rms_norm_backward(std::int64_t n, const float* x, const float* weight, float epsilon, const float* d_out,
                        float* d_x);
 
@@ -26,6 +27,10 @@ struct SoftmaxStats {
 
 // x = softmax(scale * x), for a positive scale.
 SoftmaxStats softmax(std::int64_t n, float scale, float* x);
+// A multiple of every vector's lanes.
+inline constexpr std::int64_t kPadding = 16;
+// The same for the first `visible` of each row in x[rows, width], and zero for the rest. kPadding divides the width.
+void masked_softmax(std::int64_t rows, std::int64_t visible, std::int64_t width, float scale, float* x);
 // Turns the gradient of softmax's result into the gradient of its argument.
 void softmax_backward(std::int64_t n, float scale, const float* probabilities, float* gradient);
 

@@ -1,4 +1,4 @@
-// The register-sized pieces of gemm.cpp. Highway includes this file once for each instruction set.
+// The register-sized pieces of blocks.cpp. Highway includes this file once for each instruction set.
 #if defined(NORIA_MODEL_CPU_TILES_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef NORIA_MODEL_CPU_TILES_INL_H
 #undef NORIA_MODEL_CPU_TILES_INL_H
@@ -18,7 +18,7 @@ using std::int64_t;
 // Six rows by two vectors: twelve sums, two operands and one broadcast fit AVX2's sixteen registers.
 constexpr int64_t kTileRows = 6;
 constexpr int64_t kPanel = 2 * kLanes;
-constexpr int64_t kMaxDepth = 768;
+constexpr int64_t kMaxDepth = 1536;
 constexpr int64_t kTileStride = kMaxDepth + 16;
 
 // Rows that the next tile will need. They are requested during this tile's arithmetic, which hides the memory latency
@@ -29,36 +29,37 @@ struct Ahead {
   int64_t element_bytes;
 };
 
-// out[kTileRows, kPanel] (+)= tile[kTileRows, depth] panel[depth, kPanel]
-HWY_NOINLINE inline void multiply_tile(int64_t depth, const float* tile, const float* panel, int64_t panel_stride,
-                                       Ahead ahead, float* out, int64_t out_stride, bool accumulate) {
+// out[Rows, kPanel] (+)= tile[Rows, depth] panel[depth, kPanel]
+template <int Rows>
+HWY_NOINLINE void multiply_tile(int64_t depth, const float* tile, int64_t tile_stride, const float* panel,
+                                const Ahead& ahead, float* out, int64_t out_stride, bool accumulate) {
   const Wide d;
-  hn::Vec<Wide> sums[kTileRows][2];
+  hn::Vec<Wide> sums[Rows][2];
 #pragma GCC unroll 6
-  for (int64_t i = 0; i < kTileRows; ++i) sums[i][0] = sums[i][1] = hn::Zero(d);
+  for (int64_t i = 0; i < Rows; ++i) {
+    sums[i][0] = sums[i][1] = hn::Zero(d);
+    __builtin_prefetch(out + i * out_stride, 1, 2);
+  }
   const auto step = [&](int64_t k) HWY_ATTR __attribute__((always_inline)) {
-    const auto low = hn::LoadU(d, panel);
-    const auto high = hn::LoadU(d, panel + kLanes);
-    panel += panel_stride;
+    const auto low = hn::Load(d, panel + k * kPanel);
+    const auto high = hn::Load(d, panel + k * kPanel + kLanes);
 #pragma GCC unroll 6
-    for (int64_t i = 0; i < kTileRows; ++i) {
-      const auto factor = hn::Set(d, tile[i * kTileStride + k]);
+    for (int64_t i = 0; i < Rows; ++i) {
+      const auto factor = hn::Set(d, tile[i * tile_stride + k]);
       sums[i][0] = hn::MulAdd(factor, low, sums[i][0]);
       sums[i][1] = hn::MulAdd(factor, high, sums[i][1]);
     }
   };
-  int64_t k = 0;
-  for (; k + 16 <= depth; k += 16) {
+  const char* next = ahead.data;
+  for (; depth >= 16; depth -= 16, tile += 16, panel += 16 * kPanel, next += 16 * ahead.element_bytes) {
 #pragma GCC unroll 6
-    for (int64_t i = 0; i < kTileRows; ++i) {
-      __builtin_prefetch(ahead.data + i * ahead.row_bytes + k * ahead.element_bytes, 0, 2);
-    }
+    for (int64_t i = 0; i < Rows; ++i) __builtin_prefetch(next + i * ahead.row_bytes, 0, 2);
 #pragma GCC unroll 4
-    for (int64_t u = 0; u < 16; ++u) step(k + u);
+    for (int64_t k = 0; k < 16; ++k) step(k);
   }
-  for (; k < depth; ++k) step(k);
+  for (int64_t k = 0; k < depth; ++k) step(k);
 #pragma GCC unroll 6
-  for (int64_t i = 0; i < kTileRows; ++i, out += out_stride) {
+  for (int64_t i = 0; i < Rows; ++i, out += out_stride) {
     hn::StoreU(accumulate ? hn::Add(sums[i][0], hn::LoadU(d, out)) : sums[i][0], d, out);
     hn::StoreU(accumulate ? hn::Add(sums[i][1], hn::LoadU(d, out + kLanes)) : sums[i][1], d, out + kLanes);
   }
@@ -99,7 +100,8 @@ HWY_NOINLINE void dot_tile(int64_t depth, const float* x, int64_t x_stride, cons
 }
 
 // to[c, r] (+)= from[r, c]
-HWY_INLINE void transpose(int64_t rows, int64_t columns, const float* from, int64_t from_stride, float* to,
+template <class T>
+HWY_INLINE void transpose(int64_t rows, int64_t columns, const T* from, int64_t from_stride, float* to,
                           int64_t to_stride, bool accumulate) {
   int64_t r = 0;
   int64_t whole_columns = 0;
@@ -111,10 +113,10 @@ HWY_INLINE void transpose(int64_t rows, int64_t columns, const float* from, int6
       __attribute__((always_inline)) { hn::StoreU(accumulate ? hn::Add(value, hn::LoadU(tag, at)) : value, tag, at); };
   for (; r + 2 <= rows; r += rows - r >= 4 ? 4 : 2) {
     for (int64_t c = 0; c < whole_columns; c += 4) {
-      const float* in = from + r * from_stride + c;
+      const T* in = from + r * from_stride + c;
       float* out = to + c * to_stride + r;
-      const auto row0 = hn::LoadU(d, in);
-      const auto row1 = hn::LoadU(d, in + from_stride);
+      const auto row0 = load_widened(d, in);
+      const auto row1 = load_widened(d, in + from_stride);
       const auto low01 = hn::InterleaveLower(d, row0, row1);
       const auto high01 = hn::InterleaveUpper(d, row0, row1);
       if (rows - r < 4) {
@@ -124,8 +126,8 @@ HWY_INLINE void transpose(int64_t rows, int64_t columns, const float* from, int6
         put(half, hn::UpperHalf(half, high01), out + 3 * to_stride);
         continue;
       }
-      const auto row2 = hn::LoadU(d, in + 2 * from_stride);
-      const auto row3 = hn::LoadU(d, in + 3 * from_stride);
+      const auto row2 = load_widened(d, in + 2 * from_stride);
+      const auto row3 = load_widened(d, in + 3 * from_stride);
       const auto low23 = hn::InterleaveLower(d, row2, row3);
       const auto high23 = hn::InterleaveUpper(d, row2, row3);
       put(d, hn::ConcatLowerLower(d, low23, low01), out);
@@ -137,7 +139,8 @@ HWY_INLINE void transpose(int64_t rows, int64_t columns, const float* from, int6
 #endif
   for (int64_t i = 0; i < rows; ++i) {
     for (int64_t c = i < r ? whole_columns : 0; c < columns; ++c) {
-      to[c * to_stride + i] = (accumulate ? to[c * to_stride + i] : 0.0F) + from[i * from_stride + c];
+      const float value = hn::GetLane(load_widened(Single(), from + i * from_stride + c));
+      to[c * to_stride + i] = (accumulate ? to[c * to_stride + i] : 0.0F) + value;
     }
   }
 }

@@ -1,0 +1,97 @@
+"""The processes of one trainer under torchrun. Rank 0 is the run, and the others only share its arithmetic."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from noria import _core, engine, torchrun
+from noria.config import Config
+from noria.hub import model_folder
+from noria.options import trainer_options
+
+
+@contextlib.contextmanager
+def leading_trainer(config: Config, folder: Path) -> Iterator[engine.Trainer]:
+    """Rank 0's trainer, or the only one. The other ranks learn how the block ended."""
+    if not torchrun.has_ranks():
+        yield engine.Trainer(folder, trainer_options(config))
+        return
+    with _group(config) as group:
+        _from_leader(config, group)
+        trainer = _join(config, folder, group)
+        failure = None
+        try:
+            yield trainer
+        except BaseException as error:
+            failure = str(error) if isinstance(error, Exception) else "it was stopped"
+            raise
+        finally:
+            with contextlib.suppress(_core.Error):
+                trainer.dismiss()
+                _from_leader(failure, group)
+
+
+def assist(own: Config, on_joined: Callable[[], object] | None = None) -> None:
+    """What every other rank does. It takes rank 0's settings, except where the model lies."""
+    engine.use_threads(own.threads)
+    folder = model_folder(own.model)
+    with _group(own) as group:
+        trainer = _join(_from_leader(None, group), folder, group)
+        if on_joined:
+            on_joined()
+        trainer.assist()
+        if (failure := _from_leader(None, group)) is not None:
+            raise _core.Error(f"rank 0 did not finish: {failure}")
+
+
+@contextlib.contextmanager
+def _group(config: Config) -> Iterator[dist.ProcessGroup]:
+    if torchrun.on_one_machine():
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    timeout = timedelta(seconds=config.ddp_timeout)
+    on_gpu = config.device.startswith("cuda")
+    with _contact():
+        if not dist.is_initialized():
+            dist.init_process_group("gloo", timeout=timeout)
+        # Orders go over Gloo even between GPUs, because it notices a closed connection at once.
+        group = dist.new_group(timeout=timeout, backend="cpu:gloo,cuda:nccl" if on_gpu else "gloo")
+    try:
+        yield group
+    finally:
+        dist.destroy_process_group(group)
+
+
+def _join(config: Config, folder: Path, group: dist.ProcessGroup) -> engine.Trainer:
+    hashes = _from_each(_core.weights_hash(folder), group)
+    if others := [rank for rank, found in enumerate(hashes) if found != hashes[0]]:
+        raise _core.BadInput(f"ranks 0 and {others[0]} have different weights as {config.model}")
+    options = trainer_options(config)
+    if config.device.startswith("cuda"):
+        options.model.device = f"cuda:{(torch.device(config.device).index or 0) + torchrun.local_rank()}"
+    return engine.Trainer(folder, options, process_group=group.group_name)
+
+
+def _from_leader(value: Any, group: dist.ProcessGroup) -> Any:
+    return _from_each(value, group)[0]
+
+
+def _from_each(value: Any, group: dist.ProcessGroup) -> list[Any]:
+    values: list[Any] = [None] * group.size()
+    with _contact():
+        dist.all_gather_object(values, value, group)
+    return values
+
+
+@contextlib.contextmanager
+def _contact() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        raise _core.Error(f"rank {torchrun.rank()} cannot reach the other ranks: {cause}") from None

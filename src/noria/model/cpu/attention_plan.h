@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "noria/model/layout.h"
+
+namespace noria::model::cpu {
+
+// Queries that are computed together, because they read the same leading slots: consecutive tokens of one span, or the
+// newest tokens of sequences with a common prefix. The layout must outlive it.
+struct Bundle {
+  struct Member {
+    std::int64_t query;
+    // How many of the shared slots it sees. If it has slots of its own, that is all of them.
+    std::int64_t visible;
+    std::span<const std::int64_t> own;
+  };
+
+  std::span<const std::int64_t> shared;
+  std::vector<Member> members;
+};
+
+// Each query is in one bundle, and the costliest bundles come first. `decoding` bundles the spans of one token by
+// prefix; without it no member has slots of its own.
+std::vector<Bundle> plan_attention(std::span<const AttentionSpan> spans, bool decoding);
+
+}  // namespace noria::model::cpu

@@ -1,0 +1,248 @@
+#include "noria/model/cpu/blocks.h"
+
+#include <tuple>
+#include <utility>
+
+#include "noria/model/cpu/scratch.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "noria/model/cpu/blocks.cpp"
+#include <hwy/foreach_target.h>
+
+#include "noria/model/cpu/tiles-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace noria::model::cpu::HWY_NAMESPACE {
+namespace {
+
+template <class T>
+struct View {
+  const T* data;
+  int64_t row_stride;
+  int64_t column_stride;
+
+  View from(int64_t row, int64_t column) const {
+    return {data + row * row_stride + column * column_stride, row_stride, column_stride};
+  }
+  View transposed() const { return {data, column_stride, row_stride}; }
+};
+
+struct Target {
+  float* data;
+  int64_t row_stride;
+  int64_t column_stride;
+  bool accumulate;
+
+  Target from(int64_t row, int64_t column) const {
+    return {data + row * row_stride + column * column_stride, row_stride, column_stride, accumulate};
+  }
+  Target transposed() const { return {data, column_stride, row_stride, accumulate}; }
+};
+
+template <class T>
+HWY_INLINE void prefetch(const T* from, int64_t count) {
+  for (int64_t i = 0; i < count; i += 64 / sizeof(T)) __builtin_prefetch(from + i);
+}
+
+// Panel p holds kPanel columns from p * kPanel on, row-major, at panels + p * depth * kPanel. The last is zero-filled.
+template <class T>
+void pack_panels(int64_t depth, int64_t columns, View<T> from, float* panels) {
+  const int64_t whole = columns / kPanel * kPanel;
+  if (whole < columns) std::fill_n(panels + whole * depth, kPanel * depth, 0.0F);
+  if (from.column_stride != 1) {
+    for (int64_t j = 0; j < columns; j += kPanel) {
+      const int64_t width = std::min(kPanel, columns - j);
+      for (int64_t c = 0; c < width; c += 4) {
+        for (int64_t next = 4; next < 8; ++next) prefetch(from.from(0, j + c + next).data, depth);
+        transpose(std::min<int64_t>(4, width - c), depth, from.from(0, j + c).data, from.column_stride,
+                  panels + j * depth + c, kPanel, false);
+      }
+    }
+    return;
+  }
+  const Wide d;
+  for (int64_t k = 0; k < depth; ++k) {
+    const T* row = from.from(k, 0).data;
+    prefetch(from.from(k + 8, 0).data, columns);
+    float* to = panels + k * kPanel;
+    for (int64_t j = 0; j < whole; j += kPanel, to += depth * kPanel) {
+      hn::Store(load_widened(d, row + j), d, to);
+      hn::Store(load_widened(d, row + j + kLanes), d, to + kLanes);
+    }
+    if (whole < columns) widen(columns - whole, row + whole, to);
+  }
+}
+
+// Row-major fp32 with an even number of rows: where they lie if they are so already, or else in `copy`.
+template <class T>
+HWY_INLINE View<float> as_tile(int64_t rows, int64_t depth, View<T> from, float* copy) {
+  if constexpr (std::is_same_v<T, float>) {
+    // Rows that are a multiple of 4 KiB apart would evict each other.
+    if (from.column_stride == 1 && rows % 2 == 0 && from.row_stride % 1024 != 0) return from;
+  }
+  if (from.column_stride == 1) {
+    for (int64_t r = 0; r < rows; ++r) widen(depth, from.from(r, 0).data, copy + r * kTileStride);
+  } else {
+    transpose(depth, rows, from.data, from.column_stride, copy, kTileStride, false);
+  }
+  if (rows % 2 != 0) std::fill_n(copy + rows * kTileStride, depth, 0.0F);
+  return {copy, kTileStride, 1};
+}
+
+// out[rows, columns] (+)= left[rows, depth] panels[depth, columns]
+template <class T>
+void stream_tiles(int64_t rows, int64_t columns, int64_t depth, View<T> left, const float* panels, Target out) {
+  HWY_ALIGN float copy[kTileRows * kTileStride];
+  HWY_ALIGN float sums[kTileRows * kPanel];
+  const Ahead nothing{reinterpret_cast<const char*>(copy), 0, 0};
+  for (int64_t i = 0; i < rows; i += kTileRows) {
+    const int64_t height = std::min(kTileRows, rows - i);
+    Ahead ahead = nothing;
+    if (left.column_stride == 1) {
+      ahead = {reinterpret_cast<const char*>(left.from(i + height, 0).data), left.row_stride * int64_t{sizeof(T)},
+               sizeof(T)};
+    }
+    const View<float> tile = as_tile(height, depth, left.from(i, 0), copy);
+    const auto multiply_rows = height > 4 ? multiply_tile<6> : height > 2 ? multiply_tile<4> : multiply_tile<2>;
+    for (int64_t j = 0; j < columns; j += kPanel, ahead = nothing) {
+      const int64_t width = std::min(kPanel, columns - j);
+      const Target at = out.from(i, j);
+      if (at.column_stride == 1 && height % 2 == 0 && width == kPanel) {
+        multiply_rows(depth, tile.data, tile.row_stride, panels + j * depth, ahead, at.data, at.row_stride,
+                      at.accumulate);
+        continue;
+      }
+      multiply_rows(depth, tile.data, tile.row_stride, panels + j * depth, ahead, sums, kPanel, false);
+      if (at.column_stride != 1) {
+        transpose(height, width, sums, kPanel, at.data, at.column_stride, at.accumulate);
+        continue;
+      }
+      for (int64_t r = 0; r < height; ++r) {
+        float* row = at.data + r * at.row_stride;
+        for_lanes(width, [&](auto d, int64_t c) HWY_ATTR {
+          const auto sum = hn::LoadU(d, sums + r * kPanel + c);
+          hn::StoreU(at.accumulate ? hn::Add(sum, hn::LoadU(d, row + c)) : sum, d, row + c);
+        });
+      }
+    }
+  }
+}
+
+template <int Columns, class T>
+void dot_columns(int64_t rows, int64_t depth, View<float> x, View<T> w, Target out) {
+  constexpr decltype(&dot_tile<1, Columns, T>) kTiles[] = {dot_tile<1, Columns, T>, dot_tile<2, Columns, T>,
+                                                           dot_tile<3, Columns, T>};
+  for (int64_t r = 0; r < rows; r += 3) {
+    kTiles[std::min<int64_t>(3, rows - r) - 1](depth, x.from(r, 0).data, x.row_stride, w.data, w.column_stride,
+                                               out.from(r, 0).data, out.row_stride, out.accumulate);
+  }
+}
+
+template <class T>
+void dots(int64_t rows, int64_t columns, int64_t depth, View<float> a, View<T> b, Target out) {
+  constexpr int64_t kBand = 12;
+  for (int64_t row = 0; row < rows; row += kBand) {
+    const int64_t band = std::min(kBand, rows - row);
+    int64_t c = 0;
+    for (; c + 4 <= columns; c += 4) dot_columns<4>(band, depth, a.from(row, 0), b.from(0, c), out.from(row, c));
+    for (; c < columns; ++c) dot_columns<1>(band, depth, a.from(row, 0), b.from(0, c), out.from(row, c));
+  }
+}
+
+template <class T>
+void pack_right(int64_t rows, int64_t columns, int64_t depth, Slab slab, View<float> a, View<T> b, Target out) {
+  thread_local Scratch scratch;
+  float* panels = scratch.floats(slab.depth * slab.columns);
+  for (int64_t j = 0; j < columns; j += slab.columns) {
+    const int64_t wide = std::min(slab.columns, columns - j);
+    Target part = out.from(0, j);
+    for (int64_t k = 0; k < depth; k += slab.depth, part.accumulate = true) {
+      const int64_t deep = std::min(slab.depth, depth - k);
+      pack_panels(deep, wide, b.from(k, j), panels);
+      stream_tiles(rows, wide, deep, a.from(0, k), panels, part);
+    }
+  }
+}
+
+// The transpose of `a` as panels, one slab after another. This thread's last answer is reused within a job.
+const float* packed_transpose(int64_t rows, int64_t depth, int64_t slab, View<float> a, std::uint64_t job) {
+  thread_local Scratch scratch;
+  thread_local std::tuple<std::uint64_t, const float*, int64_t, int64_t, int64_t> held;
+  const int64_t width = divide_up(rows, kPanel) * kPanel;
+  float* panels = scratch.floats(width * depth);
+  if (const std::tuple wanted{job, a.data, a.row_stride, rows, depth}; std::exchange(held, wanted) != wanted) {
+    for (int64_t k = 0; k < depth; k += slab) {
+      pack_panels(std::min(slab, depth - k), rows, a.transposed().from(k, 0), panels + k * width);
+    }
+  }
+  return panels;
+}
+
+template <class T>
+void pack_left(int64_t rows, int64_t columns, int64_t depth, View<float> a, View<T> b, Target out, std::uint64_t job) {
+  // Rows that would leave most of a panel empty go by dot products, while their weights are still in the cache.
+  const int64_t loose = rows % kPanel <= kPanel * 5 / 8 ? rows % kPanel : 0;
+  const int64_t packed = rows - loose;
+  if (packed == 0) return dots(rows, columns, depth, a, b, out);
+  // Whole rows of weights stream best, as long as the panels stay in L2.
+  constexpr int64_t kPackedFloats = 80 * 1024;
+  const int64_t slab = even_part(depth, std::min(kMaxDepth, kPackedFloats / packed), 1);
+  const int64_t width = divide_up(packed, kPanel) * kPanel;
+  const float* panels = packed_transpose(packed, depth, slab, a, job);
+  constexpr int64_t kStride = 48;
+  for (int64_t j = 0; j < columns; j += kStride) {
+    const int64_t wide = std::min(kStride, columns - j);
+    Target part = out.from(0, j).transposed();
+    for (int64_t k = 0; k < depth; k += slab, part.accumulate = true) {
+      stream_tiles(wide, packed, std::min(slab, depth - k), b.from(k, j).transposed(), panels + k * width, part);
+    }
+    dots(loose, wide, depth, a.from(packed, 0), b.from(0, j), out.from(packed, j));
+  }
+}
+
+template <class T>
+void multiply_as(const Term& term, Form form, const Block& block, const Output& output, std::uint64_t job) {
+  const auto a =
+      View{static_cast<const float*>(term.a.data), term.a.row_stride, term.a.column_stride}.from(block.row, 0);
+  const auto b =
+      View{static_cast<const T*>(term.b.data), term.b.row_stride, term.b.column_stride}.from(0, block.column);
+  const auto out = Target{output.data, output.row_stride, 1, output.accumulate}.from(block.row, block.column);
+  const int64_t rows = block.row_end - block.row;
+  const int64_t columns = block.column_end - block.column;
+  switch (form) {
+    case Form::kPackRight:
+      return pack_right(rows, columns, term.depth, slab_of(term), a, b, out);
+    case Form::kPackLeft:
+      return pack_left(rows, columns, term.depth, a, b, out, job);
+    case Form::kDots:
+      return dots(rows, columns, term.depth, a, b, out);
+  }
+}
+
+}  // namespace
+
+void multiply(const Term& term, Form form, const Block& block, const Output& out, std::uint64_t job) {
+  switch (term.b.element) {
+    case Element::kF32:
+      return multiply_as<float>(term, form, block, out, job);
+    case Element::kBF16:
+      return multiply_as<hwy::bfloat16_t>(term, form, block, out, job);
+    case Element::kF16:
+      return multiply_as<hwy::float16_t>(term, form, block, out, job);
+  }
+}
+
+}  // namespace noria::model::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace noria::model::cpu {
+
+HWY_EXPORT(multiply);
+
+void multiply(const Term& term, Form form, const Block& block, const Output& out, std::uint64_t job) {
+  HWY_DYNAMIC_DISPATCH(multiply)(term, form, block, out, job);
+}
+
+}  // namespace noria::model::cpu
+#endif

@@ -1,0 +1,148 @@
+#include "noria/model/vector_linear.h"
+
+#include <utility>
+
+#include "noria/model/cpu/gemm.h"
+#include "noria/model/cpu/scratch.h"
+
+namespace noria::model {
+namespace {
+
+using at::Tensor;
+using cpu::Matrix;
+using std::int64_t;
+
+constexpr float kOne = 1;
+
+// A contiguous tensor, with everything but its first dimension as a row.
+Matrix matrix(const Tensor& x) {
+  const cpu::Element element = x.scalar_type() == at::kBFloat16 ? cpu::Element::kBF16
+                               : x.scalar_type() == at::kHalf   ? cpu::Element::kF16
+                                                                : cpu::Element::kF32;
+  TORCH_INTERNAL_ASSERT(x.is_cpu() && x.is_contiguous());
+  return {x.const_data_ptr(), x.numel() / x.size(0), 1, element};
+}
+
+// Collects sums for one parallel loop, in memory that it keeps.
+class Sums {
+ public:
+  void start(int64_t columns, const cpu::Output& out, const cpu::Term& first) {
+    sums_.push_back({columns, out, {}});
+    starts_.push_back(terms_.size());
+    add(first);
+  }
+  void add(const cpu::Term& term) { terms_.push_back(term); }
+  void clear() {
+    sums_.clear();
+    starts_.clear();
+    terms_.clear();
+  }
+
+  void compute() {
+    starts_.push_back(terms_.size());
+    for (std::size_t i = 0; i < sums_.size(); ++i) {
+      sums_[i].terms = std::span(terms_).subspan(starts_[i], starts_[i + 1] - starts_[i]);
+    }
+    cpu::gemm(sums_);
+  }
+
+ private:
+  std::vector<cpu::Sum> sums_;
+  std::vector<std::size_t> starts_;
+  std::vector<cpu::Term> terms_;
+};
+
+// The products that need the adapters' narrow ones, and those narrow ones.
+class TwoLoops {
+ public:
+  // There is room for `narrow_floats` of results.
+  static TwoLoops& fresh(int64_t narrow_floats) {
+    thread_local TwoLoops loops;
+    loops.narrow_.clear();
+    loops.wide.clear();
+    loops.scaled_.clear();
+    loops.next_ = loops.scratch_.floats(narrow_floats);
+    return loops;
+  }
+
+  // Where scale * x[rows, width] factor[rank, width]^T will lie.
+  Matrix narrow(const float* x, int64_t rows, const Parameter& factor, const Adapter& adapter) {
+    const int64_t rank = factor.value.size(0), width = factor.value.size(1);
+    narrow_.start(rank, {next_, rank}, {rows, width, {x, width, 1}, matrix(factor.value).transposed()});
+    scaled_.emplace_back(std::span(next_, rows * rank), static_cast<float>(adapter.scale()));
+    return {std::exchange(next_, next_ + rows * rank), rank, 1};
+  }
+
+  void compute() {
+    narrow_.compute();
+    for (const auto& [values, scale] : scaled_) {
+      for (float& value : values) value *= scale;
+    }
+    wide.compute();
+  }
+
+  Sums wide;
+
+ private:
+  Sums narrow_;
+  std::vector<std::pair<std::span<float>, float>> scaled_;
+  cpu::Scratch scratch_;
+  float* next_ = nullptr;
+};
+
+}  // namespace
+
+void vector_linear(const Tensor& x, std::span<const Kernels::Projection> projections,
+                   std::span<const AdapterRange> adapters, bool accumulate) {
+  const int64_t rows = x.size(0), width = x.numel() / rows;
+  int64_t narrow_floats = 0;
+  for (const AdapterRange& range : adapters) narrow_floats += range.rows * range.adapter->options.r;
+  TwoLoops& loops = TwoLoops::fresh(narrow_floats * std::ssize(projections));
+  for (const auto& [layer, out] : projections) {
+    const int64_t columns = layer.weight->value.size(0);
+    loops.wide.start(columns, {floats(out), columns, accumulate},
+                     {rows, width, matrix(x), matrix(layer.weight->value).transposed()});
+    if (layer.bias != nullptr) loops.wide.add({rows, 1, {&kOne, 0, 1}, matrix(layer.bias->value)});
+    for (const auto& [adapter, first, count] : adapters) {
+      const auto& factors = adapter->factors[layer.index];
+      if (!factors) continue;
+      const Matrix low = loops.narrow(floats(x) + first * width, count, factors->a, *adapter);
+      loops.wide.add({count, adapter->options.r, low, matrix(factors->b_transposed.value), first});
+    }
+  }
+  loops.compute();
+}
+
+void vector_linear_backward(const Tensor& x, std::span<const Kernels::Projection> projections, const Adapter* adapter,
+                            const Tensor& d_x) {
+  const int64_t rows = x.size(0), width = x.numel() / rows, rank = adapter ? adapter->options.r : 0;
+  TwoLoops& loops = TwoLoops::fresh(2 * rows * rank * std::ssize(projections));
+  // Adds left^T right to a gradient.
+  std::vector<std::pair<const Tensor*, cpu::Term>> gradients;
+  const auto add_to = [&](const Tensor& grad, const Matrix& left, const Tensor& right) {
+    gradients.emplace_back(&grad, cpu::Term{grad.size(0), rows, left.transposed(), matrix(right)});
+  };
+  for (bool first = true; const auto& [layer, d_out] : projections) {
+    const cpu::Term through_weight{rows, layer.weight->value.size(0), matrix(d_out), matrix(layer.weight->value)};
+    if (std::exchange(first, false)) {
+      loops.wide.start(width, {floats(d_x), width}, through_weight);
+    } else {
+      loops.wide.add(through_weight);
+    }
+    if (layer.weight->grad.defined()) add_to(layer.weight->grad, matrix(d_out), x);
+    if (layer.bias != nullptr && layer.bias->grad.defined()) layer.bias->grad.add_(d_out.flatten(1).sum(0));
+    if (adapter == nullptr) continue;
+    const auto& factors = adapter->factors[layer.index];
+    if (!factors) continue;
+    const Matrix d_low = loops.narrow(floats(d_out), rows, factors->b_transposed, *adapter);
+    loops.wide.add({rows, rank, d_low, matrix(factors->a.value)});
+    if (!factors->a.grad.defined()) continue;
+    add_to(factors->a.grad, d_low, x);
+    add_to(factors->b_transposed.grad, loops.narrow(floats(x), rows, factors->a, *adapter), d_out);
+  }
+  for (const auto& [grad, term] : gradients)
+    loops.wide.start(grad->size(1), {floats(*grad), grad->size(1), true}, term);
+  loops.compute();
+}
+
+}  // namespace noria::model

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "noria/model/kernels.h"
+
+// Kernels::linear and its derivative for the CPU. Each is two parallel loops: the adapters' narrow products, and then
+// the weights, biases and adapters of all the layers at once.
+namespace noria::model {
+
+inline float* floats(const at::Tensor& x) {
+  TORCH_INTERNAL_ASSERT(x.is_cpu() && x.is_contiguous());
+  return x.data_ptr<float>();
+}
+
+void vector_linear(const at::Tensor& x, std::span<const Kernels::Projection> projections,
+                   std::span<const AdapterRange> adapters, bool accumulate);
+void vector_linear_backward(const at::Tensor& x, std::span<const Kernels::Projection> projections,
+                            const Adapter* adapter, const at::Tensor& d_x);
+
+}  // namespace noria::model

@@ -1,0 +1,65 @@
+#include "noria/train/predictions.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/zeros_like.h>
+
+#include "noria/model/tensors.h"
+
+namespace noria::train {
+
+using at::Tensor;
+
+std::vector<std::span<const Target>> Predictor::chunks(std::span<const Target> targets) const {
+  std::vector<std::size_t> starts;
+  for (std::size_t i = 0; i < targets.size(); ++i) {
+    if (i == 0 || targets[i].position != targets[i - 1].position) starts.push_back(i);
+  }
+  const std::size_t positions = starts.size(), count = (positions + chunk_positions() - 1) / chunk_positions();
+  starts.push_back(targets.size());
+  std::vector<std::span<const Target>> chunks;
+  for (std::size_t i = 0; i < count; ++i) {
+    const std::size_t first = starts[i * positions / count];
+    chunks.push_back(targets.subspan(first, starts[(i + 1) * positions / count] - first));
+  }
+  return chunks;
+}
+
+Tensor Predictor::logprobs(const Tensor& hidden, std::span<const Target> targets) const {
+  std::vector<Tensor> parts;
+  for (const auto chunk : chunks(targets)) parts.push_back(Predictions(*this, hidden, chunk).logprobs());
+  return at::cat(parts);
+}
+
+Predictions::Places Predictions::places_of(const model::Model& model, std::span<const Target> targets) {
+  std::vector<std::int64_t> positions, rows, cells;
+  for (const Target& target : targets) {
+    if (positions.empty() || positions.back() != target.position) positions.push_back(target.position);
+    rows.push_back(std::ssize(positions) - 1);
+    cells.push_back(rows.back() * model.config().vocab_size + target.token);
+  }
+  const at::Device device = model.device();
+  return {model::to_tensor(positions, device), model::to_tensor(rows, device), model::to_tensor(cells, device)};
+}
+
+Predictions::Predictions(const Predictor& predictor, const Tensor& hidden, std::span<const Target> targets)
+    : scale_(1 / predictor.temperature),
+      places_(places_of(predictor.model, targets)),
+      head_(predictor.model, hidden.index_select(0, places_.positions),
+            model::all_rows(predictor.adapter, places_.positions.size(0)), predictor.arena),
+      table_(head_.logits()) {
+  const Tensor logits = table_.take(places_.cells) * scale_;
+  const auto [log_normalizer, entropy] = predictor.model.kernels().softmax(table_, scale_);
+  logprobs_ = logits - log_normalizer.take(places_.rows);
+  entropy_ = entropy;
+}
+
+// The derivative of a logprob by the scaled logits is onehot - probabilities.
+void Predictions::backward(const Tensor& d_logprobs, const Tensor& d_hidden) const {
+  const Tensor weights = d_logprobs * scale_;
+  table_.mul_(at::zeros_like(entropy_).index_add_(0, places_.rows, weights, -1).unsqueeze(1));
+  table_.view(-1).index_add_(0, places_.cells, weights);
+  d_hidden.index_copy_(0, places_.positions, head_.backward(table_));
+}
+
+}  // namespace noria::train

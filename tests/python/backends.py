@@ -1,0 +1,14 @@
+"""Where the engine can compute. The parity tests run on each, and on CUDA wherever there is a GPU."""
+
+import pytest
+import torch
+
+CUDA = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU"))
+# "portable" is the GPU's kernels on the CPU.
+BACKENDS = ["vector", "portable", CUDA]
+
+
+def choose_backend(model_options, backend, bf16=False):
+    model_options.portable_kernels, model_options.bf16 = backend == "portable", bf16
+    if backend == "cuda":
+        model_options.device = "cuda"
