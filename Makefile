@@ -9,14 +9,14 @@ CXX_FILES = $(shell git ls-files --cached --others --exclude-standard '*.cpp' '*
 
 # $(1) is ON to build the C++ tests too.
 define build
-	@echo "Building. The first build takes about six minutes on two cores."
+	@echo "Building. The first build takes about eight minutes on two cores."
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(INSTALL) --no-deps --no-build-isolation --reinstall --editable . \
 		-Cbuild-dir=build/dev -Ccmake.define.NORIA_ENGINE=$(ENGINE) -Ccmake.define.NORIA_TESTS=$(1)
 	cp build/dev/bindings/*.pyi python/noria/
 endef
 
 .PHONY: demo test chaos interop package-test launch-test install build lint check-style format sanitize fuzz
-.PHONY: bench bench-train bench-delta bench-sync bench-router bench-doctor
+.PHONY: bench bench-all bench-serve bench-memory bench-gpu bench-train bench-delta bench-sync bench-router bench-doctor
 
 demo: install
 	@# An earlier quick start is kept under a numbered name.
@@ -90,10 +90,28 @@ fuzz:
 	scripts/system-packages.sh fuzz
 	JOBS=$(JOBS) fuzz/run.sh
 
-bench: bench-train bench-delta bench-sync bench-router bench-doctor
+# Each needs the cores to itself.
+.NOTPARALLEL:
+
+bench: bench-train bench-serve bench-memory
+
+bench-all: bench bench-delta bench-sync bench-router bench-doctor
 
 bench-train: install
 	$(BIN)/python benchmarks/train_vs_trl.py
+
+bench-serve: build/llama.cpp/bin/llama-server | install
+	$(BIN)/python benchmarks/serve_vs_llama_cpp.py
+
+build/llama.cpp/bin/llama-server:
+	micromamba create --yes --quiet --prefix $(CURDIR)/build/llama.cpp --override-channels --channel conda-forge \
+		'llama.cpp=9222=cpu*'
+
+bench-memory: install
+	$(BIN)/python benchmarks/row_memory.py
+
+bench-gpu: install
+	$(BIN)/python benchmarks/train_on_gpu.py
 
 bench-sync: install
 	scripts/seaweedfs.sh

@@ -1,18 +1,20 @@
 """Induces each bottleneck in a real run, asks `noria doctor`, follows its first advice and measures the gain.
 
 The model is small and random. The trainer, the router and the replicas are real. Slow replicas, a slow bucket and a
-slow reward are made by waiting (slow_parts.py), so they take no time from the trainer, as on machines of their own.
+slow reward are made by waiting (slow_parts.py), and the trainer has a core to itself, as on a machine of its own.
 """
 
 import argparse
 import asyncio
 import io
 import json
+import os
 import random
 import shutil
 import statistics
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, redirect_stdout
@@ -33,13 +35,20 @@ Settings = dict[str, Any]
 WORLD = {"step_s": 0, "replicas": 1, "slots": 512, "request": 0, "bucket": 0, "reward": 0, "reward_funcs": "def"}
 CASES: dict[str, tuple[str, Settings]] = {
     "trainer": ("gradient checkpointing", {"gradient_checkpointing": True}),
-    "generation": ("4 slots a replica, 0.45 steps a request", {"slots": 4, "request": 0.45}),
+    "generation": ("8 slots a replica, 0.9 steps a request", {"slots": 8, "request": 0.9}),
     "inflight_cap": ("8 in flight, 0.75 steps a request", {"max_inflight_tasks": 8, "request": 0.75}),
     "reward": ("a reward that sleeps 0.75 steps", {"reward": 0.75}),
     "sync": ("manifests show 5 steps late", {"bucket": 5, "max_staleness": 1}),
     "staleness": ("on-policy, 2 steps a request", {"max_staleness": 0, "request": 2}),
 }
 STEPS_BEFORE, STEPS_AFTER = 30, 60
+TRAINER_CORE, *OTHER_CORES = sorted(os.sched_getaffinity(0))
+
+
+def move_trainer_to_its_core() -> None:
+    for thread in threading.enumerate():
+        if thread.name.startswith("trainer"):
+            os.sched_setaffinity(thread.native_id, [TRAINER_CORE])
 
 
 def score(completion_ids: list[list[int]]) -> list[float]:
@@ -53,6 +62,7 @@ def make_reward(seconds: float, kind: str, on_call: Callable[[], None]) -> Calla
         return score(completion_ids)
 
     async def awaiting(completion_ids: list[list[int]], **_: Any) -> list[float]:
+        on_call()
         await asyncio.sleep(seconds)
         return score(completion_ids)
 
@@ -84,6 +94,7 @@ def train(model: Path, folder: Path, settings: Settings, add_replica_at: int | N
             replicas[-1].up = False
 
         def on_reward() -> None:
+            move_trainer_to_its_core()
             if add_replica_at and next(groups) == 4 * add_replica_at:
                 replicas[-1].up = True
 
@@ -94,6 +105,8 @@ def train(model: Path, folder: Path, settings: Settings, add_replica_at: int | N
             "max_steps": STEPS_BEFORE,
             "max_completion_length": 4,
             "per_device_train_batch_size": 32,
+            # Short rows give the trainer more arithmetic than the replicas, which must all fit on the other cores.
+            "token_budget": 73,
             "learning_rate": 1e-5,
             "keep_versions": 0,
             "threads": 1,
@@ -117,24 +130,29 @@ def doctor(folder: Path) -> dict[str, Any]:
 
 
 def cure(model: Path, work: Path, case: str, step_s: float) -> dict[str, Any]:
-    induced_by, settings = CASES[case][0], CASES[case][1] | {"step_s": step_s}
+    settings = CASES[case][1] | {"step_s": step_s}
     before = step_seconds(train(model, work / case, settings))
     verdict = doctor(work / case)
     advice = verdict["advice"][0]
-    result = {"induced": case, "by": induced_by, "verdict": verdict["bottleneck"], "advice": advice, "before_s": before}
     if verdict["bottleneck"] != case or advice["setting"] == "device":
-        print(f"| {case} | {induced_by} | {verdict['bottleneck']} | not followed | | | | |", flush=True)
-        return result | {"passed": False}
+        sys.exit(f"{case}: the verdict is {verdict['bottleneck']}, and the advice is {advice['text']}")
     after = step_seconds(
         train(model, work / f"{case}-after", settings | {advice["setting"]: advice["value"], "max_steps": STEPS_AFTER})
     )
-    error = before / after / advice["gain"] - 1
+    return {"advice": advice, "before_s": before, "after_s": after, "error": before / after / advice["gain"] - 1}
+
+
+def median_cure(model: Path, work: Path, case: str, step_s: float, repeats: int) -> dict[str, Any]:
+    """A shared machine's speed can change by a quarter between the run before and the run after."""
+    tries = sorted((cure(model, work, case, step_s) for _ in range(repeats)), key=lambda result: result["error"])
+    middle = tries[len(tries) // 2]
+    advice, errors = middle["advice"], ", ".join(f"{result['error']:+.0%}" for result in tries)
     print(
-        f"| {case} | {induced_by} | {verdict['bottleneck']} | `{advice['setting']} = {json.dumps(advice['value'])}` "
-        f"| {before:.3f}, {after:.3f} | {advice['gain']:.2f} | {before / after:.2f} | {error:+.0%} |",
+        f"| {CASES[case][0]} | `{case}` | `{advice['setting']} = {json.dumps(advice['value'])}` "
+        f"| {advice['gain']:.2f} | {middle['before_s'] / middle['after_s']:.2f} | {errors} |",
         flush=True,
     )
-    return result | {"after_s": after, "error": error, "passed": abs(error) <= 0.2}
+    return {"tries": tries, "passed": abs(middle["error"]) <= 0.2}
 
 
 def join(model: Path, work: Path, step_s: float) -> dict[str, Any]:
@@ -154,21 +172,21 @@ def join(model: Path, work: Path, step_s: float) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=[*CASES, "join"], default=[*CASES, "join"])
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--work", type=Path, default=Path("build/bench/doctor"))
     parser.add_argument("--json", type=Path, default=Path("build/doctor.json"))
     arguments = parser.parse_args()
     work = arguments.work.resolve()
+    os.sched_setaffinity(0, OTHER_CORES)
     engine.use_threads(1)
-    model = make_model(work / "model", "llama", hidden_size=192, intermediate_size=512, num_hidden_layers=8)
+    model = make_model(work / "model", "llama", hidden_size=192, intermediate_size=512, num_hidden_layers=4)
     step_s = statistics.median(r["perf/fwd_bwd_s"] for r in train(model, work / "plain", {"max_steps": 12}))
     print(f"A training step takes {step_s:.3f} s.\n")
 
-    print(
-        "| Induced | By | Verdict | Advice | Step before, after, s | Predicted gain | Gain | Error |\n"
-        + "|---" * 8
-        + "|"
-    )
-    results = {case: cure(model, work, case, step_s) for case in CASES if case in arguments.only}
+    print("| Induced | Verdict | Advice | Predicted gain | Gain | Error of each try |\n|---|---|---|---:|---:|---|")
+    results = {
+        case: median_cure(model, work, case, step_s, arguments.repeats) for case in CASES if case in arguments.only
+    }
     if "join" in arguments.only:
         results["join"] = join(model, work, step_s)
     arguments.json.write_text(json.dumps(results, indent=2) + "\n")

@@ -74,7 +74,7 @@ class _Run:
         self._loop = engine.Loop(tenure, self._rollout, _core.MetricsLog(folder.metrics), options)
         self._feed = Feed(inputs, self._rollout, tenure.prompts(), self._loop.skip_prompt, display.say)
         resources.callback(self._feed.close)
-        self._worker = resources.enter_context(ThreadPoolExecutor(1))
+        self._worker = resources.enter_context(ThreadPoolExecutor(1, "trainer"))
         # Unwinding stops the rollout first, which is what lets the worker return.
         resources.callback(self._rollout.stop)
 

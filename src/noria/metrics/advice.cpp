@@ -128,7 +128,7 @@ class Adviser {
   void speed_up_trainer() {
     pack();
     if (f_.checkpointing && !(f_.memory_share > 0.5)) {
-      offer_saving("gradient_checkpointing", "false", known_or(f_.fwd, f_.fwd_bwd / 4), false,
+      offer_saving("gradient_checkpointing", "false", known_or(f_.recompute, known_or(f_.fwd, f_.fwd_bwd / 4)), false,
                    known(f_.memory_share)
                        ? fmt::format("checkpointing repeats the forward pass, and only {:.0f}% of the memory is in use",
                                      100 * f_.memory_share)

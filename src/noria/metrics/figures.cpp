@@ -44,6 +44,7 @@ void read_times(Figures& f, Window window) {
 void read_batches(Figures& f, Window window, const Setup& setup) {
   f.samples = known_or(mean(window, "batch/samples_per_step"), setup.samples_per_step);
   f.groups = known_or(f.samples / setup.num_generations, mean(window, "batch/groups_per_step"));
+  f.recompute = mean(window, "perf/recompute_s");
   f.samples_per_row = mean(window, "batch/samples_per_row");
   f.row_tokens =
       known_or(mean(window, "batch/row_tokens_mean"), mean(window, "sample/forwarded_tokens_mean") * f.samples_per_row);

@@ -12,7 +12,7 @@ struct Figures {
   double first_step, last_step;
 
   // The trainer's time. If the step's own is not logged, or leaves out the sync, it is the sum of the parts.
-  double step, wait, fwd_bwd, fwd, compute, checkpoint;
+  double step, wait, fwd_bwd, fwd, recompute, compute, checkpoint;
   double sync, sync_each, sync_steps;
   bool sync_is_certain;  // Otherwise it is taken to come with every step.
   double unexplained;    // The part of a logged step that is neither compute nor sync.

@@ -119,7 +119,7 @@ Tensor Pass::forward(Keep keep) {
   return hidden;
 }
 
-void Pass::backward(const Tensor& d_hidden) {
+Seconds Pass::backward(const Tensor& d_hidden) {
   const Config& c = model_.config();
   const double epsilon = c.rms_norm_epsilon;
   const Adapter* adapter = only_adapter(adapters_);
@@ -128,10 +128,15 @@ void Pass::backward(const Tensor& d_hidden) {
   const auto& [d_q, d_k, d_v] = d_heads;
   const Tensor d_attended = arena_.take(d_q.sizes(), d_q.scalar_type());
   const bool recompute = activations_.size() < inputs_.size();
+  Seconds recomputing{};
   for (std::size_t i = inputs_.size(); i-- > 0;) {
     const Layer& layer = model_.layers()[i];
     Activations& a = activations_[recompute ? 0 : i];
-    if (recompute && i + 1 < inputs_.size()) activate(i, inputs_[i], a);
+    if (recompute && i + 1 < inputs_.size()) {
+      const Stopwatch again;
+      activate(i, inputs_[i], a);
+      recomputing += Seconds(again.seconds());
+    }
 
     kernels_.swiglu(a.gate, a.up, gated_);
     kernels_.linear_backward(gated_, {{layer.down, d_hidden}}, adapter, d_gated);
@@ -154,6 +159,7 @@ void Pass::backward(const Tensor& d_hidden) {
   }
   if (const Tensor& grad = model_.embedding().grad; grad.defined())
     grad.index_add_(0, tokens_, d_hidden.to(at::kFloat));
+  return recomputing;
 }
 
 Head::Head(const Model& model, Tensor hidden, std::vector<AdapterRange> adapters, Arena& arena)

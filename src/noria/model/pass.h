@@ -3,6 +3,7 @@
 #include <memory>
 #include <vector>
 
+#include "noria/base/time.h"
 #include "noria/model/arena.h"
 #include "noria/model/kernels.h"
 #include "noria/model/kv_store.h"
@@ -27,7 +28,8 @@ class Pass {
 
   at::Tensor forward(Keep keep);
   // Adds to the gradients of the trained parameters, and overwrites its argument. At most one adapter covers all rows.
-  void backward(const at::Tensor& d_hidden);
+  // Returns the host's time for computing layers again.
+  Seconds backward(const at::Tensor& d_hidden);
 
  private:
   // The outputs of the norms and of SwiGLU are not among them: those cost less to compute again than to keep.

@@ -1,5 +1,7 @@
 #include "noria/model/peft.h"
 
+#include <spdlog/spdlog.h>
+
 #include <nlohmann/json.hpp>
 #include <set>
 
@@ -32,6 +34,12 @@ LoraOptions parse_options(const std::string& text) {
       if (config.contains(key) && !config[key].empty() && config[key] != false) {
         throw BadInput("the adapter option {} is not supported", key);
       }
+    }
+    const json start = config.value("init_lora_weights", json());
+    if (start.is_string() &&
+        std::set<std::string>{"pissa", "olora", "corda", "loftq"}.contains(start.get<std::string>().substr(0, 5))) {
+      spdlog::warn("init_lora_weights is {}: this adapter is right only on the base weights that it changed",
+                   start.dump());
     }
     // The tensors that are present say which layers are adapted.
     return {config.at("r"), config.at("lora_alpha"), {}, config.value("use_rslora", false)};

@@ -48,21 +48,31 @@ void generate(const Parts& parts, CompletionRequest request, const net::Responde
   });
 }
 
+// Off the server's thread, where every stream and health check would wait for it.
+template <class Parse>
+void generate_aside(const Parts& parts, std::string body, const Parse& parse, const net::Responder& responder) {
+  parts.loader.post([&parts, body = std::move(body), parse, responder] {
+    try {
+      generate(parts, parse(body, parts.limits, parts.text), responder);
+    } catch (const std::exception& error) {
+      responder.send(net::error_response(error));
+    }
+  });
+}
+
 }  // namespace
 
 void completions(const Parts& parts, const net::Request& request, const net::Responder& responder) {
+  // This much text takes about a tenth of a second to tokenize.
+  constexpr std::size_t kQuickBytes = 256 << 10;
+  if (request.body.size() > kQuickBytes)
+    return generate_aside(parts, request.body, &parse_completion_request, responder);
   generate(parts, parse_completion_request(request.body, parts.limits, parts.text), responder);
 }
 
 void chat_completions(const Parts& parts, const net::Request& request, const net::Responder& responder) {
   // The first use of the chat template loads transformers, which takes seconds.
-  parts.loader.post([&parts, body = request.body, responder] {
-    try {
-      generate(parts, parse_chat_request(body, parts.limits, parts.text), responder);
-    } catch (const std::exception& error) {
-      responder.send(net::error_response(error));
-    }
-  });
+  generate_aside(parts, request.body, &parse_chat_request, responder);
 }
 
 }  // namespace noria::serve

@@ -23,6 +23,7 @@ enum Count {
   kBudget,
   kCost,
   kForwardS,
+  kRecomputeS,
   kCounts
 };
 
@@ -89,7 +90,7 @@ RowRunner::Tally RowRunner::run(std::span<const rollout::Group> groups, Forest f
     model::Pass pass(policy_.model, row.layout, model::all_rows(policy_.adapter, tokens), arena_);
     const at::Tensor hidden = pass.forward(plan.checkpoints(row) ? Keep::kInputs : Keep::kActivations);
     tally[kForwardS] += forward.seconds();
-    pass.backward(loss.backward(hidden, row, reference));
+    tally[kRecomputeS] += pass.backward(loss.backward(hidden, row, reference)).count();
     tally[kRows] += 1;
     tally[kCheckpointed] += plan.checkpoints(row) ? 1 : 0;
     tally[kTokens] += static_cast<double>(tokens);
@@ -131,7 +132,9 @@ metrics::Record RowRunner::metrics(std::span<const Tally> tallies) const {
   record["perf/memory_gib"] = memory.peak / kGib;
   record["perf/memory_total_gib"] = memory.total / kGib;
   // On other devices the host's clock sees only the launches.
-  if (device.is_cpu()) record["perf/fwd_s"] = most[kForwardS];
+  if (!device.is_cpu()) return record;
+  record["perf/fwd_s"] = most[kForwardS];
+  record["perf/recompute_s"] = most[kRecomputeS];
   return record;
 }
 

@@ -6,8 +6,8 @@
 
 #include "noria/resume/checkpoint_writer.h"
 #include "noria/sync/adapter_publisher.h"
+#include "support/bucket_fixture.h"
 #include "support/wait.h"
-#include "sync/bucket_fixture.h"
 
 namespace noria::resume {
 namespace {

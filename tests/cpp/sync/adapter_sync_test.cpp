@@ -1,6 +1,6 @@
-#include "bucket_fixture.h"
 #include "noria/sync/adapter_publisher.h"
 #include "noria/sync/follower.h"
+#include "support/bucket_fixture.h"
 
 namespace noria {
 namespace {

@@ -1,11 +1,11 @@
 // What publishers and followers ask of the bucket, and what they do about damage and about other trainers.
 
-#include "bucket_fixture.h"
 #include "noria/sync/adapter_publisher.h"
 #include "noria/sync/follower.h"
 #include "noria/sync/verify.h"
 #include "noria/sync/weight_publisher.h"
 #include "simulated_time.h"
+#include "support/bucket_fixture.h"
 #include "support/random_weights.h"
 
 namespace noria {

@@ -1,10 +1,10 @@
 #include <deque>
 
-#include "bucket_fixture.h"
 #include "noria/sync/follower.h"
 #include "noria/sync/pull.h"
 #include "noria/sync/verify.h"
 #include "noria/sync/weight_publisher.h"
+#include "support/bucket_fixture.h"
 #include "support/random_weights.h"
 
 namespace noria {
