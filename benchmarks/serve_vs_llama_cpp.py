@@ -27,9 +27,9 @@ from waiting import wait_until
 
 WORKLOAD = WORKLOADS["short"]
 WEIGHTS = ("f16", "bf16", "f32")
+# Without flash attention it is half as fast.
 LLAMA_CPP_FLAGS = {
     "shared cache": ["--kv-unified", "--flash-attn", "on"],
-    "shared cache, plain attention": ["--kv-unified", "--flash-attn", "off"],
     "a cache a slot": ["--no-kv-unified", "--flash-attn", "on"],
 }
 # For each completion, the logprob of each of its tokens.

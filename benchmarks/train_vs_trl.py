@@ -29,26 +29,29 @@ from workloads import (
 )
 
 # The fastest that were found. docs/benchmarks.md lists the others.
-TRL_SETTINGS = {"short": ["16,static"], "long_prompt": ["4,static"], "long_completion": ["4,static"]}
+TRL_SETTINGS = {"short": ["16,static,compiled"], "long_prompt": ["4,static,compiled"], "long_completion": ["4,static"]}
 # Timed steps, of Noria and of TRL.
-STEPS = {"short": (10, 3), "long_prompt": (5, 2), "long_completion": (2, 2)}
+STEPS = {"short": (20, 3), "long_prompt": (12, 2), "long_completion": (2, 2)}
 
 
 def time_noria(model: Path, workload: Workload, steps: int) -> dict[str, float]:
-    """The median step after one to warm up. It is on-policy, as TRL is, so a step holds all of its own generation."""
+    """The mean of all steps, from an empty and cold pipeline to an empty one.
+
+    Generation runs ahead of training, so a median step, or one after a warm-up, would lack some of its generation.
+    """
     import noria
 
     config = {
         "model": str(model),
         "output_dir": tempfile.mkdtemp(dir=model.parent),
-        "max_steps": steps + 1,
-        "max_staleness": 0,
+        "max_steps": steps,
+        "kv_cache_gib": 2.0,
         "per_device_train_batch_size": SAMPLES,
         "num_generations": GROUP_SIZE,
         "max_completion_length": workload.completion_tokens,
         "lora_r": RANK,
     }
-    rows = make_rows(model, (steps + 1) * GROUPS, workload.prompt_tokens)
+    rows = make_rows(model, steps * GROUPS, workload.prompt_tokens)
     with contextlib.redirect_stdout(None):
         output = noria.train(config, dataset=rows, reward_funcs=distinct_rewards).parent
     records = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
@@ -56,7 +59,7 @@ def time_noria(model: Path, workload: Workload, steps: int) -> dict[str, float]:
     assert trained == {SAMPLES * workload.completion_tokens}, "a sample was short or skipped"
     times = [record["perf/step_s"] for record in records]
     return {
-        "step_s": statistics.median(times[1:]),
+        "step_s": statistics.fmean(times),
         "memory_gib": records[-1]["perf/memory_gib"],
     }
 

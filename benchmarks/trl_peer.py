@@ -14,8 +14,8 @@ from workloads import GROUP_SIZE, GROUPS, RANK, SAMPLES, Workload, distinct_rewa
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40), "MALLOC_TOP_PAD_": str(64 << 20)}
 
 
-# A setting is a batch size and any of these, such as "16,static". All are in fp32 and without checkpointing: TRL defaults
-# to bf16 and checkpointing, which are both slower on a CPU.
+# A setting is a batch size and any of these, such as "16,static". All are in fp32 and without checkpointing: TRL
+# defaults to bf16 and checkpointing, which are both slower on a CPU.
 OPTIONS: dict[str, dict[str, Any]] = {
     "static": {"cache_implementation": "static"},
     "compiled": {"torch_compile": True},

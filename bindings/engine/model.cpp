@@ -18,7 +18,7 @@ Array logits(const model::Model& model, const Tokens& tokens) {
   model::Layout layout{tokens, {{0, std::ssize(tokens), std::vector<std::int64_t>(tokens.size())}}};
   std::iota(layout.spans[0].slots.begin(), layout.spans[0].slots.end(), 0);
   model::Arena arena(model.device());
-  model::Pass pass(model, layout, {}, arena);
+  model::Pass pass(model, layout, {}, {layout.spans[0].slots, {}}, arena);
   return to_array(model::Head(model, pass.forward(model::Pass::Keep::kNothing), {}, arena).logits());
 }
 

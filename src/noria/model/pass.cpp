@@ -16,13 +16,15 @@ const Adapter* only_adapter(const std::vector<AdapterRange>& ranges) {
 
 }  // namespace
 
-Pass::Pass(const Model& model, const Layout& layout, std::vector<AdapterRange> adapters, Arena& arena)
+Pass::Pass(const Model& model, const Layout& layout, std::vector<AdapterRange> adapters, Outputs outputs, Arena& arena)
     : model_(model),
       kernels_(model.kernels()),
       layout_(layout),
       adapters_(std::move(adapters)),
+      output_adapters_(std::move(outputs.adapters)),
       arena_(arena),
       scope_(arena),
+      outputs_(to_tensor(outputs.tokens, model.device())),
       normed_(rows(model.config().hidden_size)),
       gated_(rows(model.config().intermediate_size)) {
   std::vector<float> positions;
@@ -45,7 +47,7 @@ std::int64_t Pass::token_bytes(const Model& model, Keep keep) {
   const Config& c = model.config();
   const std::int64_t q = c.heads * c.head_dim, kv = c.kv_heads * c.head_dim;
   const std::int64_t layer = 2 * q + 2 * kv + (c.qk_norm ? q + kv : 0) + c.hidden_size + 2 * c.intermediate_size;
-  const std::int64_t shared = 4 * c.hidden_size + 2 * c.intermediate_size + 2 * q + 2 * kv;
+  const std::int64_t shared = 5 * c.hidden_size + 2 * c.intermediate_size + 2 * q + 2 * kv;
   const std::int64_t inputs = keep == Keep::kNothing ? 0 : c.layers * c.hidden_size;
   return (shared + inputs + (keep == Keep::kActivations ? c.layers : 1) * layer) *
          static_cast<std::int64_t>(c10::elementSize(model.compute_type()));
@@ -75,8 +77,22 @@ Pass::Activations Pass::new_activations() const {
   return a;
 }
 
+Pass::Rest Pass::rest_of(std::size_t index, const Tensor& input, const Activations& a) const {
+  if (index + 1 < model_.layers().size())
+    return {adapters_, input, a.attended, a.middle, normed_, a.gate, a.up, gated_};
+  const auto cut = [&](const Tensor& buffer) { return buffer.narrow(0, 0, outputs_.size(0)); };
+  return {output_adapters_,
+          input.index_select(0, outputs_),
+          a.attended.index_select(0, outputs_),
+          cut(a.middle),
+          cut(normed_),
+          cut(a.gate),
+          cut(a.up),
+          cut(gated_)};
+}
+
 // Everything before SwiGLU.
-void Pass::activate(std::size_t index, const Tensor& input, Activations& a) const {
+Pass::Rest Pass::activate(std::size_t index, const Tensor& input, Activations& a) const {
   const Layer& layer = model_.layers()[index];
   const double epsilon = model_.config().rms_norm_epsilon;
   const auto& [q, k, v] = a.heads;
@@ -95,9 +111,12 @@ void Pass::activate(std::size_t index, const Tensor& input, Activations& a) cons
   } else {
     a.attention = attention_->forward(a.heads, a.attended);
   }
-  kernels_.linear(a.attended, {{layer.o, a.middle}}, adapters_, input);
-  kernels_.rms_norm(a.middle, *layer.mlp_norm, epsilon, normed_);
-  kernels_.linear(normed_, {{layer.gate, a.gate}, {layer.up, a.up}}, adapters_, {});
+  Rest r = rest_of(index, input, a);
+  if (r.input.size(0) == 0) return r;
+  kernels_.linear(r.attended, {{layer.o, r.middle}}, r.adapters, r.input);
+  kernels_.rms_norm(r.middle, *layer.mlp_norm, epsilon, r.normed);
+  kernels_.linear(r.normed, {{layer.gate, r.gate}, {layer.up, r.up}}, r.adapters, {});
+  return r;
 }
 
 Tensor Pass::serve(const KvStore& store) {
@@ -110,20 +129,22 @@ Tensor Pass::forward(Keep keep) {
   Tensor hidden = rows(model_.config().hidden_size).copy_(model_.embedding().value.index_select(0, tokens_));
   for (std::size_t i = 0; i < model_.layers().size(); ++i) {
     if (i == 0 || keep == Keep::kActivations) activations_.push_back(new_activations());
-    Activations& a = activations_.back();
-    activate(i, hidden, a);
+    const Rest r = activate(i, hidden, activations_.back());
     if (keep != Keep::kNothing) inputs_.push_back(std::exchange(hidden, rows(model_.config().hidden_size)));
-    kernels_.swiglu(a.gate, a.up, gated_);
-    kernels_.linear(gated_, {{model_.layers()[i].down, hidden}}, adapters_, a.middle);
+    if (r.input.size(0) < hidden.size(0)) hidden = hidden.narrow(0, 0, r.input.size(0));
+    if (r.input.size(0) == 0) break;
+    kernels_.swiglu(r.gate, r.up, r.gated);
+    kernels_.linear(r.gated, {{model_.layers()[i].down, hidden}}, r.adapters, r.middle);
   }
   return hidden;
 }
 
-Seconds Pass::backward(const Tensor& d_hidden) {
+Seconds Pass::backward(const Tensor& d_outputs) {
   const Config& c = model_.config();
   const double epsilon = c.rms_norm_epsilon;
   const Adapter* adapter = only_adapter(adapters_);
-  const Tensor d_normed = rows(c.hidden_size), d_gated = rows(c.intermediate_size), opposite = sin_.neg();
+  const Tensor d_hidden = rows(c.hidden_size), d_normed = rows(c.hidden_size), d_gated = rows(c.intermediate_size),
+               opposite = sin_.neg();
   const QueriesKeysValues d_heads = new_heads();
   const auto& [d_q, d_k, d_v] = d_heads;
   const Tensor d_attended = arena_.take(d_q.sizes(), d_q.scalar_type());
@@ -138,14 +159,23 @@ Seconds Pass::backward(const Tensor& d_hidden) {
       recomputing += Seconds(again.seconds());
     }
 
-    kernels_.swiglu(a.gate, a.up, gated_);
-    kernels_.linear_backward(gated_, {{layer.down, d_hidden}}, adapter, d_gated);
-    kernels_.swiglu_backward(a.gate, a.up, d_gated);
-    kernels_.rms_norm(a.middle, *layer.mlp_norm, epsilon, normed_);
-    kernels_.linear_backward(normed_, {{layer.gate, a.gate}, {layer.up, a.up}}, adapter, d_normed);
-    kernels_.rms_norm_backward(a.middle, *layer.mlp_norm, epsilon, d_normed, d_hidden);
+    const Rest r = rest_of(i, inputs_[i], a);
+    const bool last = i + 1 == inputs_.size();
+    const auto cut = [&](const Tensor& buffer) { return buffer.narrow(0, 0, r.input.size(0)); };
+    const Tensor& d_rest = last ? d_outputs : d_hidden;
+    kernels_.swiglu(r.gate, r.up, r.gated);
+    kernels_.linear_backward(r.gated, {{layer.down, d_rest}}, adapter, cut(d_gated));
+    kernels_.swiglu_backward(r.gate, r.up, cut(d_gated));
+    kernels_.rms_norm(r.middle, *layer.mlp_norm, epsilon, r.normed);
+    kernels_.linear_backward(r.normed, {{layer.gate, r.gate}, {layer.up, r.up}}, adapter, cut(d_normed));
+    kernels_.rms_norm_backward(r.middle, *layer.mlp_norm, epsilon, cut(d_normed), d_rest);
+    kernels_.linear_backward(r.attended, {{layer.o, d_rest}}, adapter, last ? cut(d_q) : d_attended);
+    if (last) {
+      // d_q was free until now.
+      d_hidden.zero_().index_copy_(0, outputs_, d_outputs);
+      d_attended.zero_().index_copy_(0, outputs_, cut(d_q));
+    }
 
-    kernels_.linear_backward(a.attended, {{layer.o, d_hidden}}, adapter, d_attended);
     attention_->backward(a.heads, a.attended, a.attention, d_attended, d_heads);
     kernels_.rotate(d_q, cos_, opposite);
     kernels_.rotate(d_k, cos_, opposite);

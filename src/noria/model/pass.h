@@ -10,14 +10,20 @@
 
 namespace noria::model {
 
+// The tokens whose next token matters, in rising order. The ranges count within them.
+struct Outputs {
+  std::vector<std::int64_t> tokens;
+  std::vector<AdapterRange> adapters;
+};
+
 // One pass of the decoder over a layout: the same code trains and serves. Its arguments must outlive it. Results are
-// hidden states[tokens, hidden_size] before the final norm, which belongs to Head, and are valid while the pass lives.
+// the outputs' hidden states before the final norm, which belongs to Head, and are valid while the pass lives.
 class Pass {
  public:
   // What a forward pass leaves for the backward pass: nothing, each layer's input, or each layer's activations.
   enum class Keep { kNothing, kInputs, kActivations };
 
-  Pass(const Model& model, const Layout& layout, std::vector<AdapterRange> adapters, Arena& arena);
+  Pass(const Model& model, const Layout& layout, std::vector<AdapterRange> adapters, Outputs outputs, Arena& arena);
 
   // The memory that a pass takes for each token, backward pass included.
   static std::int64_t token_bytes(const Model& model, Keep keep);
@@ -29,7 +35,7 @@ class Pass {
   at::Tensor forward(Keep keep);
   // Adds to the gradients of the trained parameters, and overwrites its argument. At most one adapter covers all rows.
   // Returns the host's time for computing layers again.
-  Seconds backward(const at::Tensor& d_hidden);
+  Seconds backward(const at::Tensor& d_outputs);
 
  private:
   // The outputs of the norms and of SwiGLU are not among them: those cost less to compute again than to keep.
@@ -40,18 +46,25 @@ class Pass {
     at::Tensor attended, middle, gate, up;
   };
 
+  // What a layer does after attention, where tokens no longer meet. In the last layer it is done for the outputs alone.
+  struct Rest {
+    std::span<const AdapterRange> adapters;
+    at::Tensor input, attended, middle, normed, gate, up, gated;
+  };
+
   at::Tensor rows(std::int64_t width) const;
   QueriesKeysValues new_heads() const;
   Activations new_activations() const;
-  void activate(std::size_t index, const at::Tensor& input, Activations& a) const;
+  Rest rest_of(std::size_t index, const at::Tensor& input, const Activations& a) const;
+  Rest activate(std::size_t index, const at::Tensor& input, Activations& a) const;
 
   const Model& model_;
   const Kernels& kernels_;
   const Layout& layout_;
-  std::vector<AdapterRange> adapters_;
+  std::vector<AdapterRange> adapters_, output_adapters_;
   Arena& arena_;
   Arena::Scope scope_;
-  at::Tensor tokens_, own_slots_, cos_, sin_, normed_, gated_;
+  at::Tensor outputs_, tokens_, own_slots_, cos_, sin_, normed_, gated_;
   std::unique_ptr<Attention> attention_;
   const KvStore* store_ = nullptr;
   // One for each layer, or one that all layers use in turn.

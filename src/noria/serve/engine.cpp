@@ -9,7 +9,6 @@
 #include "noria/base/parallel.h"
 #include "noria/base/time.h"
 #include "noria/model/pass.h"
-#include "noria/model/tensors.h"
 
 namespace noria::serve {
 namespace {
@@ -182,26 +181,25 @@ void Engine::run(const std::stop_token& stop) {
 }
 
 void Engine::step(const Plan& plan) {
-  std::vector<model::AdapterRange> token_adapters, head_adapters;
-  std::vector<std::int64_t> last_tokens;
+  std::vector<model::AdapterRange> token_adapters;
+  model::Outputs outputs;
   std::vector<SequenceId> sampling;
   for (std::size_t i = 0; i < plan.entries.size(); ++i) {
     const Job& job = jobs_.at(plan.entries[i].id).job;
     const model::AttentionSpan& span = plan.layout.spans[i];
     add_rows(token_adapters, job, span.first_query, span.queries);
     if (!plan.entries[i].samples) continue;
-    add_rows(head_adapters, job, std::ssize(sampling), 1);
-    last_tokens.push_back(span.first_query + span.queries - 1);
+    add_rows(outputs.adapters, job, std::ssize(sampling), 1);
+    outputs.tokens.push_back(span.first_query + span.queries - 1);
     sampling.push_back(plan.entries[i].id);
   }
   for (const SlotCopy& copy : plan.copies) store_->copy(copy.from, copy.to, copy.count);
-  model::Pass pass(model_, plan.layout, std::move(token_adapters), *arena_);
+  model::Pass pass(model_, plan.layout, std::move(token_adapters), outputs, *arena_);
   const at::Tensor hidden = pass.serve(*store_);
   scheduler_.complete(plan);
   if (sampling.empty()) return;
 
-  const at::Tensor rows = hidden.index_select(0, model::to_tensor(last_tokens, model_.device()));
-  const model::Head head(model_, rows, std::move(head_adapters), *arena_);
+  const model::Head head(model_, hidden, std::move(outputs.adapters), *arena_);
   const at::Tensor logits = head.logits().cpu();
   const std::span<float> table(logits.data_ptr<float>(), logits.numel());
   const std::size_t vocabulary = logits.size(1);

@@ -66,11 +66,11 @@ Loss::Columns Loss::columns_of(const Tensor& hidden, const Row& row, const Tenso
 
 Tensor Loss::backward(const Tensor& hidden, const Row& row, const Tensor& reference) {
   const Columns columns = columns_of(hidden, row, reference);
-  Tensor d_hidden = policy_.arena.take(hidden.sizes(), hidden.scalar_type()).zero_();
-  for (const auto chunk : policy_.chunks(row.targets)) {
+  Tensor d_hidden = policy_.arena.take(hidden.sizes(), hidden.scalar_type());
+  for (const Chunk& chunk : policy_.chunks(row.targets)) {
     const Predictions predictions(policy_, hidden, chunk);
-    const Columns part = columns.part(chunk.data() - row.targets.data(), std::ssize(chunk));
-    predictions.backward(derive(predictions, part), d_hidden);
+    const Columns part = columns.part(chunk.targets.data() - row.targets.data(), std::ssize(chunk.targets));
+    chunk.of(d_hidden).copy_(predictions.backward(derive(predictions, part)));
   }
   return d_hidden;
 }

@@ -48,6 +48,9 @@ class Packer {
   void close_row() {
     if (row_.samples == 0) return;
     std::ranges::stable_sort(row_.targets, {}, &Target::position);
+    for (const Target& target : row_.targets) {
+      if (row_.positions.empty() || row_.positions.back() != target.position) row_.positions.push_back(target.position);
+    }
     rows_.push_back(std::move(row_));
     row_ = {};
     path_.clear();

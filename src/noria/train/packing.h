@@ -23,6 +23,8 @@ struct Row {
   model::Layout layout;
   // By position. Samples that share a prefix share its positions.
   std::vector<Target> targets;
+  // Their distinct positions.
+  std::vector<std::int64_t> positions;
   std::int64_t samples = 0;
 };
 

@@ -8,6 +8,15 @@
 
 namespace noria::train {
 
+// Consecutive targets of a row, and where their positions lie among its hidden states, which are those of
+// Row::positions.
+struct Chunk {
+  std::span<const Target> targets;
+  std::int64_t first_position, positions;
+
+  at::Tensor of(const at::Tensor& hidden) const { return hidden.narrow(0, first_position, positions); }
+};
+
 // Weights to predict with, at the sampling temperature. The adapter is null for the model's own.
 struct Predictor {
   const model::Model& model;
@@ -17,7 +26,7 @@ struct Predictor {
 
   // A row's logits never exist at once: the head takes this many positions at a time.
   std::int64_t chunk_positions() const { return model.device().is_cpu() ? 384 : 2048; }
-  std::vector<std::span<const Target>> chunks(std::span<const Target> targets) const;
+  std::vector<Chunk> chunks(std::span<const Target> targets) const;
   // Of each target, with no backward pass.
   at::Tensor logprobs(const at::Tensor& hidden, std::span<const Target> targets) const;
 };
@@ -25,18 +34,18 @@ struct Predictor {
 // The output head on one chunk of targets.
 class Predictions {
  public:
-  Predictions(const Predictor& predictor, const at::Tensor& hidden, std::span<const Target> targets);
+  Predictions(const Predictor& predictor, const at::Tensor& hidden, const Chunk& chunk);
 
   // One value for each target.
   const at::Tensor& logprobs() const { return logprobs_; }
   at::Tensor entropies() const { return entropy_.take(places_.rows); }
-  // Fills these positions of `d_hidden`. Call it once.
-  void backward(const at::Tensor& d_logprobs, const at::Tensor& d_hidden) const;
+  // Returns the gradient of the chunk's hidden states. Call it once.
+  at::Tensor backward(const at::Tensor& d_logprobs) const;
 
  private:
-  // The distinct positions in the row, and for each target its row and its cell in the table.
+  // For each target, its row and its cell in the table.
   struct Places {
-    at::Tensor positions, rows, cells;
+    at::Tensor rows, cells;
   };
   static Places places_of(const model::Model& model, std::span<const Target> targets);
 

@@ -98,11 +98,8 @@ class Tile {
     std::fill(to + keys_ * dim_, to + padded(keys_) * dim_, 0.0F);
   }
   void add_to_shared(const float* from, float* to) const {
-    for (const int64_t slot : bundle_.shared) {
-      float* row = to + (slot * input_.kv_heads + kv_head_) * dim_;
-      std::transform(from, from + dim_, row, row, std::plus());
-      from += dim_;
-    }
+    to += kv_head_ * dim_;
+    scatter_add({to, input_.kv_heads * dim_, dim_, bundle_.shared}, from, to);
   }
 
   // Gathers the queries and the shared keys, and leaves the attention weights in p[rows, width].

@@ -73,12 +73,13 @@ void pack_panels(int64_t depth, int64_t columns, View<T> from, float* panels) {
   }
 }
 
-// Row-major fp32 with an even number of rows: where they lie if they are so already, or else in `copy`.
+// Fp32 with an even number of rows: where they lie if that will do, or else in `copy`.
 template <class T>
 HWY_INLINE View<float> as_tile(int64_t rows, int64_t depth, View<T> from, float* copy) {
   if constexpr (std::is_same_v<T, float>) {
-    // Rows that are a multiple of 4 KiB apart would evict each other.
-    if (from.column_stride == 1 && rows % 2 == 0 && from.row_stride % 1024 != 0) return from;
+    // Rows that are a multiple of 4 KiB apart would evict each other, and so would many columns that are far apart.
+    const bool apart = from.column_stride == 1 ? from.row_stride % 1024 == 0 : from.column_stride * depth > 64 * 1024;
+    if (rows % 2 == 0 && !apart) return from;
   }
   if (from.column_stride == 1) {
     for (int64_t r = 0; r < rows; ++r) widen(depth, from.from(r, 0).data, copy + r * kTileStride);
@@ -89,30 +90,36 @@ HWY_INLINE View<float> as_tile(int64_t rows, int64_t depth, View<T> from, float*
   return {copy, kTileStride, 1};
 }
 
+template <bool ColumnMajor>
+HWY_INLINE auto kernel_for(int64_t rows) {
+  return rows > 4   ? multiply_tile<6, ColumnMajor>
+         : rows > 2 ? multiply_tile<4, ColumnMajor>
+                    : multiply_tile<2, ColumnMajor>;
+}
+
 // out[rows, columns] (+)= left[rows, depth] panels[depth, columns]
 template <class T>
 void stream_tiles(int64_t rows, int64_t columns, int64_t depth, View<T> left, const float* panels, Target out) {
   HWY_ALIGN float copy[kTileRows * kTileStride];
   HWY_ALIGN float sums[kTileRows * kPanel];
-  const Ahead nothing{reinterpret_cast<const char*>(copy), 0, 0};
   for (int64_t i = 0; i < rows; i += kTileRows) {
     const int64_t height = std::min(kTileRows, rows - i);
-    Ahead ahead = nothing;
-    if (left.column_stride == 1) {
+    Ahead ahead;
+    if (left.column_stride == 1 && depth > 128) {
       ahead = {reinterpret_cast<const char*>(left.from(i + height, 0).data), left.row_stride * int64_t{sizeof(T)},
                sizeof(T)};
     }
-    const View<float> tile = as_tile(height, depth, left.from(i, 0), copy);
-    const auto multiply_rows = height > 4 ? multiply_tile<6> : height > 2 ? multiply_tile<4> : multiply_tile<2>;
-    for (int64_t j = 0; j < columns; j += kPanel, ahead = nothing) {
+    const auto [data, row_stride, column_stride] = as_tile(height, depth, left.from(i, 0), copy);
+    const Tile tile{data, column_stride == 1 ? row_stride : column_stride};
+    const auto multiply_rows = column_stride == 1 ? kernel_for<false>(height) : kernel_for<true>(height);
+    for (int64_t j = 0; j < columns; j += kPanel, ahead.data = nullptr) {
       const int64_t width = std::min(kPanel, columns - j);
       const Target at = out.from(i, j);
       if (at.column_stride == 1 && height % 2 == 0 && width == kPanel) {
-        multiply_rows(depth, tile.data, tile.row_stride, panels + j * depth, ahead, at.data, at.row_stride,
-                      at.accumulate);
+        multiply_rows(depth, tile, panels + j * depth, ahead, at.data, at.row_stride, at.accumulate);
         continue;
       }
-      multiply_rows(depth, tile.data, tile.row_stride, panels + j * depth, ahead, sums, kPanel, false);
+      multiply_rows(depth, tile, panels + j * depth, ahead, sums, kPanel, false);
       if (at.column_stride != 1) {
         transpose(height, width, sums, kPanel, at.data, at.column_stride, at.accumulate);
         continue;

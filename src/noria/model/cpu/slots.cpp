@@ -38,6 +38,15 @@ void gather(const Slots& slots, float* to) {
   }
 }
 
+void scatter_add(const Slots& slots, const float* from, float* to) {
+  for (int64_t i = 0; i < std::ssize(slots.which); ++i, from += slots.dim) {
+    float* row = to + (fetch(slots, i) - slots.data);
+    for_lanes(slots.dim, [&](auto d, int64_t at) HWY_ATTR {
+      hn::StoreU(hn::Add(hn::LoadU(d, row + at), hn::LoadU(d, from + at)), d, row + at);
+    });
+  }
+}
+
 void dot_each(const Slots& slots, int64_t count, const float* queries, float* scores, int64_t score_stride) {
   const Wide d;
   const int64_t dim = slots.dim, size = std::ssize(slots.which);
@@ -88,10 +97,14 @@ HWY_AFTER_NAMESPACE();
 namespace noria::model::cpu {
 
 HWY_EXPORT(gather);
+HWY_EXPORT(scatter_add);
 HWY_EXPORT(dot_each);
 HWY_EXPORT(add_weighted);
 
 void gather(const Slots& slots, float* to) { HWY_DYNAMIC_DISPATCH(gather)(slots, to); }
+void scatter_add(const Slots& slots, const float* from, float* to) {
+  HWY_DYNAMIC_DISPATCH(scatter_add)(slots, from, to);
+}
 void dot_each(const Slots& slots, std::int64_t count, const float* queries, float* scores, std::int64_t score_stride) {
   HWY_DYNAMIC_DISPATCH(dot_each)(slots, count, queries, scores, score_stride);
 }

@@ -16,6 +16,8 @@ struct Slots {
 
 // to[i, :] = row i
 void gather(const Slots& slots, float* to);
+// Row i of `to`, which is laid out as the slots are, += from[i, :]
+void scatter_add(const Slots& slots, const float* from, float* to);
 // scores[q, i] = queries[q, :] . row i
 void dot_each(const Slots& slots, std::int64_t count, const float* queries, float* scores, std::int64_t score_stride);
 // out[q, :] += the sum over i of weights[q, i] * row i

@@ -21,18 +21,24 @@ constexpr int64_t kPanel = 2 * kLanes;
 constexpr int64_t kMaxDepth = 1536;
 constexpr int64_t kTileStride = kMaxDepth + 16;
 
-// Rows that the next tile will need. They are requested during this tile's arithmetic, which hides the memory latency
-// that otherwise dominates decoding.
+// The broadcast operand. Its stride is between rows, or between columns if it is column-major.
+struct Tile {
+  const float* data;
+  int64_t stride;
+};
+
+// Rows that the next tile will need, if any. They are requested during this tile's arithmetic, which hides the memory
+// latency that otherwise dominates decoding.
 struct Ahead {
-  const char* data;
-  int64_t row_bytes;
-  int64_t element_bytes;
+  const char* data = nullptr;
+  int64_t row_bytes = 0;
+  int64_t element_bytes = 0;
 };
 
 // out[Rows, kPanel] (+)= tile[Rows, depth] panel[depth, kPanel]
-template <int Rows>
-HWY_NOINLINE void multiply_tile(int64_t depth, const float* tile, int64_t tile_stride, const float* panel,
-                                const Ahead& ahead, float* out, int64_t out_stride, bool accumulate) {
+template <int Rows, bool ColumnMajor>
+HWY_NOINLINE void multiply_tile(int64_t depth, Tile tile, const float* panel, const Ahead& ahead, float* out,
+                                int64_t out_stride, bool accumulate) {
   const Wide d;
   hn::Vec<Wide> sums[Rows][2];
 #pragma GCC unroll 6
@@ -40,24 +46,27 @@ HWY_NOINLINE void multiply_tile(int64_t depth, const float* tile, int64_t tile_s
     sums[i][0] = sums[i][1] = hn::Zero(d);
     __builtin_prefetch(out + i * out_stride, 1, 2);
   }
-  const auto step = [&](int64_t k) HWY_ATTR __attribute__((always_inline)) {
-    const auto low = hn::Load(d, panel + k * kPanel);
-    const auto high = hn::Load(d, panel + k * kPanel + kLanes);
+  const auto steps = [&](int64_t count) HWY_ATTR __attribute__((always_inline)) {
+#pragma GCC unroll 8
+    for (int64_t k = 0; k < count; ++k, panel += kPanel, tile.data += ColumnMajor ? tile.stride : 1) {
+      const auto low = hn::Load(d, panel);
+      const auto high = hn::Load(d, panel + kLanes);
 #pragma GCC unroll 6
-    for (int64_t i = 0; i < Rows; ++i) {
-      const auto factor = hn::Set(d, tile[i * tile_stride + k]);
-      sums[i][0] = hn::MulAdd(factor, low, sums[i][0]);
-      sums[i][1] = hn::MulAdd(factor, high, sums[i][1]);
+      for (int64_t i = 0; i < Rows; ++i) {
+        const auto factor = hn::Set(d, tile.data[ColumnMajor ? i : i * tile.stride]);
+        sums[i][0] = hn::MulAdd(factor, low, sums[i][0]);
+        sums[i][1] = hn::MulAdd(factor, high, sums[i][1]);
+      }
     }
   };
-  const char* next = ahead.data;
-  for (; depth >= 16; depth -= 16, tile += 16, panel += 16 * kPanel, next += 16 * ahead.element_bytes) {
+  if (!ColumnMajor && ahead.data != nullptr) {
+    for (const char* next = ahead.data; depth >= 16; depth -= 16, next += 16 * ahead.element_bytes) {
 #pragma GCC unroll 6
-    for (int64_t i = 0; i < Rows; ++i) __builtin_prefetch(next + i * ahead.row_bytes, 0, 2);
-#pragma GCC unroll 4
-    for (int64_t k = 0; k < 16; ++k) step(k);
+      for (int64_t i = 0; i < Rows; ++i) __builtin_prefetch(next + i * ahead.row_bytes, 0, 2);
+      steps(16);
+    }
   }
-  for (int64_t k = 0; k < depth; ++k) step(k);
+  steps(depth);
 #pragma GCC unroll 6
   for (int64_t i = 0; i < Rows; ++i, out += out_stride) {
     hn::StoreU(accumulate ? hn::Add(sums[i][0], hn::LoadU(d, out)) : sums[i][0], d, out);
