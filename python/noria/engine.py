@@ -4,6 +4,8 @@ import os
 
 # Trainer and replicas may share cores. OpenMP reads this when torch loads; by default its idle threads spin.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# Otherwise some CUDA operators go through Python, and wait for the GIL that rewards hold.
+os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")
 
 from noria.engine_check import check_engine
 

@@ -2,18 +2,21 @@
 
 import contextlib
 import os
+import traceback
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import torch
-import torch.distributed as dist
-
 from noria import _core, engine, torchrun
 from noria.config import Config
 from noria.hub import model_folder
 from noria.options import trainer_options
+
+# isort: split
+# After the engine, which sets what torch reads as it loads.
+import torch
+import torch.distributed as dist
 
 
 @contextlib.contextmanager
@@ -24,7 +27,7 @@ def leading_trainer(config: Config, folder: Path) -> Iterator[engine.Trainer]:
         return
     with _group(config) as group:
         _from_leader(config, group)
-        trainer = _join(config, folder, group)
+        trainer = _join(config, folder, _gpu(config), group)
         failure = None
         try:
             yield trainer
@@ -38,11 +41,11 @@ def leading_trainer(config: Config, folder: Path) -> Iterator[engine.Trainer]:
 
 
 def assist(own: Config, on_joined: Callable[[], object] | None = None) -> None:
-    """What every other rank does. It takes rank 0's settings, except where the model lies."""
+    """What every other rank does. It takes rank 0's settings, except where the model lies and the device."""
     engine.use_threads(own.threads)
     folder = model_folder(own.model)
     with _group(own) as group:
-        trainer = _join(_from_leader(None, group), folder, group)
+        trainer = _join(_from_leader(None, group), folder, _gpu(own), group)
         if on_joined:
             on_joined()
         trainer.assist()
@@ -50,30 +53,42 @@ def assist(own: Config, on_joined: Callable[[], object] | None = None) -> None:
             raise _core.Error(f"rank 0 did not finish: {failure}")
 
 
+def _gpu(config: Config) -> torch.device | None:
+    if not config.device.startswith("cuda"):
+        return None
+    return torch.device("cuda", (torch.device(config.device).index or 0) + torchrun.local_rank())
+
+
 @contextlib.contextmanager
 def _group(config: Config) -> Iterator[dist.ProcessGroup]:
     if torchrun.on_one_machine():
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    timeout = timedelta(seconds=config.ddp_timeout)
-    on_gpu = config.device.startswith("cuda")
+    timeout, gpu = timedelta(seconds=config.ddp_timeout), _gpu(config)
     with _contact():
         if not dist.is_initialized():
             dist.init_process_group("gloo", timeout=timeout)
         # Orders go over Gloo even between GPUs, because it notices a closed connection at once.
-        group = dist.new_group(timeout=timeout, backend="cpu:gloo,cuda:nccl" if on_gpu else "gloo")
+        group = dist.new_group(timeout=timeout, backend="cpu:gloo,cuda:nccl" if gpu else "gloo", device_id=gpu)
     try:
         yield group
-    finally:
-        dist.destroy_process_group(group)
+    except BaseException:
+        # NCCL's teardown waits for the other ranks, which may be waiting for this one.
+        if not gpu:
+            dist.destroy_process_group(group)
+        elif torchrun.rank() > 0:
+            traceback.print_exc()
+            os._exit(1)
+        raise
+    dist.destroy_process_group(group)
 
 
-def _join(config: Config, folder: Path, group: dist.ProcessGroup) -> engine.Trainer:
+def _join(config: Config, folder: Path, gpu: torch.device | None, group: dist.ProcessGroup) -> engine.Trainer:
     hashes = _from_each(_core.weights_hash(folder), group)
     if others := [rank for rank, found in enumerate(hashes) if found != hashes[0]]:
         raise _core.BadInput(f"ranks 0 and {others[0]} have different weights as {config.model}")
     options = trainer_options(config)
-    if config.device.startswith("cuda"):
-        options.model.device = f"cuda:{(torch.device(config.device).index or 0) + torchrun.local_rank()}"
+    if gpu:
+        options.model.device = str(gpu)
     return engine.Trainer(folder, options, process_group=group.group_name)
 
 

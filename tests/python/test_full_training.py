@@ -54,7 +54,9 @@ def test_masters_gather_small_updates_and_the_forward_pass_reads_them_rounded(ba
     )
     model = load(base)
     groups = make_groups(model)
-    masters = {name: weight.detach().clone() for name, weight in model.named_parameters()}
+    # The devices' fused kernels round differently.
+    device = "cuda" if backend == "cuda" else "cpu"
+    masters = {name: weight.detach().to(device, copy=True) for name, weight in model.named_parameters()}
     decaying, others = ([w for w in masters.values() if (w.dim() > 1) == wanted] for wanted in (True, False))
     optimizer = torch.optim.AdamW(
         [{"params": decaying, "weight_decay": 0.5}, {"params": others}], lr=1e-4, weight_decay=0, fused=True
@@ -62,12 +64,12 @@ def test_masters_gather_small_updates_and_the_forward_pass_reads_them_rounded(ba
     for _ in range(8):
         trainer.compute_gradients(groups)
         for name, gradient in trainer.gradients().items():
-            masters[name].grad = torch.from_numpy(gradient)
+            masters[name].grad = torch.from_numpy(gradient).to(device)
         trainer.update()
         optimizer.step()
 
     trainer.save(tmp_path)
-    saved = load_file(tmp_path / "model.safetensors")
+    saved = load_file(tmp_path / "model.safetensors", device)
     torch.testing.assert_close(saved, {name: master.bfloat16() for name, master in masters.items()}, rtol=0, atol=0)
     loss = trainer.compute_gradients(groups)["loss"]
     assert loss == pytest.approx(reference_loss(load(tmp_path), groups).item(), abs=2e-6)

@@ -20,7 +20,7 @@ from processes import PROCESSES
 from runs import ROWS, last_record, lower_half, read_metrics, settings, write_run
 from safetensors.torch import load_file
 from tiny import assert_same, load, make_model
-from trainers import make_groups, make_trainer
+from trainers import make_groups, make_trainer, publish_next
 from waiting import wait_until
 
 import noria
@@ -66,14 +66,14 @@ def three_steps(trainer, groups, folder):
     return first
 
 
-def three_steps_on_ranks(model, groups, folder, changes):
+def on_ranks(work, model, changes, *arguments):
     dist.init_process_group("gloo", timeout=timedelta(seconds=200))
     trainer = make_trainer(model, process_group=dist.group.WORLD.group_name, **changes)
     if dist.get_rank() > 0:
         return trainer.assist()
     with contextlib.ExitStack() as afterwards:
         afterwards.callback(trainer.dismiss)
-        return three_steps(trainer, groups, folder)
+        return work(trainer, *arguments)
 
 
 @pytest.mark.parametrize(
@@ -87,9 +87,8 @@ def three_steps_on_ranks(model, groups, folder, changes):
 def test_ranks_give_one_ranks_gradient_and_updates(tiny, tmp_path, count, changes):
     groups, changes = make_groups(load(tiny)), changes | {"learning_rate": 1e-3, "adam_epsilon": 1e-4}
     alone, expected = three_steps(make_trainer(tiny, **changes), groups, tmp_path / "alone")
-    with Ranks(
-        [functools.partial(three_steps_on_ranks, tiny, groups, tmp_path / "together", changes)] * count
-    ) as ranks:
+    work = functools.partial(on_ranks, three_steps, tiny, changes, groups, tmp_path / "together")
+    with Ranks([work] * count) as ranks:
         together, gradients = ranks.result(0)
 
     assert together["batch/ranks"] == together["batch/microbatches_per_step"] == count
@@ -104,6 +103,31 @@ def test_ranks_give_one_ranks_gradient_and_updates(tiny, tmp_path, count, change
         saved = load_file(tmp_path / "together" / file.name)
         for name, tensor in load_file(file).items():
             assert_same(saved[name], tensor)
+
+
+def save_after_failures(trainer, model, folder):
+    trainer.connect(str(folder / "bucket"), str(model), 8)
+    publish_next(trainer)
+    trainer.compute_gradients([([1], [([2], [-9999.0], -1.0)])])
+    with pytest.raises(noria.Error, match="not finite"):
+        trainer.update()
+    trainer.save_checkpoint(folder / "first")
+
+    (folder / "bucket").rename(folder / "gone")
+    (folder / "bucket").touch()
+    with pytest.raises(noria.Error):
+        publish_next(trainer)
+    with pytest.raises(noria.Error):
+        trainer.update()
+    trainer.save_checkpoint(folder / "second")
+    return trainer.steps
+
+
+def test_a_bad_gradient_or_a_failed_upload_leaves_the_ranks_able_to_give_a_checkpoint(tiny, tmp_path):
+    work = functools.partial(on_ranks, save_after_failures, tiny, {"use_peft": False}, tiny, tmp_path)
+    with Ranks([work] * 2) as ranks:
+        assert (ranks.result(0), ranks.result(1)) == (2, None)
+    assert len(list(tmp_path.glob("*/optimizer.safetensors"))) == 2
 
 
 def training(config):

@@ -8,6 +8,7 @@
 #include <ATen/ops/zeros.h>
 #include <spdlog/spdlog.h>
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 #include <map>
@@ -140,14 +141,15 @@ bool can_fuse(const Model& model) {
   return answer->second;
 }
 
-class Gathered final : public Attention {
+// Consecutive spans, whose keys are gathered together.
+class Piece {
  public:
-  Gathered(const Model& model, const Layout& layout) {
+  Piece(const Model& model, std::span<const AttentionSpan> spans) : first_query_(spans.front().first_query) {
     Runs runs;
     std::vector<int64_t> slots;
-    for (const AttentionSpan& span : layout.spans) {
+    for (const AttentionSpan& span : spans) {
       slots.insert(slots.end(), span.slots.begin(), span.slots.end());
-      runs.queries.push_back(span.first_query + span.queries);
+      runs.queries.push_back(queries_ += span.queries);
       runs.keys.push_back(std::ssize(slots));
     }
     slots_ = to_tensor(slots, model.device());
@@ -158,27 +160,66 @@ class Gathered final : public Attention {
     }
   }
 
+  Attention::Kept forward(const QueriesKeysValues& in, const Tensor& out) const {
+    return runs_->forward(gather(in), rows_of(out));
+  }
+
+  // Sets its own rows of d_in.q, and adds to d_in.k and d_in.v, which are fp32.
+  void backward(const QueriesKeysValues& in, const Tensor& out, const Attention::Kept& kept, const Tensor& d_out,
+                const QueriesKeysValues& d_in) const {
+    const QueriesKeysValues gathered = gather(in);
+    const QueriesKeysValues d_runs{rows_of(d_in.q), at::empty_like(gathered.k, at::kFloat),
+                                   at::empty_like(gathered.v, at::kFloat)};
+    runs_->backward(gathered, rows_of(out), kept, rows_of(d_out), d_runs);
+    d_in.k.index_add_(0, slots_, d_runs.k);
+    d_in.v.index_add_(0, slots_, d_runs.v);
+  }
+
+ private:
+  Tensor rows_of(const Tensor& x) const { return x.narrow(0, first_query_, queries_); }
+  QueriesKeysValues gather(const QueriesKeysValues& in) const {
+    return {rows_of(in.q), in.k.index_select(0, slots_), in.v.index_select(0, slots_)};
+  }
+
+  int64_t first_query_, queries_ = 0;
+  Tensor slots_;
+  std::unique_ptr<Attention> runs_;
+};
+
+class Gathered final : public Attention {
+ public:
+  Gathered(const Model& model, const Layout& layout) {
+    // The copies grow with samples times prefix, and FlashAttention's backward pass widens them to every query head.
+    constexpr std::size_t kMostKeys = 65'536;
+    for (std::span rest(layout.spans); !rest.empty();) {
+      std::size_t count = 1, keys = rest.front().slots.size();
+      while (count < rest.size() && (keys += rest[count].slots.size()) <= kMostKeys) ++count;
+      pieces_.emplace_back(model, rest.first(count));
+      rest = rest.subspan(count);
+    }
+  }
+
   Kept forward(const QueriesKeysValues& in, const Tensor& out) const override {
-    return runs_->forward(gather(in), out);
+    Kept kept;
+    for (const Piece& piece : pieces_) std::ranges::move(piece.forward(in, out), std::back_inserter(kept));
+    return kept;
   }
 
   void backward(const QueriesKeysValues& in, const Tensor& out, const Kept& kept, const Tensor& d_out,
                 const QueriesKeysValues& d_in) const override {
-    const QueriesKeysValues gathered = gather(in);
-    const QueriesKeysValues d_runs{d_in.q, at::empty_like(gathered.k, at::kFloat),
-                                   at::empty_like(gathered.v, at::kFloat)};
-    runs_->backward(gathered, out, kept, d_out, d_runs);
-    d_in.k.copy_(at::zeros(in.k.sizes(), d_runs.k.options()).index_add_(0, slots_, d_runs.k));
-    d_in.v.copy_(at::zeros(in.v.sizes(), d_runs.v.options()).index_add_(0, slots_, d_runs.v));
+    const auto zeros = [&] { return at::zeros(in.k.sizes(), in.k.options().dtype(at::kFloat)); };
+    const QueriesKeysValues sums{d_in.q, zeros(), zeros()};
+    const int64_t each = std::ssize(kept) / std::ssize(pieces_);
+    for (auto own = kept.begin(); const Piece& piece : pieces_) {
+      piece.backward(in, out, Kept(own, own + each), d_out, sums);
+      own += each;
+    }
+    d_in.k.copy_(sums.k);
+    d_in.v.copy_(sums.v);
   }
 
  private:
-  QueriesKeysValues gather(const QueriesKeysValues& in) const {
-    return {in.q, in.k.index_select(0, slots_), in.v.index_select(0, slots_)};
-  }
-
-  Tensor slots_;
-  std::unique_ptr<Attention> runs_;
+  std::vector<Piece> pieces_;
 };
 
 }  // namespace

@@ -47,8 +47,11 @@ class FullPolicy final : public Policy {
   const model::Adapter* adapter() const override { return nullptr; }
   const Trainables& trainables() const override { return trainables_; }
 
-  void apply_update() override {
+  void prepare_update() override {
     if (publisher_) publisher_->begin_writes();
+  }
+
+  void apply_update() override {
     for (const auto& [place, live, master] : stored_) {
       Tensor values = master.value;
       if (ranks_.count() > 1) {

@@ -26,6 +26,7 @@ class LoraPolicy final : public Policy {
   const Trainables& trainables() const override { return trainables_; }
 
   // The forward pass reads the optimizer's own tensors.
+  void prepare_update() override {}
   void apply_update() override {}
 
   void save(const std::filesystem::path& folder) const override {

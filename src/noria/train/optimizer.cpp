@@ -38,7 +38,7 @@ Optimizer::Optimizer(Trainables trainables, OptimizerOptions options, Ranks& ran
 metrics::Record Optimizer::step() {
   // Row by row first: one fp32 sum over millions of squares loses the small ones.
   const double norm = std::sqrt(trainables_.gradient.norm(2, {-1}).square().sum().item<double>());
-  if (!std::isfinite(norm)) throw Error("the gradient of step {} is not finite", steps_ + 1);
+  if (!std::isfinite(norm)) throw NotFinite("the gradient of step {} is not finite", steps_ + 1);
 
   const double rate = learning_rate_at(options_, steps_);
   const at::TensorOptions scalar = trainables_.gradient.options();

@@ -4,6 +4,7 @@
 #include <utility>
 #include <vector>
 
+#include "noria/base/error.h"
 #include "noria/metrics/record.h"
 #include "noria/train/options.h"
 #include "noria/train/ranks.h"
@@ -11,6 +12,11 @@
 #include "noria/weights/safetensors.h"
 
 namespace noria::train {
+
+class NotFinite : public Error {
+ public:
+  using Error::Error;
+};
 
 // The rate of the update that follows `steps` finished ones, as in transformers: a warm-up starts at zero.
 double learning_rate_at(const OptimizerOptions& options, std::int64_t steps);
@@ -29,7 +35,7 @@ class Optimizer {
  public:
   Optimizer(Trainables trainables, OptimizerOptions options, Ranks& ranks);
 
-  // Returns `grad_norm` and `learning_rate`. Throws, with nothing changed, if the gradient is not finite.
+  // Returns `grad_norm` and `learning_rate`. Throws NotFinite, with nothing changed, if the gradient is so.
   metrics::Record step();
   std::int64_t steps() const { return steps_; }
 

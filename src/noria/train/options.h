@@ -42,10 +42,10 @@ struct OptimizerOptions {
 // What is absent is chosen for each step, from its samples and the free memory.
 struct RowOptions {
   // Tokens in one forward pass. A longer sample gets a pass of its own.
-  std::optional<std::int64_t> token_budget;
-  std::optional<bool> gradient_checkpointing;
+  std::optional<std::int64_t> token_budget{};
+  std::optional<bool> gradient_checkpointing{};
   // For activations, in place of half the free memory.
-  std::optional<double> activation_memory_gib;
+  std::optional<double> activation_memory_gib{};
 };
 
 struct TrainerOptions : RowOptions {

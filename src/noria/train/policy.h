@@ -21,6 +21,9 @@ class Policy {
   // Null if the model's own weights are trained.
   virtual const model::Adapter* adapter() const = 0;
   virtual const Trainables& trainables() const = 0;
+  // Waits until the weights may change, and throws if an earlier version could not be published. It comes before the
+  // other ranks are told of an update, so that such a failure leaves them ready to give their share of a checkpoint.
+  virtual void prepare_update() = 0;
   // Makes the optimizer's last update visible to the forward pass. Every rank calls it; the rest is for rank 0 alone.
   virtual void apply_update() = 0;
   // Writes a folder that PEFT or transformers loads.

@@ -1,5 +1,7 @@
 #include "noria/train/trainer.h"
 
+#include <spdlog/spdlog.h>
+
 #include "noria/base/error.h"
 #include "noria/base/files.h"
 #include "noria/base/time.h"
@@ -84,6 +86,7 @@ std::vector<RowRunner::Tally> Trainer::sum_gradients(const RowRunner::Tally& own
 
 metrics::Record Trainer::update() {
   const Stopwatch whole;
+  policy_->prepare_update();
   const auto turn = ranks_.lead(Order::kUpdate);
   metrics::Record record = optimizer_.step();
   policy_->apply_update();
@@ -114,6 +117,7 @@ void Trainer::restore(const Safetensors& state) {
 }
 
 void Trainer::scatter_state(const Safetensors* state) {
+  policy_->prepare_update();
   const auto turn = ranks_.lead(Order::kRestore);
   optimizer_.scatter(state);
   policy_->apply_update();
@@ -134,7 +138,11 @@ void Trainer::assist() {
         sum_gradients(own);
         break;
       case Order::kUpdate:
-        update();
+        try {
+          update();
+        } catch (const NotFinite& error) {
+          spdlog::debug("rank 0 has this error too, and may want a checkpoint: {}", error.what());
+        }
         break;
       case Order::kGatherMoments:
       case Order::kGatherState:
