@@ -23,19 +23,19 @@ def needed_flops(model: Path, workload: Workload) -> float:
     return float(3 * 2 * GROUPS * multiplies)
 
 
-def plain_product_rates() -> dict[str, float]:
+def plain_product_rates(dtype: str) -> dict[str, float]:
     """Median FLOP/s against 30 weights of 3072 x 576, for each library and number of rows."""
     import torch
 
-    weights = [torch.randn(3072, 576) for _ in range(30)]
+    weights = [torch.randn(3072, 576, dtype=getattr(torch, dtype)) for _ in range(30)]
     products = {}
     for rows in (256, 1024):
-        x = torch.randn(rows, 576)
+        x = torch.randn(rows, 576, dtype=weights[0].dtype)
         packed = [torch.ops.mkldnn._reorder_linear_weight(weight, rows) for weight in weights]
         products[f"linear, {rows} rows"] = torch.nn.functional.linear, x, weights, ()
         products[f"oneDNN, {rows} rows"] = torch.ops.mkldnn._linear_pointwise, x, packed, (None, "none", [], "")
     rates: dict[str, list[float]] = {name: [] for name in products}
-    for _ in range(8):
+    for _ in range(12):
         for name, (product, x, matrices, more) in products.items():
             start = time.perf_counter()
             for matrix in matrices:

@@ -19,7 +19,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from workloads import GROUP_SIZE, GROUPS, MODEL, SAMPLES, WORKLOADS, in_fresh_process, record
+from workloads import GROUP_SIZE, GROUPS, HAS_BF16, MODEL, SAMPLES, WORKLOADS, in_fresh_process, record
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests/python"))
 from ports import free_port
@@ -108,6 +108,10 @@ def main() -> None:
     folder, threads = model_folder(MODEL), len(os.sched_getaffinity(0))
     with server(sys.executable, "-m", "noria", "serve", folder) as url:
         ours, our_logprob = measure("Noria", url, ask_noria, arguments.rounds)
+    rates = {"noria": ours}
+    if HAS_BF16:
+        with server(sys.executable, "-m", "noria", "serve", folder, "--bf16") as url:
+            rates["noria, bf16"], _ = measure("Noria, bf16", url, ask_noria, arguments.rounds)
 
     theirs: dict[tuple[str, str], float] = {}
     with tempfile.TemporaryDirectory() as scratch:
@@ -127,7 +131,8 @@ def main() -> None:
         best_dtype, _ = max(theirs, key=theirs.__getitem__)
         for setting in others:
             try_llama_cpp(best_dtype, setting)
-    rates = {"noria": ours} | {"llama.cpp, " + ", ".join(key): rate for key, rate in theirs.items()}
+    ours = max(rates.values())
+    rates |= {"llama.cpp, " + ", ".join(key): rate for key, rate in theirs.items()}
     record({"serve_vs_llama_cpp": ours / max(theirs.values())}, serve_tokens_per_s=rates)
 
 

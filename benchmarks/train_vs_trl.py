@@ -17,6 +17,7 @@ from trl_peer import ALLOCATOR, OPTIONS, time_trl
 from workloads import (
     GROUP_SIZE,
     GROUPS,
+    HAS_BF16,
     RANK,
     SAMPLES,
     WORKLOADS,
@@ -28,13 +29,13 @@ from workloads import (
     record,
 )
 
-# The fastest that were found. docs/benchmarks.md lists the others.
-TRL_SETTINGS = {"short": ["16,static,compiled"], "long_prompt": ["4,static,compiled"], "long_completion": ["4,static"]}
+# The fastest that were found, to which bf16 is added if the CPU has it. docs/benchmarks.md lists the others.
+TRL_SETTINGS = {"short": "16,static,compiled", "long_prompt": "4,static,compiled", "long_completion": "4,static"}
 # Timed steps, of Noria and of TRL.
 STEPS = {"short": (20, 3), "long_prompt": (12, 2), "long_completion": (2, 2)}
 
 
-def time_noria(model: Path, workload: Workload, steps: int) -> dict[str, float]:
+def time_noria(model: Path, workload: Workload, steps: int, bf16: bool) -> dict[str, float]:
     """The mean of all steps, from an empty and cold pipeline to an empty one.
 
     Generation runs ahead of training, so a median step, or one after a warm-up, would lack some of its generation.
@@ -50,6 +51,7 @@ def time_noria(model: Path, workload: Workload, steps: int) -> dict[str, float]:
         "num_generations": GROUP_SIZE,
         "max_completion_length": workload.completion_tokens,
         "lora_r": RANK,
+        "bf16": bf16,
     }
     rows = make_rows(model, steps * GROUPS, workload.prompt_tokens)
     with contextlib.redirect_stdout(None):
@@ -71,14 +73,31 @@ def timed(label: str, *call: Any, environment: dict[str, str] | None = None) -> 
     return result
 
 
+def _label(bf16: bool) -> str:
+    return "Noria, bf16" if bf16 else "Noria"
+
+
+def time_against_floor(model: Path, key: str, bf16: bool) -> dict[str, float]:
+    """The plain products are timed before and after, because a shared machine's speed drifts."""
+    dtype, workload = "bfloat16" if bf16 else "float32", WORKLOADS["short"]
+    before = in_fresh_process(plain_product_rates, dtype, environment=ALLOCATOR)
+    ours = timed(_label(bf16), time_noria, model, workload, STEPS["short"][0], bf16)
+    after = in_fresh_process(plain_product_rates, dtype, environment=ALLOCATOR)
+    rates = {name: (before[name] + after[name]) / 2 for name in before}
+    rate = needed_flops(model, workload) / ours["step_s"]
+    record({key: rate / max(rates.values())}, **{key: {"noria": ours, "flops_per_s": {"noria": rate, **rates}}})
+    return ours
+
+
 def compare(model: Path, name: str, settings: list[str]) -> None:
     workload, (our_steps, their_steps) = WORKLOADS[name], STEPS[name]
     print(f"{name}: {workload}", flush=True)
-    ours = timed("Noria", time_noria, model, workload, our_steps)
     if name == "short":
-        rates = in_fresh_process(plain_product_rates, environment=ALLOCATOR)
-        rate = needed_flops(model, workload) / ours["step_s"]
-        record({"flop_floor": rate / max(rates.values())}, flops_per_s={"noria": rate, **rates})
+        if HAS_BF16:
+            time_against_floor(model, "flop_floor_fp32", bf16=False)
+        ours = time_against_floor(model, "flop_floor", HAS_BF16)
+    else:
+        ours = timed(_label(HAS_BF16), time_noria, model, workload, our_steps, HAS_BF16)
     theirs = {
         setting: timed(f"TRL, {setting}", time_trl, model, workload, setting, their_steps, environment=ALLOCATOR)
         for setting in settings
@@ -95,7 +114,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         model = endless_model(Path(scratch) / "model")
         for name in arguments.only:
-            compare(model, name, arguments.trl or TRL_SETTINGS[name])
+            compare(model, name, arguments.trl or [TRL_SETTINGS[name] + (",bf16" if HAS_BF16 else "")])
 
 
 if __name__ == "__main__":

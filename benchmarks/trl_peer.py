@@ -14,10 +14,12 @@ from workloads import GROUP_SIZE, GROUPS, RANK, SAMPLES, Workload, distinct_rewa
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40), "MALLOC_TOP_PAD_": str(64 << 20)}
 
 
-# A setting is a batch size and any of these, such as "16,static". All are in fp32 and without checkpointing: TRL
-# defaults to bf16 and checkpointing, which are both slower on a CPU.
+# A setting is a batch size and any of these, such as "16,static". Without them it is fp32 and not checkpointed.
 OPTIONS: dict[str, dict[str, Any]] = {
     "static": {"cache_implementation": "static"},
+    "bf16": {"bf16": True, "model_init_kwargs": {"dtype": "bfloat16", "attn_implementation": "sdpa"}},
+    # Without autocast.
+    "bf16 weights": {"model_init_kwargs": {"dtype": "bfloat16", "attn_implementation": "sdpa"}},
     "compiled": {"torch_compile": True},
     "continuous": {
         "use_transformers_continuous_batching": True,
@@ -28,8 +30,13 @@ OPTIONS: dict[str, dict[str, Any]] = {
 
 def _arguments(setting: str) -> dict[str, Any]:
     size, *options = setting.split(",")
-    batches = {"per_device_train_batch_size": int(size), "gradient_accumulation_steps": SAMPLES // int(size)}
-    return batches | {key: value for option in options for key, value in OPTIONS[option].items()}
+    plain = {
+        "per_device_train_batch_size": int(size),
+        "gradient_accumulation_steps": SAMPLES // int(size),
+        "bf16": False,
+        "model_init_kwargs": {"dtype": "float32", "attn_implementation": "sdpa"},
+    }
+    return plain | {key: value for option in options for key, value in OPTIONS[option].items()}
 
 
 def time_trl(model: Path, workload: Workload, setting: str, steps: int) -> dict[str, float]:
@@ -53,9 +60,7 @@ def time_trl(model: Path, workload: Workload, setting: str, steps: int) -> dict[
     config = trl.GRPOConfig(
         output_dir=str(model.parent / "trl"),
         use_cpu=True,
-        bf16=False,
         activation_checkpointing=False,
-        model_init_kwargs={"dtype": "float32", "attn_implementation": "sdpa"},
         max_steps=steps + 1,
         num_generations=GROUP_SIZE,
         max_completion_length=workload.completion_tokens,

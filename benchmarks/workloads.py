@@ -15,6 +15,8 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GROUPS, GROUP_SIZE, RANK = 4, 8, 8
 SAMPLES = GROUPS * GROUP_SIZE
 RESULTS = Path("build/bench.json")
+# Without these instructions, bf16 arithmetic is slower than fp32 for every side.
+HAS_BF16 = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ class _Run(_Section):
     device: str = _TRAINER.model.device
     """A torch device, for the trainer and local replicas."""
     bf16: bool | None = _TRAINER.model.bf16
-    """Whether the trainer's activations are bf16 rather than fp32; by default on a GPU, if the weights are bf16."""
+    """Whether the trainer and built-in replicas multiply in bf16; by default on a GPU, if the weights are bf16."""
     threads: Count | None = None
     """For each process; by default every core. A process that waits leaves its cores to the others."""
     ddp_timeout: PositiveFloat = 1800.0

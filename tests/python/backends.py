@@ -4,6 +4,9 @@ import pytest
 import torch
 
 CUDA = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU"))
+VECTOR_BF16 = pytest.param(
+    "vector", marks=pytest.mark.skipif(not torch.cpu._is_avx512_bf16_supported(), reason="this CPU lacks AVX512-BF16")
+)
 # "portable" is the GPU's kernels on the CPU.
 BACKENDS = ["vector", "portable", CUDA]
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from backends import CUDA
+from backends import BACKENDS, CUDA, VECTOR_BF16
 from clients import replica
 from tiny import assert_same, load, logprobs, make_adapter, make_model
 from torch.nn.attention.bias import causal_lower_right
@@ -82,7 +82,7 @@ def error_of(gradients, exact):
     return torch.cat([(torch.as_tensor(gradients[name]) - exact[name]).flatten() for name in exact]).norm()
 
 
-@pytest.mark.parametrize("backend", ["portable", CUDA])
+@pytest.mark.parametrize("backend", [VECTOR_BF16, "portable", CUDA])
 @pytest.mark.parametrize("head_dim", [UNFUSED, FUSED])
 @pytest.mark.parametrize("use_peft", [True, False])
 def test_bf16_gradients_are_as_near_to_fp32_as_transformers_own(tmp_path, request, use_peft, head_dim, backend):
@@ -102,7 +102,7 @@ def test_bf16_gradients_are_as_near_to_fp32_as_transformers_own(tmp_path, reques
     assert 0.1 * error_of(theirs, exact) < error_of(trainer.gradients(), exact) < 1.5 * error_of(theirs, exact)
 
 
-@pytest.mark.parametrize("backend", ["portable", CUDA])
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_a_bf16_replica_serves_a_group_from_its_cache(tmp_path, request, backend):
     folder, adapter = bf16_model(tmp_path, FUSED, request)
     prompt, model = list(range(40)), load(folder, adapter)
@@ -125,6 +125,24 @@ def test_a_row_never_reads_the_device_or_dispatches_for_each_sample(tmp_path, re
     assert few.counts == many.counts
     assert (many.counts["_flash_attention_forward"], many.counts["_flash_attention_backward"]) == (4, 2)
     assert not many.counts.keys() & {"_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2"}
+
+
+@pytest.mark.parametrize("backend", ["portable", CUDA])
+@pytest.mark.parametrize("bf16", [False, True])
+def test_many_samples_on_a_long_prompt_are_gathered_a_bounded_piece_at_a_time(tmp_path, request, backend, bf16):
+    folder, adapter = bf16_model(tmp_path, FUSED, request)
+    samples = [([first, 3, first], [-5.0] * 3, first / 100 - 1) for first in range(200)]
+    groups, loss = [([token % 250 for token in range(400)], samples)], {"epsilon": 1.0, "epsilon_high": 100.0}
+    exact, trainer = make_trainer(folder, adapter, **loss), make_trainer(folder, adapter, backend, bf16=bf16, **loss)
+    for each in (exact, trainer):
+        each.compute_gradients(groups)
+    expected = {name: torch.as_tensor(gradient) for name, gradient in exact.gradients().items()}
+    size = error_of(dict.fromkeys(expected, 0), expected)
+    assert error_of(trainer.gradients(), expected) < size * (0.05 if bf16 else 1e-5)
+    if bf16:
+        with Operations() as seen:
+            trainer.compute_gradients(groups)
+        assert seen.counts["_flash_attention_backward"] == 4
 
 
 def test_the_gpu_benchmark_runs_at_a_size_that_any_device_can_take():

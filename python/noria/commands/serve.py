@@ -40,6 +40,7 @@ def serve(
     max_num_batched_tokens: Annotated[int | None, _limit("max_num_batched_tokens", "Tokens in one step.")] = None,
     max_loras: Annotated[int, typer.Option(help="Adapters kept. 0 turns vLLM's LoRA off.")] = _DEFAULT.max_loras,
     max_lora_rank: Annotated[int | None, _limit("max_lora_rank", "The highest rank of an adapter.")] = None,
+    bf16: Annotated[bool | None, typer.Option(help="Multiply in bf16; by default on a GPU. Not for vLLM.")] = None,
 ) -> None:
     """Serve a model on vLLM's completion and adapter routes. If NORIA_API_KEY is set, requests must carry it.
 
@@ -67,7 +68,7 @@ def serve(
         become_vllm(model, flags, vllm_flags or [], bucket, device, threads)
 
     options = _core.ServeOptions()
-    options.served_model_name, options.model.device = served_model_name or model, device
+    options.served_model_name, options.model.device, options.model.bf16 = served_model_name or model, device, bf16
     options.host, options.port, options.api_key = host, port, os.environ.get("NORIA_API_KEY", "").strip()
     limits = {
         "kv_cache_gib": kv_cache_gib,

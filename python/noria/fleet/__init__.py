@@ -23,6 +23,7 @@ def serve_arguments(config: Config, model: str, *, beside_trainer: bool) -> list
         model,
         f"--bucket={config.bucket_url}",
         f"--device={config.device}",
+        *{True: ["--bf16"], False: ["--no-bf16"], None: []}[config.bf16],
         *([f"--threads={config.threads}"] if config.threads else []),
         f"--engine={config.replica_engine}",
         f"--served-model-name={config.model}",

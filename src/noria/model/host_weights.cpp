@@ -5,7 +5,7 @@
 
 namespace noria::model {
 
-HostWeights::HostWeights(const Model& model) : is_copy_(&model.kernels() != &vector_kernels()) {
+HostWeights::HostWeights(const Model& model) : is_copy_(&model.kernels() == &portable_kernels()) {
   for (const auto& [name, parameter] : model.parameters()) {
     live_.push_back(parameter.value);
     host_.push_back(parameter.value.to(at::kCPU, parameter.value.scalar_type(), /*non_blocking=*/false, is_copy_));

@@ -75,7 +75,8 @@ class Kernels {
 
 // ATen operations only, for any device. None of them waits for the device.
 const Kernels& portable_kernels();
-// Highway kernels, for fp32 on the CPU.
-const Kernels& vector_kernels();
+// Highway kernels, for fp32 activations on the CPU. `bf16` needs bf16 weights, and rounds what meets them if this CPU
+// multiplies faster that way.
+const Kernels& vector_kernels(bool bf16);
 
 }  // namespace noria::model

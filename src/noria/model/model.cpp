@@ -45,8 +45,9 @@ void Model::choose_arithmetic(const ModelOptions& options) {
       linears_, [](const Linear& linear) { return linear.weight->value.scalar_type() == at::kBFloat16; });
   const bool bf16 = options.bf16.value_or(stored_so && !device_.is_cpu());
   if (bf16 && !stored_so) throw BadInput("bf16 needs weights that are stored as BF16");
-  if (bf16) compute_type_ = at::kBFloat16;
-  kernels_ = device_.is_cpu() && !options.portable_kernels && !bf16 ? &vector_kernels() : &portable_kernels();
+  const bool portable = !device_.is_cpu() || options.portable_kernels;
+  if (bf16 && portable) compute_type_ = at::kBFloat16;
+  kernels_ = portable ? &portable_kernels() : &vector_kernels(bf16);
 }
 
 Parameter* Model::source_of(const std::string& name) const {

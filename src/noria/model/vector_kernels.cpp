@@ -5,6 +5,7 @@
 
 #include "noria/base/parallel.h"
 #include "noria/model/cpu/attention.h"
+#include "noria/model/cpu/gemm.h"
 #include "noria/model/cpu/rows.h"
 #include "noria/model/cpu/scratch.h"
 #include "noria/model/kernels.h"
@@ -75,6 +76,8 @@ class BundledAttention final : public Attention {
 
 class VectorKernels final : public Kernels {
  public:
+  explicit VectorKernels(Products products) : products_(products) {}
+
   void linear(const Tensor& x, std::initializer_list<Projection> projections, std::span<const AdapterRange> adapters,
               const Tensor& residual) const override {
     for (const Projection& projection : projections) {
@@ -83,12 +86,12 @@ class VectorKernels final : public Kernels {
         std::copy_n(from + row * n, n, to + row * n);
       });
     }
-    vector_linear(x, projections, adapters, residual.defined());
+    vector_linear(x, projections, adapters, residual.defined(), products_);
   }
 
   void linear_backward(const Tensor& x, std::initializer_list<Projection> projections, const Adapter* adapter,
                        const Tensor& d_x) const override {
-    vector_linear_backward(x, projections, adapter, d_x);
+    vector_linear_backward(x, projections, adapter, d_x, products_);
   }
 
   void rms_norm(const Tensor& x, const Parameter& weight, double epsilon, const Tensor& out) const override {
@@ -151,13 +154,16 @@ class VectorKernels final : public Kernels {
     });
     return out;
   }
+
+ private:
+  Products products_;
 };
 
 }  // namespace
 
-const Kernels& vector_kernels() {
-  static const VectorKernels kernels;
-  return kernels;
+const Kernels& vector_kernels(bool bf16) {
+  static const VectorKernels exact(Products::kF32), rounding(Products::kBF16);
+  return bf16 && cpu::has_bf16_products() ? rounding : exact;
 }
 
 }  // namespace noria::model

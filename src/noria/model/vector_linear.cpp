@@ -1,7 +1,9 @@
 #include "noria/model/vector_linear.h"
 
+#include <algorithm>
 #include <utility>
 
+#include "noria/base/parallel.h"
 #include "noria/model/cpu/gemm.h"
 #include "noria/model/cpu/scratch.h"
 
@@ -22,6 +24,30 @@ Matrix matrix(const Tensor& x) {
   TORCH_INTERNAL_ASSERT(x.is_cpu() && x.is_contiguous());
   return {x.const_data_ptr(), x.numel() / x.size(0), 1, element};
 }
+
+// Activations as the left operands of products with weights.
+class Operands {
+ public:
+  // There is room for `count` values, until this thread makes another.
+  Operands(Products products, int64_t count) {
+    thread_local cpu::Scratch scratch;
+    if (products == Products::kBF16) next_ = reinterpret_cast<std::uint16_t*>(scratch.floats(count / 2));
+  }
+
+  Matrix of(const Tensor& x) {
+    const Matrix exact = matrix(x);
+    if (next_ == nullptr || exact.row_stride % 2 != 0) return exact;
+    static constexpr int64_t kRun = 64L * 1024;
+    const std::span from(floats(x), x.numel());
+    parallel_for((from.size() + kRun - 1) / kRun, [&from, this](int64_t task) {
+      cpu::round_to_bf16(std::min(kRun, std::ssize(from) - task * kRun), &from[task * kRun], next_ + task * kRun);
+    });
+    return {std::exchange(next_, next_ + from.size()), exact.row_stride, 1, cpu::Element::kBF16};
+  }
+
+ private:
+  std::uint16_t* next_ = nullptr;
+};
 
 // Collects sums for one parallel loop, in memory that it keeps.
 class Sums {
@@ -93,15 +119,16 @@ class TwoLoops {
 }  // namespace
 
 void vector_linear(const Tensor& x, std::span<const Kernels::Projection> projections,
-                   std::span<const AdapterRange> adapters, bool accumulate) {
+                   std::span<const AdapterRange> adapters, bool accumulate, Products products) {
   const int64_t rows = x.size(0), width = x.numel() / rows;
   int64_t narrow_floats = 0;
   for (const AdapterRange& range : adapters) narrow_floats += range.rows * range.adapter->options.r;
   TwoLoops& loops = TwoLoops::fresh(narrow_floats * std::ssize(projections));
+  const Matrix input = Operands(products, x.numel()).of(x);
   for (const auto& [layer, out] : projections) {
     const int64_t columns = layer.weight->value.size(0);
     loops.wide.start(columns, {floats(out), columns, accumulate},
-                     {rows, width, matrix(x), matrix(layer.weight->value).transposed()});
+                     {rows, width, input, matrix(layer.weight->value).transposed()});
     if (layer.bias != nullptr) loops.wide.add({rows, 1, {&kOne, 0, 1}, matrix(layer.bias->value)});
     for (const auto& [adapter, first, count] : adapters) {
       const auto& factors = adapter->factors[layer.index];
@@ -114,16 +141,19 @@ void vector_linear(const Tensor& x, std::span<const Kernels::Projection> project
 }
 
 void vector_linear_backward(const Tensor& x, std::span<const Kernels::Projection> projections, const Adapter* adapter,
-                            const Tensor& d_x) {
+                            const Tensor& d_x, Products products) {
   const int64_t rows = x.size(0), width = x.numel() / rows, rank = adapter ? adapter->options.r : 0;
   TwoLoops& loops = TwoLoops::fresh(2 * rows * rank * std::ssize(projections));
+  int64_t outputs = 0;
+  for (const Kernels::Projection& projection : projections) outputs += projection.out.numel();
+  Operands operands(products, outputs);
   // Adds left^T right to a gradient.
   std::vector<std::pair<const Tensor*, cpu::Term>> gradients;
   const auto add_to = [&](const Tensor& grad, const Matrix& left, const Tensor& right) {
     gradients.emplace_back(&grad, cpu::Term{grad.size(0), rows, left.transposed(), matrix(right)});
   };
   for (bool first = true; const auto& [layer, d_out] : projections) {
-    const cpu::Term through_weight{rows, layer.weight->value.size(0), matrix(d_out), matrix(layer.weight->value)};
+    const cpu::Term through_weight{rows, layer.weight->value.size(0), operands.of(d_out), matrix(layer.weight->value)};
     if (std::exchange(first, false)) {
       loops.wide.start(width, {floats(d_x), width}, through_weight);
     } else {

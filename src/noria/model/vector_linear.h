@@ -11,9 +11,12 @@ inline float* floats(const at::Tensor& x) {
   return x.data_ptr<float>();
 }
 
+// The type in which activations meet the weights. The adapters' products and all the sums are fp32.
+enum class Products { kF32, kBF16 };
+
 void vector_linear(const at::Tensor& x, std::span<const Kernels::Projection> projections,
-                   std::span<const AdapterRange> adapters, bool accumulate);
+                   std::span<const AdapterRange> adapters, bool accumulate, Products products);
 void vector_linear_backward(const at::Tensor& x, std::span<const Kernels::Projection> projections,
-                            const Adapter* adapter, const at::Tensor& d_x);
+                            const Adapter* adapter, const at::Tensor& d_x, Products products);
 
 }  // namespace noria::model

@@ -44,20 +44,23 @@ std::vector<std::uint16_t> narrow(const std::vector<float>& values, Element elem
 
 TEST_P(EveryInstructionSet, GemmIsExactForEveryLayoutTypeAndEdge) {
   set_thread_count(3);
-  std::vector<std::array<int64_t, 3>> shapes = {{1, 1, 1},      {130, 50, 800}, {7, 1500, 790},
-                                                {33, 35, 1601}, {16, 64, 64},   {32, 100, 900},
-                                                {41, 70, 200},  {60, 130, 130}, {260, 230, 70}};
+  std::vector<std::array<int64_t, 3>> shapes = {{1, 1, 1},      {130, 50, 800}, {7, 1500, 790},  {33, 35, 1601},
+                                                {16, 64, 64},   {32, 100, 900}, {41, 70, 200},   {60, 130, 130},
+                                                {260, 230, 70}, {50, 30, 3300}, {140, 70, 2048}, {8, 90, 578}};
   for (int i = 0; i < 60; ++i)
     shapes.push_back({1 + int64_t(random_() % 70), 1 + int64_t(random_() % 70), 1 + int64_t(random_() % 40)});
   for (const auto [m, n, k] : shapes) {
     const std::vector<float> a = eighths(m * k), b = eighths(k * n), before = eighths(m * (n + 3));
-    for (int form = 0; form < 4; ++form) {
-      const auto element = static_cast<Element>(random_() % 3);
+    for (int form = 0; form < 8; ++form) {
+      const bool paired = form >= 4;
+      if (paired && (form % 2 != 0 || k % 2 != 0 || !has_bf16_products())) continue;
+      const auto element = paired ? Element::kBF16 : static_cast<Element>(random_() % 3);
       const bool accumulate = random_() % 2 == 0;
-      const std::vector<std::uint16_t> narrow_b = narrow(b, element);
+      const std::vector<std::uint16_t> narrow_a = narrow(a, element), narrow_b = narrow(b, element);
       const void* b_data = element == Element::kF32 ? static_cast<const void*>(b.data()) : narrow_b.data();
-      const Matrix left = form % 2 == 0 ? Matrix{a.data(), k, 1} : Matrix{a.data(), 1, m};
-      const Matrix right = form / 2 == 0 ? Matrix{b_data, n, 1, element} : Matrix{b_data, 1, k, element};
+      Matrix left = form % 2 == 0 ? Matrix{a.data(), k, 1} : Matrix{a.data(), 1, m};
+      if (paired) left = {narrow_a.data(), k, 1, element};
+      const Matrix right = form % 4 < 2 ? Matrix{b_data, n, 1, element} : Matrix{b_data, 1, k, element};
       std::vector<float> expected = before, actual = before;
       for (int64_t i = 0; i < m * n; ++i) {
         const float* row = &a[i / n * left.row_stride];
@@ -74,6 +77,22 @@ TEST_P(EveryInstructionSet, GemmIsExactForEveryLayoutTypeAndEdge) {
       ASSERT_TRUE(actual == expected) << m << "x" << n << "x" << k << " in form " << form << " on threads";
     }
   }
+}
+
+TEST(Bf16, RoundsToTheNearestAndTiesToEven) {
+  if (!has_bf16_products()) GTEST_SKIP() << "this CPU lacks AVX512-BF16";
+  const std::array<std::pair<std::uint32_t, std::uint16_t>, 6> cases{{{0x3F807FFF, 0x3F80},
+                                                                      {0x3F808000, 0x3F80},
+                                                                      {0x3F818000, 0x3F82},
+                                                                      {0xBF808001, 0xBF81},
+                                                                      {0x7F800000, 0x7F80},
+                                                                      {0x7FFFFFFF, 0x7FFF}}};
+  std::vector<float> values(22);
+  for (std::size_t i = 0; i < values.size(); ++i) values[i] = std::bit_cast<float>(cases[i % 6].first);
+  std::vector<std::uint16_t> rounded(values.size() + 1, 7);
+  round_to_bf16(std::ssize(values), values.data(), rounded.data());
+  for (std::size_t i = 0; i < values.size(); ++i) EXPECT_EQ(rounded[i], cases[i % 6].second) << i;
+  EXPECT_EQ(rounded.back(), 7);
 }
 
 TEST_P(EveryInstructionSet, SumsAddEachTermToItsOwnRows) {

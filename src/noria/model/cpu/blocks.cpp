@@ -50,13 +50,11 @@ void pack_panels(int64_t depth, int64_t columns, View<T> from, float* panels) {
   const int64_t whole = columns / kPanel * kPanel;
   if (whole < columns) std::fill_n(panels + whole * depth, kPanel * depth, 0.0F);
   if (from.column_stride != 1) {
-    for (int64_t j = 0; j < columns; j += kPanel) {
-      const int64_t width = std::min(kPanel, columns - j);
-      for (int64_t c = 0; c < width; c += 4) {
-        for (int64_t next = 4; next < 8; ++next) prefetch(from.from(0, j + c + next).data, depth);
-        transpose(std::min<int64_t>(4, width - c), depth, from.from(0, j + c).data, from.column_stride,
-                  panels + j * depth + c, kPanel, false);
-      }
+    for (int64_t j = 0; j < columns; j += kLanes) {
+      float* to = panels + j / kPanel * kPanel * depth + j % kPanel;
+      const int64_t width = std::min(kLanes, columns - j);
+      const int64_t done = width < kLanes ? 0 : transpose_lanes(depth, from.from(0, j).data, from.column_stride, to);
+      transpose(width, depth - done, from.from(done, j).data, from.column_stride, to + done * kPanel, kPanel, false);
     }
     return;
   }
@@ -70,6 +68,27 @@ void pack_panels(int64_t depth, int64_t columns, View<T> from, float* panels) {
       hn::Store(load_widened(d, row + j + kLanes), d, to + kLanes);
     }
     if (whole < columns) widen(columns - whole, row + whole, to);
+  }
+}
+
+// Two rows of bf16 values, half a row stride apart, as one row of pairs.
+struct TwoRows {
+  std::uint16_t first;
+};
+
+void pack_panels(int64_t depth, int64_t columns, View<TwoRows> from, float* panels) {
+  const int64_t whole = columns / kPanel * kPanel;
+  if (whole < columns) std::fill_n(panels + whole * depth, kPanel * depth, 0.0F);
+  for (int64_t k = 0; k < depth; ++k) {
+    const std::uint16_t* even = &from.from(k, 0).data->first;
+    const std::uint16_t* odd = even + from.row_stride / 2;
+    prefetch(even + 12 * from.row_stride, columns);
+    prefetch(odd + 12 * from.row_stride, columns);
+    for_lanes(columns, [&](auto d, int64_t j) HWY_ATTR {
+      const hn::RebindToUnsigned<decltype(d)> bits;
+      const auto pairs = hn::Or(load_widened(bits, even + j), hn::ShiftLeft<16>(load_widened(bits, odd + j)));
+      hn::StoreU(hn::BitCast(d, pairs), d, panels + (j / kPanel * depth + k) * kPanel + j % kPanel);
+    });
   }
 }
 
@@ -90,15 +109,15 @@ HWY_INLINE View<float> as_tile(int64_t rows, int64_t depth, View<T> from, float*
   return {copy, kTileStride, 1};
 }
 
-template <bool ColumnMajor>
+template <class Lanes, bool ColumnMajor>
 HWY_INLINE auto kernel_for(int64_t rows) {
-  return rows > 4   ? multiply_tile<6, ColumnMajor>
-         : rows > 2 ? multiply_tile<4, ColumnMajor>
-                    : multiply_tile<2, ColumnMajor>;
+  return rows > 4   ? multiply_tile<Lanes, 6, ColumnMajor>
+         : rows > 2 ? multiply_tile<Lanes, 4, ColumnMajor>
+                    : multiply_tile<Lanes, 2, ColumnMajor>;
 }
 
 // out[rows, columns] (+)= left[rows, depth] panels[depth, columns]
-template <class T>
+template <class Lanes, class T>
 void stream_tiles(int64_t rows, int64_t columns, int64_t depth, View<T> left, const float* panels, Target out) {
   HWY_ALIGN float copy[kTileRows * kTileStride];
   HWY_ALIGN float sums[kTileRows * kPanel];
@@ -111,7 +130,7 @@ void stream_tiles(int64_t rows, int64_t columns, int64_t depth, View<T> left, co
     }
     const auto [data, row_stride, column_stride] = as_tile(height, depth, left.from(i, 0), copy);
     const Tile tile{data, column_stride == 1 ? row_stride : column_stride};
-    const auto multiply_rows = column_stride == 1 ? kernel_for<false>(height) : kernel_for<true>(height);
+    const auto multiply_rows = column_stride == 1 ? kernel_for<Lanes, false>(height) : kernel_for<Lanes, true>(height);
     for (int64_t j = 0; j < columns; j += kPanel, ahead.data = nullptr) {
       const int64_t width = std::min(kPanel, columns - j);
       const Target at = out.from(i, j);
@@ -135,28 +154,28 @@ void stream_tiles(int64_t rows, int64_t columns, int64_t depth, View<T> left, co
   }
 }
 
-template <int Columns, class T>
+template <class Lanes, int Columns, class T>
 void dot_columns(int64_t rows, int64_t depth, View<float> x, View<T> w, Target out) {
-  constexpr decltype(&dot_tile<1, Columns, T>) kTiles[] = {dot_tile<1, Columns, T>, dot_tile<2, Columns, T>,
-                                                           dot_tile<3, Columns, T>};
+  constexpr decltype(&dot_tile<Lanes, 1, Columns, T>) kTiles[] = {
+      dot_tile<Lanes, 1, Columns, T>, dot_tile<Lanes, 2, Columns, T>, dot_tile<Lanes, 3, Columns, T>};
   for (int64_t r = 0; r < rows; r += 3) {
     kTiles[std::min<int64_t>(3, rows - r) - 1](depth, x.from(r, 0).data, x.row_stride, w.data, w.column_stride,
                                                out.from(r, 0).data, out.row_stride, out.accumulate);
   }
 }
 
-template <class T>
+template <class Lanes, class T>
 void dots(int64_t rows, int64_t columns, int64_t depth, View<float> a, View<T> b, Target out) {
   constexpr int64_t kBand = 12;
   for (int64_t row = 0; row < rows; row += kBand) {
     const int64_t band = std::min(kBand, rows - row);
     int64_t c = 0;
-    for (; c + 4 <= columns; c += 4) dot_columns<4>(band, depth, a.from(row, 0), b.from(0, c), out.from(row, c));
-    for (; c < columns; ++c) dot_columns<1>(band, depth, a.from(row, 0), b.from(0, c), out.from(row, c));
+    for (; c + 4 <= columns; c += 4) dot_columns<Lanes, 4>(band, depth, a.from(row, 0), b.from(0, c), out.from(row, c));
+    for (; c < columns; ++c) dot_columns<Lanes, 1>(band, depth, a.from(row, 0), b.from(0, c), out.from(row, c));
   }
 }
 
-template <class T>
+template <class Lanes, class T>
 void pack_right(int64_t rows, int64_t columns, int64_t depth, Slab slab, View<float> a, View<T> b, Target out) {
   thread_local Scratch scratch;
   float* panels = scratch.floats(slab.depth * slab.columns);
@@ -166,7 +185,7 @@ void pack_right(int64_t rows, int64_t columns, int64_t depth, Slab slab, View<fl
     for (int64_t k = 0; k < depth; k += slab.depth, part.accumulate = true) {
       const int64_t deep = std::min(slab.depth, depth - k);
       pack_panels(deep, wide, b.from(k, j), panels);
-      stream_tiles(rows, wide, deep, a.from(0, k), panels, part);
+      stream_tiles<Lanes>(rows, wide, deep, a.from(0, k), panels, part);
     }
   }
 }
@@ -185,12 +204,12 @@ const float* packed_transpose(int64_t rows, int64_t depth, int64_t slab, View<fl
   return panels;
 }
 
-template <class T>
+template <class Lanes, class T>
 void pack_left(int64_t rows, int64_t columns, int64_t depth, View<float> a, View<T> b, Target out, std::uint64_t job) {
   // Rows that would leave most of a panel empty go by dot products, while their weights are still in the cache.
   const int64_t loose = rows % kPanel <= kPanel * 5 / 8 ? rows % kPanel : 0;
   const int64_t packed = rows - loose;
-  if (packed == 0) return dots(rows, columns, depth, a, b, out);
+  if (packed == 0) return dots<Lanes>(rows, columns, depth, a, b, out);
   // Whole rows of weights stream best, as long as the panels stay in L2.
   constexpr int64_t kPackedFloats = 80 * 1024;
   const int64_t slab = even_part(depth, std::min(kMaxDepth, kPackedFloats / packed), 1);
@@ -201,43 +220,70 @@ void pack_left(int64_t rows, int64_t columns, int64_t depth, View<float> a, View
     const int64_t wide = std::min(kStride, columns - j);
     Target part = out.from(0, j).transposed();
     for (int64_t k = 0; k < depth; k += slab, part.accumulate = true) {
-      stream_tiles(wide, packed, std::min(slab, depth - k), b.from(k, j).transposed(), panels + k * width, part);
+      stream_tiles<Lanes>(wide, packed, std::min(slab, depth - k), b.from(k, j).transposed(), panels + k * width, part);
     }
-    dots(loose, wide, depth, a.from(packed, 0), b.from(0, j), out.from(packed, j));
+    dots<Lanes>(loose, wide, depth, a.from(packed, 0), b.from(0, j), out.from(packed, j));
   }
 }
 
 template <class T>
-void multiply_as(const Term& term, Form form, const Block& block, const Output& output, std::uint64_t job) {
-  const auto a =
-      View{static_cast<const float*>(term.a.data), term.a.row_stride, term.a.column_stride}.from(block.row, 0);
-  const auto b =
-      View{static_cast<const T*>(term.b.data), term.b.row_stride, term.b.column_stride}.from(0, block.column);
+View<T> view_of(const Matrix& matrix) {
+  return {static_cast<const T*>(matrix.data), matrix.row_stride, matrix.column_stride};
+}
+
+// The views count the depth in lanes.
+template <class Lanes, class T>
+void multiply_as(const Term& term, View<float> a, View<T> b, Form form, const Block& block, const Output& output,
+                 std::uint64_t job) {
+  a = a.from(block.row, 0);
+  b = b.from(0, block.column);
   const auto out = Target{output.data, output.row_stride, 1, output.accumulate}.from(block.row, block.column);
   const int64_t rows = block.row_end - block.row;
   const int64_t columns = block.column_end - block.column;
-  switch (form) {
-    case Form::kPackRight:
-      return pack_right(rows, columns, term.depth, slab_of(term), a, b, out);
-    case Form::kPackLeft:
-      return pack_left(rows, columns, term.depth, a, b, out, job);
-    case Form::kDots:
-      return dots(rows, columns, term.depth, a, b, out);
+  const int64_t depth = lane_depth(term);
+  if (form == Form::kPackRight) return pack_right<Lanes>(rows, columns, depth, slab_of(term), a, b, out);
+  // The other forms are for a transposed `b`.
+  if constexpr (!std::is_same_v<T, TwoRows>) {
+    if (form == Form::kPackLeft) return pack_left<Lanes>(rows, columns, depth, a, b, out, job);
+    dots<Lanes>(rows, columns, depth, a, b, out);
   }
 }
 
 }  // namespace
 
 void multiply(const Term& term, Form form, const Block& block, const Output& out, std::uint64_t job) {
+  const auto run = [&](auto lanes, View<float> a, auto b) {
+    multiply_as<decltype(lanes)>(term, a, b, form, block, out, job);
+  };
+  View<float> a = view_of<float>(term.a);
+  if (term.a.element == Element::kBF16) {
+    if constexpr (!std::is_same_v<Pairs, Singles>) {
+      a.row_stride /= 2;
+      if (term.b.column_stride == 1) {
+        return run(Pairs(), a, view_of<TwoRows>({term.b.data, 2 * term.b.row_stride, 1}));
+      }
+      return run(Pairs(), a, view_of<float>({term.b.data, 1, term.b.column_stride / 2}));
+    }
+  }
   switch (term.b.element) {
     case Element::kF32:
-      return multiply_as<float>(term, form, block, out, job);
+      return run(Singles(), a, view_of<float>(term.b));
     case Element::kBF16:
-      return multiply_as<hwy::bfloat16_t>(term, form, block, out, job);
+      return run(Singles(), a, view_of<hwy::bfloat16_t>(term.b));
     case Element::kF16:
-      return multiply_as<hwy::float16_t>(term, form, block, out, job);
+      return run(Singles(), a, view_of<hwy::float16_t>(term.b));
   }
 }
+
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+bool has_bf16_products() { return Pairs::supported(); }
+void round_to_bf16(int64_t n, const float* from, std::uint16_t* to) {
+  for_lanes(n, [&](auto d, int64_t i) HWY_ATTR { Pairs::store_rounded(hn::LoadU(d, from + i), d, to + i); });
+}
+#else
+bool has_bf16_products() { return false; }
+void round_to_bf16(int64_t, const float*, std::uint16_t*) {}
+#endif
 
 }  // namespace noria::model::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -246,9 +292,15 @@ HWY_AFTER_NAMESPACE();
 namespace noria::model::cpu {
 
 HWY_EXPORT(multiply);
+HWY_EXPORT(has_bf16_products);
+HWY_EXPORT(round_to_bf16);
 
 void multiply(const Term& term, Form form, const Block& block, const Output& out, std::uint64_t job) {
   HWY_DYNAMIC_DISPATCH(multiply)(term, form, block, out, job);
+}
+bool has_bf16_products() { return HWY_DYNAMIC_DISPATCH(has_bf16_products)(); }
+void round_to_bf16(std::int64_t n, const float* from, std::uint16_t* to) {
+  HWY_DYNAMIC_DISPATCH(round_to_bf16)(n, from, to);
 }
 
 }  // namespace noria::model::cpu

@@ -28,14 +28,19 @@ inline std::int64_t even_part(std::int64_t total, std::int64_t limit, std::int64
   return divide_up(divide_up(total, divide_up(total, limit)), unit) * unit;
 }
 
-// The depth and the columns of `b` that kPackRight holds at a time: about half of a 512 KiB L2.
+// The depth in 32-bit lanes, each of which holds two values if both operands are bf16.
+inline std::int64_t lane_depth(const Term& term) {
+  return term.a.element == Element::kBF16 ? term.depth / 2 : term.depth;
+}
+
+// The lane depth and the columns of `b` that kPackRight holds at a time: about half of a 512 KiB L2.
 struct Slab {
   std::int64_t depth, columns;
 };
 
 inline Slab slab_of(const Term& term) {
   // A column-major tile costs more to pack, so it is shorter and meets more columns.
-  const std::int64_t depth = even_part(term.depth, term.a.column_stride == 1 ? 640 : 256, 1);
+  const std::int64_t depth = even_part(lane_depth(term), term.a.column_stride == 1 ? 640 : 256, 1);
   return {depth, 96 * std::min<std::int64_t>(640 / depth, 8)};
 }
 

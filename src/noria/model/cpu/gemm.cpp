@@ -28,7 +28,7 @@ std::uint64_t new_job() {
 // Reading a weight from memory costs about as much as eight rows of arithmetic.
 int64_t column_cost(const Sum& sum) {
   int64_t multiplies = 0;
-  for (const Term& term : sum.terms) multiplies += (term.rows + 8) * term.depth;
+  for (const Term& term : sum.terms) multiplies += (term.rows + 8) * lane_depth(term);
   return multiplies;
 }
 

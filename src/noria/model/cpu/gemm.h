@@ -25,7 +25,13 @@ struct Output {
   bool accumulate = false;
 };
 
-// a[rows, depth] b[depth, columns], which belongs at `first_row` of a sum. `a` is fp32.
+// Whether this CPU multiplies bf16 values without widening them.
+bool has_bf16_products();
+// To the nearest. Needs has_bf16_products().
+void round_to_bf16(std::int64_t n, const float* from, std::uint16_t* to);
+
+// a[rows, depth] b[depth, columns], which belongs at `first_row` of a sum. `a` is fp32. With has_bf16_products() it may
+// be bf16 and row-major, if `b` is bf16 too, and the depth and the strides across it are even.
 struct Term {
   std::int64_t rows;
   std::int64_t depth;

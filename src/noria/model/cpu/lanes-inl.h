@@ -46,6 +46,35 @@ HWY_INLINE void widen(std::int64_t count, const T* from, float* to) {
   for (; i < count; ++i) to[i] = hn::GetLane(load_widened(Single(), from + i));
 }
 
+#if HWY_TARGET != HWY_SCALAR
+// The sum of a vector's blocks of four lanes.
+template <class D>
+HWY_INLINE auto add_blocks(D /*d*/, hn::Vec<D> v) {
+  if constexpr (hn::MaxLanes(D()) == 4) {
+    return v;
+  } else {
+    const hn::Half<D> half;
+    return add_blocks(half, hn::Add(hn::LowerHalf(half, v), hn::UpperHalf(half, v)));
+  }
+}
+#endif
+
+// to[i] (+)= the sum of the lanes of vectors[i]. Four share their shuffles, and cost little more than one.
+template <int Count>
+HWY_INLINE void store_sums(const hn::Vec<Wide> (&vectors)[Count], float* to, bool accumulate) {
+  const Wide d;
+#if HWY_TARGET != HWY_SCALAR
+  if constexpr (Count == 4) {
+    const auto mix = [&](auto a, auto b) HWY_ATTR
+        __attribute__((always_inline)) { return hn::Add(hn::InterleaveLower(d, a, b), hn::InterleaveUpper(d, a, b)); };
+    const hn::FixedTag<float, 4> four;
+    const auto sums = add_blocks(d, mix(mix(vectors[0], vectors[2]), mix(vectors[1], vectors[3])));
+    return hn::StoreU(accumulate ? hn::Add(sums, hn::LoadU(four, to)) : sums, four, to);
+  }
+#endif
+  for (int i = 0; i < Count; ++i) to[i] = (accumulate ? to[i] : 0.0F) + hn::GetLane(hn::SumOfLanes(d, vectors[i]));
+}
+
 // The sum of term(tag, i) over [0, count).
 template <class Term>
 HWY_INLINE float sum_lanes(std::int64_t count, const Term& term) {

@@ -61,12 +61,14 @@ void dot_each(const Slots& slots, int64_t count, const float* queries, float* sc
 #pragma GCC unroll 4
         for (int64_t j = 0; j < kAtOnce; ++j) sums[j] = hn::MulAdd(part, hn::LoadU(d, rows[j] + at), sums[j]);
       }
-#pragma GCC unroll 4
-      for (int64_t j = 0; j < kAtOnce; ++j) {
-        float sum = hn::GetLane(hn::SumOfLanes(d, sums[j]));
-        for (int64_t rest = at; rest < dim; ++rest) sum += query[rest] * rows[j][rest];
-        if (i + j < size) scores[q * score_stride + i + j] = sum;
+      std::array<float, kAtOnce> last{};
+      float* to = scores + q * score_stride + i;
+      float* totals = i + kAtOnce <= size ? to : last.data();
+      store_sums(sums, totals, false);
+      for (; at < dim; ++at) {
+        for (int64_t j = 0; j < kAtOnce; ++j) totals[j] += query[at] * rows[j][at];
       }
+      if (totals != to) std::copy_n(totals, size - i, to);
     }
   }
 }

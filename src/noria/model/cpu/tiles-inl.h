@@ -21,6 +21,36 @@ constexpr int64_t kPanel = 2 * kLanes;
 constexpr int64_t kMaxDepth = 1536;
 constexpr int64_t kTileStride = kMaxDepth + 16;
 
+// What a 32-bit lane holds: one fp32 value.
+struct Singles {
+  template <class V>
+  static HWY_INLINE V multiply_add(V a, V b, V sum) {
+    return hn::MulAdd(a, b, sum);
+  }
+};
+
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+// Two bf16 values that are neighbours in depth. Everything but the multiplication moves them as if they were a float.
+// This is assembly because Highway 1.0 has no target with AVX512-BF16.
+struct Pairs {
+  template <class V>
+  static HWY_INLINE V multiply_add(V a, V b, V sum) {
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+    return sum;
+  }
+  template <class D>
+  static HWY_INLINE void store_rounded(hn::Vec<D> values, D /*d*/, std::uint16_t* to) {
+    const hn::Rebind<std::uint16_t, D> narrow;
+    hn::Vec<decltype(narrow)> rounded;
+    asm("vcvtneps2bf16 %1, %0" : "=v"(rounded.raw) : "v"(values.raw));
+    hn::StoreU(rounded, narrow, to);
+  }
+  static bool supported() { return __builtin_cpu_supports("avx512bf16"); }
+};
+#else
+using Pairs = Singles;
+#endif
+
 // The broadcast operand. Its stride is between rows, or between columns if it is column-major.
 struct Tile {
   const float* data;
@@ -36,7 +66,7 @@ struct Ahead {
 };
 
 // out[Rows, kPanel] (+)= tile[Rows, depth] panel[depth, kPanel]
-template <int Rows, bool ColumnMajor>
+template <class Lanes, int Rows, bool ColumnMajor>
 HWY_NOINLINE void multiply_tile(int64_t depth, Tile tile, const float* panel, const Ahead& ahead, float* out,
                                 int64_t out_stride, bool accumulate) {
   const Wide d;
@@ -54,8 +84,8 @@ HWY_NOINLINE void multiply_tile(int64_t depth, Tile tile, const float* panel, co
 #pragma GCC unroll 6
       for (int64_t i = 0; i < Rows; ++i) {
         const auto factor = hn::Set(d, tile.data[ColumnMajor ? i : i * tile.stride]);
-        sums[i][0] = hn::MulAdd(factor, low, sums[i][0]);
-        sums[i][1] = hn::MulAdd(factor, high, sums[i][1]);
+        sums[i][0] = Lanes::multiply_add(factor, low, sums[i][0]);
+        sums[i][1] = Lanes::multiply_add(factor, high, sums[i][1]);
       }
     }
   };
@@ -75,7 +105,7 @@ HWY_NOINLINE void multiply_tile(int64_t depth, Tile tile, const float* panel, co
 }
 
 // out[r, c] (+)= x[r, :] . w[c, :]. Needs no packing, so it suits products with few rows or few columns.
-template <int Rows, int Columns, class T>
+template <class Lanes, int Rows, int Columns, class T>
 HWY_NOINLINE void dot_tile(int64_t depth, const float* x, int64_t x_stride, const T* w, int64_t w_stride, float* out,
                            int64_t out_stride, bool accumulate) {
   const Wide d;
@@ -92,20 +122,60 @@ HWY_NOINLINE void dot_tile(int64_t depth, const float* x, int64_t x_stride, cons
     for (int c = 0; c < Columns; ++c) {
       const auto weights = load_widened(d, w + c * w_stride + k);
 #pragma GCC unroll 3
-      for (int r = 0; r < Rows; ++r) sums[r][c] = hn::MulAdd(inputs[r], weights, sums[r][c]);
+      for (int r = 0; r < Rows; ++r) sums[r][c] = Lanes::multiply_add(inputs[r], weights, sums[r][c]);
     }
   }
-#pragma GCC unroll 12
-  for (int i = 0; i < Rows * Columns; ++i) {
-    float& target = out[i / Columns * out_stride + i % Columns];
-    target = (accumulate ? target : 0.0F) + hn::GetLane(hn::SumOfLanes(d, sums[i / Columns][i % Columns]));
-  }
+#pragma GCC unroll 3
+  for (int r = 0; r < Rows; ++r) store_sums(sums[r], out + r * out_stride, accumulate);
   for (; k < depth; ++k) {
     for (int c = 0; c < Columns; ++c) {
-      const float weight = hn::GetLane(load_widened(Single(), w + c * w_stride + k));
-      for (int r = 0; r < Rows; ++r) out[r * out_stride + c] += x[r * x_stride + k] * weight;
+      const Single one;
+      const auto weight = load_widened(one, w + c * w_stride + k);
+      for (int r = 0; r < Rows; ++r) {
+        float* sum = out + r * out_stride + c;
+        hn::StoreU(Lanes::multiply_add(hn::LoadU(one, x + r * x_stride + k), weight, hn::LoadU(one, sum)), one, sum);
+      }
     }
   }
+}
+
+#if HWY_TARGET != HWY_SCALAR
+// Block b has four values of row 4 b.
+template <class D, class T>
+HWY_INLINE auto load_blocks(D d, const T* from, int64_t stride) {
+  if constexpr (hn::MaxLanes(D()) == 4) {
+    return load_widened(d, from);
+  } else {
+    const hn::Half<D> half;
+    return hn::Combine(d, load_blocks(half, from + hn::MaxLanes(half) * stride, stride),
+                       load_blocks(half, from, stride));
+  }
+}
+#endif
+
+// panel[c, r] = from[r, c] for kLanes rows and as many columns as are quick, which it returns. It asks for the next
+// rows.
+template <class T>
+HWY_INLINE int64_t transpose_lanes([[maybe_unused]] int64_t columns, [[maybe_unused]] const T* from,
+                                   [[maybe_unused]] int64_t stride, [[maybe_unused]] float* panel) {
+  int64_t c = 0;
+#if HWY_TARGET != HWY_SCALAR
+  const Wide d;
+  for (; c + 4 <= columns; c += 4, panel += 4 * kPanel) {
+#pragma GCC unroll 4
+    for (int64_t r = 0; r < kLanes; r += 4) __builtin_prefetch(from + (kLanes + r + c / 4 % 4) * stride + c, 0, 2);
+    const auto row0 = load_blocks(d, from + c, stride), row1 = load_blocks(d, from + stride + c, stride);
+    const auto row2 = load_blocks(d, from + 2 * stride + c, stride),
+               row3 = load_blocks(d, from + 3 * stride + c, stride);
+    const auto low02 = hn::InterleaveLower(d, row0, row2), low13 = hn::InterleaveLower(d, row1, row3);
+    const auto high02 = hn::InterleaveUpper(d, row0, row2), high13 = hn::InterleaveUpper(d, row1, row3);
+    hn::Store(hn::InterleaveLower(d, low02, low13), d, panel);
+    hn::Store(hn::InterleaveUpper(d, low02, low13), d, panel + kPanel);
+    hn::Store(hn::InterleaveLower(d, high02, high13), d, panel + 2 * kPanel);
+    hn::Store(hn::InterleaveUpper(d, high02, high13), d, panel + 3 * kPanel);
+  }
+#endif
+  return c;
 }
 
 // to[c, r] (+)= from[r, c]
@@ -149,7 +219,7 @@ HWY_INLINE void transpose(int64_t rows, int64_t columns, const T* from, int64_t 
   for (int64_t i = 0; i < rows; ++i) {
     for (int64_t c = i < r ? whole_columns : 0; c < columns; ++c) {
       const float value = hn::GetLane(load_widened(Single(), from + i * from_stride + c));
-      to[c * to_stride + i] = (accumulate ? to[c * to_stride + i] : 0.0F) + value;
+      to[c * to_stride + i] = accumulate ? to[c * to_stride + i] + value : value;
     }
   }
 }
