@@ -57,9 +57,11 @@ TEST(Delta, EveryDtypeRoundTripsAndEveryTargetMatchesTheReference) {
     after.perturb(density);
     std::string reference_file;
     std::vector<std::int64_t> targets = hwy::SupportedAndGeneratedTargets();
+    // As on a real CPU, each comes with the lesser ones. AVX-512 uses the AVX2 kernels.
+    std::int64_t supported = 0;
     for (auto target = targets.rbegin(); target != targets.rend(); ++target) {
       SCOPED_TRACE(hwy::TargetName(*target));
-      hwy::SetSupportedTargetsForTest(*target);
+      hwy::SetSupportedTargetsForTest(supported |= *target);
       const std::string file(text_of(round_trip(before, after).bytes()));
       ASSERT_EQ(&scan_kernels() == &reference::kKernels, reference_file.empty());
       if (reference_file.empty()) reference_file = file;
