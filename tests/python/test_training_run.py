@@ -15,7 +15,7 @@ import torch
 from clients import NORIA
 from noria.buckets import open_bucket
 from runs import ROWS, last_record, lower_half, read_metrics, settings, write_run
-from tiny import EOS, load, make_tokenizer
+from tiny import EOS, load, make_model, make_tokenizer
 from waiting import wait_until
 
 import noria
@@ -86,6 +86,18 @@ def test_on_policy_ratios_are_one_even_where_text_would_tokenize_differently(tin
         assert record["clip_ratio/region_mean"] == record["sample/staleness_max"] == 0
         assert record["rewards/verified"] == 1
         assert record["reward"] == pytest.approx(1 + record["rewards/lambda"])
+
+
+def test_bf16_reaches_the_replicas_and_keeps_the_mean_ratio_near_one(tmp_path):
+    model, commands = make_model(tmp_path / "model", "llama", torch.bfloat16), []
+
+    def reward(**keywords):
+        commands.extend(child.cmdline() for child in psutil.Process().children() if child.status() != "zombie")
+        return lower_half(**keywords)
+
+    noria.train(settings(model, tmp_path / "out", bf16=True, max_staleness=0), dataset=ROWS, reward_funcs=reward)
+    assert {"--bf16" in command for command in commands if "serve" in command} == {True}
+    assert [record["ratio"] for record in read_metrics(tmp_path / "out")] == pytest.approx([1] * 4, abs=1e-3)
 
 
 def test_unscored_and_equal_rewards_and_sparse_syncs(tiny, tmp_path):
