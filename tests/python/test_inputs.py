@@ -6,6 +6,7 @@ import runpy
 import shutil
 import socket
 import subprocess
+import tracemalloc
 from pathlib import Path
 
 import datasets
@@ -20,6 +21,8 @@ from noria.engine_check import check_engine
 from noria.inputs import open_inputs
 from noria.prompts import PromptOrder
 from noria.task import Given, import_code
+from noria.text import Text
+from runs import settings
 from tiny import QUICKSTART_MODEL
 
 import noria
@@ -177,3 +180,24 @@ def test_every_command_has_an_example_and_there_is_a_version():
     assert succeed("--version") == f"noria {importlib.metadata.version('noria')}\n"
     for name in typer.main.get_command(cli.app).commands:
         assert "noria " + name in succeed(name, "--help").partition("Example")[2], name
+
+
+def test_a_large_dataset_is_neither_held_in_memory_nor_tokenized_up_front(tiny, tmp_path, monkeypatch):
+    encoded, encode = [], Text.encode
+    monkeypatch.setattr(Text, "encode", lambda text, example: encoded.append(None) or encode(text, example))
+
+    def peak_bytes(rows):
+        (tmp_path / "rows.csv").write_text("prompt,answer\n" + f"{'a long question ' * 10},007\n" * rows)
+        config = settings(tiny, tmp_path / "out", dataset=str(tmp_path / "rows.csv"), reward_funcs=["exact_match"])
+        encoded.clear()
+        tracemalloc.start()
+        try:
+            open_inputs(make_config(config))
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    peak_bytes(1)
+    assert peak_bytes(51_000) - peak_bytes(1000) < 50 * 50_000
+    peak_bytes(5000)
+    assert len(encoded) == 256
