@@ -92,7 +92,8 @@ TEST_F(RolloutTest, GoesOnWhenOneSampleFailsOneStallsAndOneIsAborted) {
   replica_.inject(
       [this, seeds = std::vector<json>()](const net::Request& request, const net::Responder& responder) mutable {
         const json body = json::parse(request.body);
-        if (seeds.size() < 3) seeds.push_back(body["seed"]);
+        // A retry may overtake another sample's first request.
+        if (seeds.size() < 3 && std::ranges::count(seeds, body["seed"]) == 0) seeds.push_back(body["seed"]);
         const auto fault = std::ranges::find(seeds, body["seed"]) - seeds.begin();
         if (fault == 0) responder.send(net::error_response(500, "engine fault"));
         if (fault == 1) replica_.hold(responder);
