@@ -30,7 +30,7 @@ from workloads import (
 )
 
 # The fastest that were found, to which bf16 is added if the CPU has it. docs/benchmarks.md lists the others.
-TRL_SETTINGS = {"short": "16,static,compiled", "long_prompt": "4,static,compiled", "long_completion": "4,static"}
+TRL_SETTINGS = {"short": "16,static,compiled", "long_prompt": "4,static", "long_completion": "4,static"}
 # Timed steps, of Noria and of TRL.
 STEPS = {"short": (20, 3), "long_prompt": (12, 2), "long_completion": (2, 2)}
 
