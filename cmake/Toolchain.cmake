@@ -16,4 +16,9 @@ endif()
 if(NORIA_SANITIZE)
   add_compile_options(-fsanitize=${NORIA_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -g1)
   add_link_options(-fsanitize=${NORIA_SANITIZE})
+  # Instrumenting the same templates in every file is most of the build, so each folder compiles as one file.
+  set(CMAKE_UNITY_BUILD ON)
+  set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+  # GCC takes each included source for a header.
+  add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
 endif()

@@ -18,7 +18,7 @@ namespace {
 
 constexpr std::size_t kMaxHeaderBytes = 64 << 10;
 
-class Connection;
+class ClientConnection;
 
 // The connections to one scheme, host and port.
 struct Origin {
@@ -30,7 +30,7 @@ struct Origin {
 
   Url url;
   std::string host_header;
-  std::list<std::shared_ptr<Connection>> idle;
+  std::list<std::shared_ptr<ClientConnection>> idle;
   std::size_t established = 0;
 };
 
@@ -58,19 +58,19 @@ struct Call {
   Seconds began = monotonic_now();
   Client::OnReply on_reply;
   Client::OnPiece on_piece;
-  std::shared_ptr<Connection> connection;
+  std::shared_ptr<ClientConnection> connection;
 };
 
 // A socket to one server, on the loop's thread. Its call owns it, or else the pool, where it waits.
-class Connection : public Link::Owner, public std::enable_shared_from_this<Connection> {
+class ClientConnection : public Link::Owner, public std::enable_shared_from_this<ClientConnection> {
  public:
-  Connection(std::shared_ptr<Client::Pool> pool, Origin& origin);
+  ClientConnection(std::shared_ptr<Client::Pool> pool, Origin& origin);
 
   void carry(std::shared_ptr<Call> call);
   void close();
 
  private:
-  using Idle = std::list<std::shared_ptr<Connection>>;
+  using Idle = std::list<std::shared_ptr<ClientConnection>>;
 
   struct Secure {
     Secure(Socket& socket, const TlsStream::Context& context) : stream(socket, context) {}
@@ -140,7 +140,7 @@ struct Client::Pool : std::enable_shared_from_this<Pool> {
   }
 
   void start_fresh(const std::shared_ptr<Call>& call) {
-    std::make_shared<Connection>(shared_from_this(), call->origin)->carry(call);
+    std::make_shared<ClientConnection>(shared_from_this(), call->origin)->carry(call);
   }
 
   // The caller keeps the call alive.
@@ -184,10 +184,10 @@ struct Client::Pool : std::enable_shared_from_this<Pool> {
 
 namespace {
 
-Connection::Connection(std::shared_ptr<Client::Pool> pool, Origin& origin)
+ClientConnection::ClientConnection(std::shared_ptr<Client::Pool> pool, Origin& origin)
     : pool_(std::move(pool)), origin_(origin), socket_(pool_->io), deadline_(pool_->io), call_deadline_(pool_->io) {}
 
-void Connection::carry(std::shared_ptr<Call> call) {
+void ClientConnection::carry(std::shared_ptr<Call> call) {
   call_ = std::move(call);
   call_->connection = shared_from_this();
   reused_ = place_in_pool_.has_value();
@@ -201,7 +201,7 @@ void Connection::carry(std::shared_ptr<Call> call) {
   reused_ ? write() : connect();
 }
 
-void Connection::close() {
+void ClientConnection::close() {
   const auto self = shared_from_this();
   error_code ignored;
   std::ignore = socket_.close(ignored);
@@ -212,12 +212,12 @@ void Connection::close() {
   leave_pool();
 }
 
-void Connection::leave_pool() {
+void ClientConnection::leave_pool() {
   deadline_.clear();
   if (place_in_pool_) origin_.idle.erase(*std::exchange(place_in_pool_, std::nullopt));
 }
 
-void Connection::connect() {
+void ClientConnection::connect() {
   deadline_.set(pool_->options.connect_timeout,
                 [this] { fail(fmt::format("no connection within {:g} s", pool_->options.connect_timeout.count())); });
   const Url& server = origin_.url;
@@ -234,7 +234,7 @@ void Connection::connect() {
       });
 }
 
-void Connection::connect_to(const std::vector<tcp::endpoint>& endpoints) {
+void ClientConnection::connect_to(const std::vector<tcp::endpoint>& endpoints) {
   asio::async_connect(socket_, endpoints, [this, self = shared_from_this()](error_code error, const tcp::endpoint&) {
     if (!call_) return;
     if (error) return fail(error.message());
@@ -243,7 +243,7 @@ void Connection::connect_to(const std::vector<tcp::endpoint>& endpoints) {
   });
 }
 
-void Connection::secure() {
+void ClientConnection::secure() {
   if (!pool_->tls_context) pool_->tls_context = TlsStream::make_context();
   tls_ = std::make_unique<Secure>(socket_, pool_->tls_context);
   tls_->stream.handshake(origin_.url.host, [this, self = shared_from_this()](const std::string& failure) {
@@ -251,7 +251,7 @@ void Connection::secure() {
   });
 }
 
-void Connection::begin() {
+void ClientConnection::begin() {
   deadline_.clear();
   established_ = true;
   ++origin_.established;
@@ -260,7 +260,7 @@ void Connection::begin() {
 }
 
 // Reading reports a broken connection, after any early answer such as a 413.
-void Connection::write() {
+void ClientConnection::write() {
   if (!tls_) return link_.write(call_->head, call_->body);
   call_->copy_body();
   tls_->writing = true;
@@ -268,7 +268,7 @@ void Connection::write() {
                                                     error_code, std::size_t) { tls_->writing = false; });
 }
 
-void Connection::read_securely() {
+void ClientConnection::read_securely() {
   tls_->stream.read_some(asio::buffer(tls_->landing),
                          [this, self = shared_from_this()](error_code error, std::size_t bytes) {
                            if (!socket_.is_open()) return;
@@ -277,19 +277,19 @@ void Connection::read_securely() {
                          });
 }
 
-void Connection::received(std::string_view bytes) {
+void ClientConnection::received(std::string_view bytes) {
   if (!call_) return close();
   answer_begun_ = true;
   parse(bytes);
 }
 
-void Connection::await_response() {
+void ClientConnection::await_response() {
   head_.reset();
   parser_.emplace(kMaxHeaderBytes, pool_->options.max_body_bytes);
   parser_->skip(call_->head_only);
 }
 
-void Connection::parse(std::string_view arrived) {
+void ClientConnection::parse(std::string_view arrived) {
   if (const error_code error = parser_->feed(input_, arrived))
     return fail(fmt::format("bad response: {}", error.message()));
   if (!parser_->is_header_done()) return;
@@ -307,7 +307,7 @@ void Connection::parse(std::string_view arrived) {
   if (call_ && parser_->is_done()) complete();
 }
 
-void Connection::complete() {
+void ClientConnection::complete() {
   const auto call = std::exchange(call_, nullptr);
   Reply reply{.response = std::move(*head_)};
   reply.response.body = std::move(parser_->body);
@@ -317,14 +317,14 @@ void Connection::complete() {
   pool_->finish(*call, std::move(reply));
 }
 
-void Connection::rest() {
+void ClientConnection::rest() {
   Idle& waiting = origin_.idle;
   if (waiting.size() >= pool_->options.max_idle_connections) return close();
   place_in_pool_ = waiting.insert(waiting.end(), shared_from_this());
   deadline_.set(pool_->options.idle_timeout, [this] { close(); });
 }
 
-void Connection::lost(error_code error) {
+void ClientConnection::lost(error_code error) {
   if (!call_ || (reused_ && !answer_begun_)) {
     const auto call = call_;
     close();
@@ -337,9 +337,11 @@ void Connection::lost(error_code error) {
   fail(answer_begun_ ? "the connection closed inside the response" : "the connection closed without a response");
 }
 
-void Connection::fail(std::string_view cause) { abandon({.failure = fmt::format("{}: {}", call_->server(), cause)}); }
+void ClientConnection::fail(std::string_view cause) {
+  abandon({.failure = fmt::format("{}: {}", call_->server(), cause)});
+}
 
-void Connection::abandon(Reply reply) {
+void ClientConnection::abandon(Reply reply) {
   const auto self = shared_from_this();
   const auto call = call_;
   close();

@@ -12,7 +12,7 @@
 namespace noria::resume {
 namespace {
 
-constexpr const char* kFolder = "trainers";
+constexpr const char* kLeaseFolder = "trainers";
 
 struct Holder {
   std::int64_t generation = 0;
@@ -22,7 +22,7 @@ struct Holder {
   int max_staleness = 0;
 };
 
-std::string key_of(std::int64_t generation) { return fmt::format("{}/{:06}.json", kFolder, generation); }
+std::string key_of(std::int64_t generation) { return fmt::format("{}/{:06}.json", kLeaseFolder, generation); }
 
 std::optional<std::string> fetch_if_there(Bucket& bucket, const std::string& key) {
   try {
@@ -34,7 +34,7 @@ std::optional<std::string> fetch_if_there(Bucket& bucket, const std::string& key
 
 std::int64_t newest_generation(Bucket& bucket) {
   std::int64_t newest = 0;
-  for (const std::string& key : bucket.list(kFolder)) {
+  for (const std::string& key : bucket.list(kLeaseFolder)) {
     std::int64_t generation = 0;
     std::from_chars(key.data() + key.find('/') + 1, key.data() + key.size(), generation);
     if (key == key_of(generation)) newest = std::max(newest, generation);

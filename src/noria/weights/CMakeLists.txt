@@ -4,3 +4,5 @@ noria_library(weights
           tensor.cpp trl_delta.cpp weights.cpp
   LINKS noria_base PkgConfig::hwy
   PRIVATE_LINKS nlohmann_json::nlohmann_json simdjson::simdjson PkgConfig::xxhash)
+# It includes itself once for each instruction set.
+set_source_files_properties(scan_simd.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

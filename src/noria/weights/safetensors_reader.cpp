@@ -15,15 +15,15 @@ static_assert(std::endian::native == std::endian::little, "tensors are used in p
 
 constexpr std::uint64_t kMaxHeaderBytes = 100'000'000;
 
-struct Entry {
+struct HeaderEntry {
   TensorSpec spec;
   std::uint64_t begin = 0;
   std::uint64_t end = 0;
 };
 
 // The helpers throw Corrupt or simdjson_error, and Safetensors::parse adds the file's name.
-Entry parse_entry(std::string_view name, simdjson::dom::object fields) {
-  Entry entry;
+HeaderEntry parse_entry(std::string_view name, simdjson::dom::object fields) {
+  HeaderEntry entry;
   entry.spec.name = name;
   const std::string_view dtype = fields["dtype"];
   const std::optional<Dtype> known = parse_dtype(dtype);
@@ -40,12 +40,12 @@ Entry parse_entry(std::string_view name, simdjson::dom::object fields) {
   return entry;
 }
 
-std::vector<Entry> parse_header(std::string_view text, Metadata& metadata) {
+std::vector<HeaderEntry> parse_header(std::string_view text, Metadata& metadata) {
   if (!text.starts_with('{')) throw Corrupt("its header is not a JSON object");
   // Unlike a tree of maps, simdjson keeps repeated keys, which the format forbids.
   simdjson::dom::parser parser;
   const simdjson::padded_string padded(text);
-  std::vector<Entry> entries;
+  std::vector<HeaderEntry> entries;
   for (const auto [name, value] : simdjson::dom::object(parser.parse(padded))) {
     if (name != "__metadata__") {
       entries.push_back(parse_entry(name, value));
@@ -58,10 +58,10 @@ std::vector<Entry> parse_header(std::string_view text, Metadata& metadata) {
   return entries;
 }
 
-std::vector<TensorView> place(std::vector<Entry> entries, Bytes data) {
-  std::ranges::sort(entries, {}, [](const Entry& entry) { return std::pair(entry.begin, entry.end); });
+std::vector<TensorView> place(std::vector<HeaderEntry> entries, Bytes data) {
+  std::ranges::sort(entries, {}, [](const HeaderEntry& entry) { return std::pair(entry.begin, entry.end); });
   std::uint64_t end = 0;
-  for (const Entry& entry : entries) {
+  for (const HeaderEntry& entry : entries) {
     if (entry.begin != end) throw Corrupt("tensor {} starts at byte {}, not at {}", entry.spec.name, entry.begin, end);
     end = entry.end;
   }
@@ -69,7 +69,7 @@ std::vector<TensorView> place(std::vector<Entry> entries, Bytes data) {
   if (end < data.size()) throw Corrupt("it has {} bytes after its last tensor", data.size() - end);
   std::vector<TensorView> tensors;
   tensors.reserve(entries.size());
-  for (Entry& entry : entries) {
+  for (HeaderEntry& entry : entries) {
     tensors.push_back({std::move(entry.spec), data.subspan(entry.begin, entry.end - entry.begin)});
   }
   return sorted_by_name(tensors);

@@ -19,7 +19,7 @@ using testing::RandomWeights;
 
 const Files kAdapter = {{"adapter_config.json", "{}"}, {"adapter.bin", "weights"}};
 
-RandomWeights model() { return RandomWeights({{"embed", Dtype::kBF16, {77, 33}}}, 1); }
+RandomWeights small_model() { return RandomWeights({{"embed", Dtype::kBF16, {77, 33}}}, 1); }
 
 class Upkeep : public testing::BucketFixture {
  protected:
@@ -63,8 +63,8 @@ class Upkeep : public testing::BucketFixture {
   }
 
   testing::SimulatedTime time{1};
-  RandomWeights trained = model();
-  RandomWeights served = model();
+  RandomWeights trained = small_model();
+  RandomWeights served = small_model();
   std::optional<WeightPublisher> trainer;
   std::optional<Follower> follower;
 };
