@@ -68,6 +68,7 @@ void bind_engine_options(nb::module_& module) {
       .def_rw("api_key", &Options::api_key)
       .def_rw("bucket", &Options::bucket)
       .def_rw("kv_cache_gib", &Options::kv_cache_gib)
+      .def_rw("gpu_memory_utilization", &Options::gpu_memory_utilization)
       .def_rw("max_model_len", &Options::max_model_len)
       .def_rw("max_num_seqs", &Options::max_num_seqs)
       .def_rw("max_num_batched_tokens", &Options::max_num_batched_tokens)

@@ -61,8 +61,8 @@ class _Replicas(_Section):
     """How many to start, or the URLs of [servers that are already running](vllm.md)."""
     replica_engine: Literal["builtin", "vllm"] = "builtin"
     """What the started replicas run: `builtin` or `vllm`."""
-    kv_cache_gib: PositiveFloat = _SERVE.kv_cache_gib
-    """For each started replica."""
+    kv_cache_gib: PositiveFloat | None = _SERVE.kv_cache_gib
+    """For each started replica; by default 1 on the CPU, and on a GPU what its share of the card leaves."""
 
 
 class _Data(_Section):

@@ -19,9 +19,9 @@ class Engine(enum.StrEnum):
     vllm = enum.auto()
 
 
-def _limit(name: str, meaning: str, least: int | None = None) -> object:
+def _limit(meaning: str, default: object, least: int | None = None) -> object:
     """Left out, it is each engine's own default."""
-    return typer.Option(min=least, help=meaning, show_default=f"{getattr(_DEFAULT, name):g}, or vLLM's own")
+    return typer.Option(min=least, help=meaning, show_default=f"{default}, or vLLM's own")
 
 
 def serve(
@@ -34,12 +34,15 @@ def serve(
     served_model_name: Annotated[str | None, typer.Option(help="The base model's name, if not MODEL.")] = None,
     device: Annotated[str, typer.Option(help="A torch device. vLLM heeds only cuda:N.")] = _DEFAULT.model.device,
     threads: Annotated[int | None, typer.Option(min=1, help="By default, every core.")] = None,
-    kv_cache_gib: Annotated[float | None, _limit("kv_cache_gib", "The KV cache's size.")] = None,
-    max_model_len: Annotated[int | None, _limit("max_model_len", "0 is all that fits.", 0)] = None,
-    max_num_seqs: Annotated[int | None, _limit("max_num_seqs", "Completions in one step.")] = None,
-    max_num_batched_tokens: Annotated[int | None, _limit("max_num_batched_tokens", "Tokens in one step.")] = None,
+    kv_cache_gib: Annotated[float | None, _limit("The KV cache's size.", "1, on a GPU what its share leaves")] = None,
+    gpu_memory_utilization: Annotated[
+        float | None, _limit("This server's share of the card, weights included.", _DEFAULT.gpu_memory_utilization)
+    ] = None,
+    max_model_len: Annotated[int | None, _limit("0 is all that fits.", _DEFAULT.max_model_len, 0)] = None,
+    max_num_seqs: Annotated[int | None, _limit("Completions in one step.", "128, on a GPU 256")] = None,
+    max_num_batched_tokens: Annotated[int | None, _limit("Tokens in one step.", "512, on a GPU 4096")] = None,
     max_loras: Annotated[int, typer.Option(help="Adapters kept. 0 turns vLLM's LoRA off.")] = _DEFAULT.max_loras,
-    max_lora_rank: Annotated[int | None, _limit("max_lora_rank", "The highest rank of an adapter.")] = None,
+    max_lora_rank: Annotated[int | None, _limit("The highest rank of an adapter.", _DEFAULT.max_lora_rank)] = None,
     bf16: Annotated[bool | None, typer.Option(help="Multiply in bf16; by default on a GPU. Not for vLLM.")] = None,
 ) -> None:
     """Serve a model on vLLM's completion and adapter routes. If NORIA_API_KEY is set, requests must carry it.
@@ -59,6 +62,7 @@ def serve(
             "port": free_port,
             "served-model-name": served_model_name,
             "kv-cache-memory-bytes": kv_cache_gib and int(kv_cache_gib * 2**30),
+            "gpu-memory-utilization": gpu_memory_utilization,
             "max-model-len": -1 if max_model_len == 0 else max_model_len,
             "max-num-seqs": max_num_seqs,
             "max-num-batched-tokens": max_num_batched_tokens,
@@ -72,6 +76,7 @@ def serve(
     options.host, options.port, options.api_key = host, port, os.environ.get("NORIA_API_KEY", "").strip()
     limits = {
         "kv_cache_gib": kv_cache_gib,
+        "gpu_memory_utilization": gpu_memory_utilization,
         "max_model_len": max_model_len,
         "max_num_seqs": max_num_seqs,
         "max_num_batched_tokens": max_num_batched_tokens,

@@ -16,8 +16,8 @@ def serve_arguments(config: Config, model: str, *, beside_trainer: bool) -> list
     """The `noria serve` command that this run needs, without an address."""
     # vLLM is faster with no slots at all.
     slots = config.adapter_slots if config.use_peft or config.replica_engine == "builtin" else 0
-    # vLLM would otherwise take all the memory of the device that it shares with the trainer.
-    limits_cache = beside_trainer or "kv_cache_gib" in config.model_fields_set
+    # A replica would otherwise take all the memory of the device that it shares with the trainer.
+    cache_gib = config.kv_cache_gib or (1.0 if beside_trainer else None)
     return [
         "serve",
         model,
@@ -29,7 +29,7 @@ def serve_arguments(config: Config, model: str, *, beside_trainer: bool) -> list
         f"--served-model-name={config.model}",
         f"--max-lora-rank={config.lora_r}",
         f"--max-loras={slots}",
-        *([f"--kv-cache-gib={config.kv_cache_gib}"] if limits_cache else []),
+        *([f"--kv-cache-gib={cache_gib}"] if cache_gib else []),
     ]
 
 

@@ -1,6 +1,6 @@
 noria_library(model
-  SOURCES adapter.cpp arena.cpp config.cpp gathered_attention.cpp host_weights.cpp model.cpp pass.cpp peft.cpp
-          portable_kernels.cpp process.cpp tensors.cpp vector_kernels.cpp vector_linear.cpp
+  SOURCES adapter.cpp arena.cpp config.cpp gathered_attention.cpp host_weights.cpp memory.cpp model.cpp pass.cpp
+          peft.cpp portable_kernels.cpp process.cpp tensors.cpp vector_kernels.cpp vector_linear.cpp
           cpu/attention.cpp cpu/attention_plan.cpp cpu/blocks.cpp cpu/gemm.cpp cpu/rows.cpp cpu/slots.cpp
   LINKS noria_weights libtorch PkgConfig::hwy
   PRIVATE_LINKS nlohmann_json::nlohmann_json)

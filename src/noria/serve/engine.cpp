@@ -13,31 +13,6 @@
 namespace noria::serve {
 namespace {
 
-SchedulerOptions scheduler_options(const model::Model& model, const Options& options) {
-  const double block_bytes = static_cast<double>(model::KvStore::slot_bytes(model) * kBlockTokens);
-  // For a tiny model, blocks far beyond a full batch at full length would only cost bookkeeping.
-  const double useful = 4.0 * options.max_num_seqs * (model.config().max_positions + kBlockTokens) / kBlockTokens;
-  const double blocks = std::min(options.kv_cache_gib * (1 << 30) / block_bytes, useful);
-  if (options.max_num_seqs < 1 || options.max_num_batched_tokens < 1) {
-    throw BadInput("max_num_seqs and max_num_batched_tokens must be at least 1");
-  }
-  if (!(blocks >= 1))
-    throw BadInput("a KV cache of {} GiB does not hold one block of this model", options.kv_cache_gib);
-  return {static_cast<std::int64_t>(blocks), options.max_num_seqs, options.max_num_batched_tokens};
-}
-
-std::int64_t longest_sequence(const model::Config& config, const Options& options, std::int64_t slots) {
-  if (options.max_model_len > config.max_positions) {
-    throw BadInput("max_model_len {} is past the model's context of {} tokens", options.max_model_len,
-                   config.max_positions);
-  }
-  if (options.max_model_len > slots) {
-    throw BadInput("a KV cache of {} GiB holds {} tokens, fewer than max_model_len {}", options.kv_cache_gib, slots,
-                   options.max_model_len);
-  }
-  return options.max_model_len > 0 ? options.max_model_len : std::min(config.max_positions, slots);
-}
-
 void add_rows(std::vector<model::AdapterRange>& ranges, const Job& job, std::int64_t first, std::int64_t rows) {
   if (!job.adapter) return;
   const model::Adapter* adapter = job.adapter->weights.get();
@@ -52,8 +27,7 @@ void add_rows(std::vector<model::AdapterRange>& ranges, const Job& job, std::int
 
 Engine::Engine(const model::Model& model, const Options& options)
     : model_(model),
-      limits_(scheduler_options(model, options)),
-      max_model_len_(longest_sequence(model.config(), options, limits_.blocks * kBlockTokens)),
+      limits_(plan_capacity(options, model)),
       max_open_(options.max_open_completions),
       store_(std::make_unique<model::KvStore>(model, limits_.blocks * kBlockTokens)),
       arena_(std::make_unique<model::Arena>(model.device())),

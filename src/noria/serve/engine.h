@@ -9,6 +9,7 @@
 #include <thread>
 #include <vector>
 
+#include "noria/serve/capacity.h"
 #include "noria/serve/job.h"
 #include "noria/serve/options.h"
 #include "noria/serve/scheduler.h"
@@ -44,7 +45,8 @@ class Engine {
   ~Engine();
 
   // A job's prompt and completion together must not be longer.
-  std::int64_t max_model_len() const { return max_model_len_; }
+  std::int64_t max_model_len() const { return limits_.max_model_len; }
+  const Capacity& capacity() const { return limits_; }
   std::int64_t cache_tokens() const { return limits_.blocks * kBlockTokens; }
 
   // Takes all the jobs, or throws Retryable if too many are open.
@@ -80,8 +82,7 @@ class Engine {
   void publish_stats();
 
   const model::Model& model_;
-  SchedulerOptions limits_;
-  std::int64_t max_model_len_;
+  Capacity limits_;
   std::int64_t max_open_;
   std::atomic<Version> base_version_ = 0;
 

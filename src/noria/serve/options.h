@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 
 #include "noria/base/types.h"
@@ -20,11 +21,15 @@ struct Options {
   // Empty: follow no bucket.
   std::string bucket;
 
-  double kv_cache_gib = 1;
+  // Absent: 1 on the CPU, and elsewhere what gpu_memory_utilization leaves.
+  std::optional<double> kv_cache_gib;
+  // This replica's share of the card, weights included.
+  double gpu_memory_utilization = 0.9;
   // 0: the model's context, or the whole KV cache if that is less.
   std::int64_t max_model_len = 0;
-  std::int64_t max_num_seqs = 128;
-  std::int64_t max_num_batched_tokens = 512;
+  // Absent: 128 and 512 on the CPU, and elsewhere 256 and 4096.
+  std::optional<std::int64_t> max_num_seqs;
+  std::optional<std::int64_t> max_num_batched_tokens;
   // Completions running or waiting. Past it: 503.
   std::int64_t max_open_completions = 16384;
   // Adapters kept in memory: this many from the bucket, and this many loaded by path.

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "noria/base/time.h"
-#include "noria/train/memory.h"
+#include "noria/model/memory.h"
 
 namespace noria::train {
 namespace {
@@ -60,7 +60,7 @@ RowLimits RowRunner::measure_limits(int ranks) const {
   const bool cpu = model.device().is_cpu();
   // A table of logits; other devices also make two temporary ones. The ranks of a CPU run may share one host.
   const auto head = static_cast<double>(policy_.chunk_positions() * model.config().vocab_size * (cpu ? 4 : 12));
-  const double spare = (memory_of(model.device()).free / (cpu ? ranks : 1) - head) / 2;
+  const double spare = (model::memory_of(model.device()).free / (cpu ? ranks : 1) - head) / 2;
   const double bytes = kGib * options_.activation_memory_gib.value_or(spare / kGib);
   const auto tokens = [&](Keep keep) {
     return static_cast<std::int64_t>(bytes) / model::Pass::token_bytes(model, keep);
@@ -129,7 +129,7 @@ metrics::Record RowRunner::metrics(std::span<const Tally> tallies) const {
     record["batch/checkpointed_frac"] = sum[kCheckpointed] / sum[kRows];
   }
   const at::Device device = policy_.model.device();
-  const Memory memory = memory_of(device);
+  const model::Memory memory = model::memory_of(device);
   record["perf/memory_gib"] = memory.peak / kGib;
   record["perf/memory_total_gib"] = memory.total / kGib;
   // On other devices the host's clock sees only the launches.

@@ -1,4 +1,4 @@
-#include "noria/train/memory.h"
+#include "noria/model/memory.h"
 
 #include <c10/core/CachingDeviceAllocator.h>
 #include <sys/resource.h>
@@ -7,7 +7,7 @@
 #include <fstream>
 #include <string>
 
-namespace noria::train {
+namespace noria::model {
 namespace {
 
 // The number after the key, in a file of such lines. Zero if there is none.
@@ -45,4 +45,4 @@ Memory memory_of(c10::Device device) {
   return {static_cast<double>(held.peak), static_cast<double>(free) + cached, static_cast<double>(total)};
 }
 
-}  // namespace noria::train
+}  // namespace noria::model

@@ -2,7 +2,7 @@
 
 #include <c10/core/Device.h>
 
-namespace noria::train {
+namespace noria::model {
 
 // In bytes. For the CPU these are the host's, within a container's limit.
 struct Memory {
@@ -14,4 +14,4 @@ struct Memory {
 
 Memory memory_of(c10::Device device);
 
-}  // namespace noria::train
+}  // namespace noria::model

@@ -1,0 +1,116 @@
+#include "noria/serve/capacity.h"
+
+#include <gtest/gtest.h>
+
+#include <cmath>
+
+#include "noria/base/error.h"
+#include "support/throws.h"
+
+namespace noria::serve {
+namespace {
+
+using testing::Fails;
+
+constexpr double kGib = 1 << 30;
+// Qwen3-8B in bf16.
+constexpr Footprint kModel{.max_positions = 40'960,
+                           .weight_bytes = 16'381'470'720,
+                           .slot_bytes = 147'456,
+                           .token_bytes = 198'656,
+                           .sequence_bytes = 1'823'232,
+                           .rank_bytes = 11'535'872};
+
+model::Memory card(double total_gib, double others_gib = 0) {
+  const auto weights = static_cast<double>(kModel.weight_bytes);
+  return {.peak = weights, .free = (total_gib - others_gib) * kGib - weights, .total = total_gib * kGib};
+}
+
+Options for_a_run() {
+  Options options;
+  options.max_loras = 6;
+  options.max_lora_rank = 16;
+  return options;
+}
+
+double cache_gib(const Capacity& capacity) {
+  return static_cast<double>(capacity.blocks * kBlockTokens * kModel.slot_bytes) / kGib;
+}
+
+// With a full step running and every adapter loaded.
+double used_gib(const Capacity& capacity, const Options& options) {
+  const std::int64_t beside = kModel.weight_bytes + capacity.max_step_tokens * kModel.token_bytes +
+                              capacity.max_sequences * kModel.sequence_bytes +
+                              options.max_loras * options.max_lora_rank * kModel.rank_bytes;
+  return cache_gib(capacity) + static_cast<double>(beside) / kGib;
+}
+
+TEST(Capacity, TheCpuGetsOneGibAndSmallSteps) {
+  const Capacity capacity = plan_capacity({}, kModel, std::nullopt);
+  EXPECT_EQ(capacity.blocks, 455);
+  EXPECT_EQ(capacity.max_model_len, 455 * 16);
+  EXPECT_EQ(capacity.max_sequences, 128);
+  EXPECT_EQ(capacity.max_step_tokens, 512);
+}
+
+TEST(Capacity, AReplicaFillsItsShareOfACardAndNoMore) {
+  for (const double total : {48.0, 80.0, 141.0}) {
+    for (const double share : {0.45, 0.9, 1.0}) {
+      Options options = for_a_run();
+      options.gpu_memory_utilization = share;
+      const Capacity capacity = plan_capacity(options, kModel, card(total));
+      EXPECT_LT(used_gib(capacity, options), share * total - 0.5) << total << " " << share;
+      EXPECT_GT(used_gib(capacity, options), share * total - 2) << total << " " << share;
+      EXPECT_EQ(capacity.max_sequences, 256);
+      EXPECT_EQ(capacity.max_step_tokens, 4096);
+    }
+  }
+}
+
+TEST(Capacity, ItTakesNoMoreThanOtherProgramsLeave) {
+  const Options options = for_a_run();
+  EXPECT_NEAR(used_gib(plan_capacity(options, kModel, card(80, 50)), options), 29, 0.5);
+}
+
+TEST(Capacity, ItTakesNoMoreThanAFullBatchCanUse) {
+  Options options = for_a_run();
+  options.max_num_seqs = 8;
+  options.max_model_len = 1000;
+  const Capacity capacity = plan_capacity(options, kModel, card(80));
+  EXPECT_EQ(capacity.blocks, 8 * 63);
+  EXPECT_EQ(capacity.max_model_len, 1000);
+}
+
+TEST(Capacity, TheDefaultAdapterLimitsLeaveASmallCardACache) {
+  const Capacity capacity = plan_capacity({}, kModel, card(24));
+  EXPECT_GT(cache_gib(capacity), 2);
+  EXPECT_EQ(capacity.max_model_len, capacity.blocks * kBlockTokens);
+}
+
+TEST(Capacity, AGivenCacheSizeOutranksTheShareButMustBeFree) {
+  Options options;
+  options.gpu_memory_utilization = 0.1;
+  options.kv_cache_gib = 9;
+  EXPECT_EQ(cache_gib(plan_capacity(options, kModel, card(80))), 9);
+  EXPECT_THAT([&] { plan_capacity(options, kModel, card(24)); }, Fails<BadInput>("9 GiB", "8.7 GiB that are free"));
+}
+
+TEST(Capacity, WhatCannotBeMetIsRefusedByName) {
+  Options options = for_a_run();
+  const auto on = [&](const model::Memory& memory) { return [&, memory] { plan_capacity(options, kModel, memory); }; };
+  EXPECT_THAT(on(card(16)), Fails<BadInput>("weights take 15.3 GiB", "gpu_memory_utilization 0.9 allows 14.4 GiB"));
+  EXPECT_THAT(on(card(80, 64)), Fails<BadInput>("other programs leave 16.0 GiB"));
+  options.max_model_len = 40'000;
+  EXPECT_THAT(on(card(24)), Fails<BadInput>("fewer than max_model_len 40000"));
+  options.max_model_len = 50'000;
+  EXPECT_THAT(on(card(80)), Fails<BadInput>("past the model's context of 40960"));
+  for (const double share : {0.0, 1.5, std::nan("")}) {
+    options.gpu_memory_utilization = share;
+    EXPECT_THAT(on(card(80)), Fails<BadInput>("gpu_memory_utilization must be"));
+  }
+  options.max_num_seqs = 0;
+  EXPECT_THAT(on(card(80)), Fails<BadInput>("max_num_seqs"));
+}
+
+}  // namespace
+}  // namespace noria::serve
