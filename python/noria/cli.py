@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from noria._core import BadInput, Error
+from noria.commands.check import check
 from noria.commands.compare import compare
 from noria.commands.delta import delta
 from noria.commands.doctor import doctor
@@ -28,6 +29,7 @@ app.command()(route)
 app.add_typer(delta, name="delta")
 app.command()(pull)
 app.command()(verify)
+app.command()(check)
 app.command()(doctor)
 app.command()(compare)
 app.command()(report)
@@ -57,3 +59,7 @@ def main() -> None:
     except (Error, OSError) as error:
         print(f"noria: error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, BadInput) else 1)
+    except ModuleNotFoundError as error:
+        # Commands import what they need as they run, so the rest of Noria works without it.
+        print(f"noria: error: this command needs a Python package that is not installed: {error}", file=sys.stderr)
+        sys.exit(1)
