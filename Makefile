@@ -111,7 +111,8 @@ bench-memory: install
 	$(BIN)/python benchmarks/row_memory.py
 
 bench-gpu: install
-	$(BIN)/python benchmarks/train_on_gpu.py
+	$(BIN)/python benchmarks/train_on_gpu.py --model-dir build/bench/random-model --json build/train_on_gpu.json
+	$(BIN)/python benchmarks/decode_on_gpu.py --model-dir build/bench/random-model --json build/decode_on_gpu.json
 
 bench-sync: install
 	scripts/seaweedfs.sh

@@ -1,120 +1,164 @@
 """Training tokens per second and MFU on one GPU, beside transformers and PEFT.
 
-The model has Qwen2.5-1.5B's shape and random bf16 weights, the adapter has rank 1, and a step is one row of about 16k
-tokens: a prompt and 8 completions. transformers gets the same samples as one batch, with and without checkpointing.
+The model has Qwen2.5-1.5B's shape and random bf16 weights, and the adapter has rank 8 on all linear layers. A step is
+32k tokens with the optimizer's update. Each row is a prompt of 256 tokens and its 8 completions. Every side gets the
+same samples, and its MFU counts the tokens that it computes: for the peers, that is each prompt 8 times.
 """
 
+# The engine sets variables that torch reads as it loads.
+import noria.engine  # noqa: F401
+
+# isort: split
 import argparse
-import json
-import random
+import itertools
 import statistics
-import tempfile
-import time
-from collections.abc import Callable
-from pathlib import Path
+from dataclasses import dataclass, field
+from typing import Any
 
-import peft
 import torch
-import transformers
-from workloads import GROUP_SIZE
+from gpu_profile import profile_kernels
+from gpu_setup import benchmarking, make_parser, positive, record_ratios
+from noria.check.device import Device, Peak
+from noria.check.random_model import RandomModel
+from noria.check.shapes import Work
+from noria.check.training_speed import GROUP_SIZE, Batch, Training
 
-from noria import _core, engine
-
-QWEN_SHAPE = {
-    "vocab_size": 151936,
-    "hidden_size": 1536,
-    "intermediate_size": 8960,
-    "num_hidden_layers": 28,
-    "num_attention_heads": 12,
-    "num_key_value_heads": 2,
-    "tie_word_embeddings": True,
-}
-Step = Callable[[], float]
+PEERS = {"none": [], "eager": ["eager"], "compiled": ["compiled"], "all": ["eager", "compiled"]}
+# Past this, a micro-batch's activations do not fit in 80 GB.
+MICRO_BATCH_TOKENS = 24576
+# Two sides in bf16 differ by much less. Gradients with nothing in common differ by 1.4.
+TOLERANCES = {"loss": 0.02, "grad_norm": 0.05, "gradient": 0.25}
 
 
-def noria_step(folder: Path, device: str, prompt: list[int], completions: list[list[int]], old: float) -> Step:
-    options = _core.TrainerOptions()
-    options.model.device, options.model.bf16 = device, True
-    lora = _core.LoraOptions()
-    lora.r, lora.lora_alpha = 1, 2
-    options.lora, options.loss.epsilon, options.loss.epsilon_high = lora, 1.0, 1e9
-    trainer = engine.Trainer(folder, options)
-    groups = [(prompt, [(completion, [old] * len(completion), 1.0) for completion in completions])]
-    return lambda: (trainer.compute_gradients(groups) | trainer.update())["loss"]
+@dataclass
+class Contest:
+    """One batch, and what each side has made of it."""
+
+    model: RandomModel
+    device: Device
+    batch: Batch
+    peak: Peak
+    steps: int
+    sides: dict[str, dict[str, Any]] = field(default_factory=dict)
+    gradients: dict[str, Any] = field(default_factory=dict)
+
+    def run_noria(self, keep_gradients: bool) -> None:
+        training = Training(self.model, self.device, self.batch)
+        if keep_gradients:
+            self.gradients = training.gradients()
+        first = training.step()
+        found = self._figures("Noria", self.batch.work_as_trees(), training.step_seconds(self.steps), first)
+        self.sides["noria"] = found | {"checkpointed_frac": first["batch/checkpointed_frac"]}
+
+    def run_peer(self, peer: Any, kind: str, micro_batches: list[int] | None) -> None:
+        """Keeps the best micro-batch. Each would take a compilation of its own, so the compiled peer tries one."""
+        if kind == "compiled" and "eager" in self.sides and not micro_batches:
+            micro_batches = [self.sides["eager"]["micro_batch"]]
+        tried = []
+        for size in micro_batches or self._micro_batches():
+            try:
+                tried.append(self._try_peer(peer, kind, size))
+            except torch.OutOfMemoryError:
+                self._say(f"PEFT, {kind}, {size} samples", "is out of memory")
+            self.device.release_memory()
+            if tried and kind == "compiled" and not micro_batches:
+                break
+        if tried:
+            self.sides[kind] = min(tried, key=lambda found: found["step_s"])
+
+    def _micro_batches(self) -> list[int]:
+        """The three largest that may fit and that divide the step evenly, largest first."""
+        samples, tokens = self.batch.rows * GROUP_SIZE, self.batch.prompt_tokens + self.batch.completion_tokens
+        sizes = (2**power for power in range(10, 0, -1))
+        return [*(size for size in sizes if samples % size == 0 and size * tokens <= MICRO_BATCH_TOKENS), 1][:3]
+
+    def _try_peer(self, peer: Any, kind: str, size: int) -> dict[str, Any]:
+        from noria.check.reference import relative_error
+
+        step = peer.begin(self.batch.groups(self.model), size, compiled=kind == "compiled")
+        first, ours = step(), self.sides["noria"]
+        differences = {name: abs(ours[name] / first[name] - 1) for name in ("loss", "grad_norm")}
+        differences["gradient"] = relative_error(self.gradients, peer.gradients())
+        seconds = statistics.median(self.device.seconds(step) for _ in range(self.steps))
+        found = self._figures(f"PEFT, {kind}, {size} samples", self.batch.work_as_sequences(), seconds, first)
+        return found | {"micro_batch": size, "differences": differences}
+
+    def _figures(self, label: str, work: Work, seconds: float, first: dict[str, float]) -> dict[str, Any]:
+        rate, mfu = work.tokens / seconds, self.model.shape.training_flops(work) / seconds / self.peak.per_s
+        loss, norm = first["loss"], first["grad_norm"]
+        speed = f"{seconds:7.3f} s a step {rate:9,.0f} tokens/s  MFU {mfu:5.1%}"
+        self._say(label, f"{speed}  first loss {loss:.4f}, gradient norm {norm:.4g}")
+        return {"step_s": seconds, "tokens_per_s": rate, "mfu": mfu, "loss": loss, "grad_norm": norm}
+
+    def _say(self, label: str, text: str) -> None:
+        print(f"rows of {self.batch.row_tokens:<6}{label:<28}{text}", flush=True)
 
 
-def peft_step(folder: Path, device: str, ids: torch.Tensor, length: int, old: float, checkpointing: bool) -> Step:
-    base = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).to(device)
-    if checkpointing:
-        base.gradient_checkpointing_enable({"use_reentrant": False})
-    model = peft.get_peft_model(base, peft.LoraConfig(r=1, lora_alpha=2, target_modules="all-linear")).train()
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-6, fused=True)
+def run_peers(
+    model: RandomModel, device: Device, contests: list[Contest], kinds: list[str], micro_batches: list[int] | None
+) -> list[str]:
+    """Returns what is wrong."""
+    from peft_peer import PeftPeer
 
-    def step() -> float:
-        optimizer.zero_grad()
-        with torch.autocast(torch.device(device).type, torch.bfloat16):
-            logits = model(ids[:, :-1], logits_to_keep=length, use_cache=False).logits
-            logprobs = -torch.nn.functional.cross_entropy(
-                logits.flatten(0, 1), ids[:, -length:].flatten(), reduction="none"
-            )
-        loss = -(logprobs - old).exp().mean()
-        loss.backward()
-        optimizer.step()
-        return float(loss.item())
-
-    return step
+    peer, failures = PeftPeer(model, device), []
+    for kind, contest in itertools.product(kinds, contests):
+        contest.run_peer(peer, kind, micro_batches)
+        title = f"in rows of {contest.batch.row_tokens}, the {kind} peer"
+        if kind not in contest.sides:
+            failures.append(f"{title} ran out of memory at every size; give a smaller --micro-batches")
+            continue
+        differences = contest.sides[kind]["differences"]
+        print("  Noria differs from it by " + ", ".join(f"{v:.2%} in {k}" for k, v in differences.items()), flush=True)
+        failures += [f"{title}'s {k} differs by {v:.1%}" for k, v in differences.items() if not v <= TOLERANCES[k]]
+    return failures
 
 
-def time_steps(step: Step, steps: int) -> tuple[float, float]:
-    """The median seconds after two steps to warm up, and the first loss."""
-    seconds, losses = [], []
-    for _ in range(steps + 2):
-        start = time.perf_counter()
-        losses.append(step())
-        seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds[2:]), losses[0]
+def parse_arguments() -> tuple[argparse.Namespace, list[Batch]]:
+    parser = make_parser(__doc__)
+    parser.add_argument("--peers", choices=PEERS, help="By default all, or eager with --small.")
+    parser.add_argument("--rows", type=positive, nargs="+", metavar="TOKENS", help="By default 4096 and 16384.")
+    parser.add_argument("--micro-batches", type=positive, nargs="+", metavar="SAMPLES", help="What each peer tries.")
+    parser.add_argument("--steps", type=positive, default=3, help="Timed steps, after one to warm up.")
+    parser.add_argument("--peak-tflops", type=positive, help="Dense bf16. By default the datasheet's, or measured.")
+    arguments = parser.parse_args()
+    arguments.peers = arguments.peers or ("eager" if arguments.small else "all")
+    step, prompt, rows = (160, 16, [80]) if arguments.small else (32768, 256, [4096, 16384])
+    rows = list(dict.fromkeys(arguments.rows or rows))
+    if min(rows) < prompt + GROUP_SIZE:
+        parser.error(f"a row needs at least {prompt + GROUP_SIZE} tokens, for its prompt and {GROUP_SIZE} completions")
+    return arguments, [Batch(max(1, step // tokens), tokens, prompt) for tokens in rows]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cuda")
-    parser.add_argument(
-        "--peak-tflops", type=float, default=989, help="Dense bf16; the default is an H100's or H200's."
-    )
-    parser.add_argument("--prompt-tokens", type=int, default=256)
-    parser.add_argument("--completion-tokens", type=int, default=2016)
-    parser.add_argument("--steps", type=int, default=5)
-    parser.add_argument("--shape", type=json.loads, default={}, help="Changes to the model's config, as JSON.")
-    arguments = parser.parse_args()
-    config, length = transformers.Qwen2Config(**QWEN_SHAPE | arguments.shape), arguments.completion_tokens
-    rng, old = random.Random(0), -float(torch.tensor(config.vocab_size).log())
-    prompt = rng.choices(range(config.vocab_size), k=arguments.prompt_tokens)
-    completions = [rng.choices(range(config.vocab_size), k=length) for _ in range(GROUP_SIZE)]
-    ids = torch.tensor([prompt + completion for completion in completions], device=arguments.device)
+    arguments, batches = parse_arguments()
+    kinds = PEERS[arguments.peers]
+    with benchmarking(arguments) as (model, device, results):
+        peak = Peak(arguments.peak_tflops * 1e12, "given") if arguments.peak_tflops else device.peak_flops()
+        print(f"{model.shape.name} on {device.hardware}, whose peak is {peak.per_s / 1e12:.3g} TFLOP/s ({peak.source})")
+        contests = {batch.row_tokens: Contest(model, device, batch, peak, arguments.steps) for batch in batches}
+        results |= {"peak_flops_per_s": peak.per_s, "peak_source": peak.source}
+        results["rows"] = {tokens: contest.sides for tokens, contest in contests.items()}
+        for contest in contests.values():
+            contest.run_noria(keep_gradients=bool(kinds))
+            device.release_memory()
+        if kinds:
+            results["failures"] += run_peers(model, device, list(contests.values()), kinds, arguments.micro_batches)
+        if not results["failures"]:
+            ratios = {}
+            for tokens, sides in results["rows"].items():
+                ratios[f"train_mfu_{tokens}"] = sides["noria"]["mfu"]
+                for kind in kinds:
+                    ratios[f"train_vs_{kind}_peft_{tokens}"] = sides[kind]["step_s"] / sides["noria"]["step_s"]
+            record_ratios(arguments, ratios)
+        if arguments.profile:
+            results["profiles"] = {batch.row_tokens: profile(model, device, batch) for batch in batches}
 
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        with torch.device(arguments.device):
-            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-        model.save_pretrained(folder)
-        # Forward and backward through frozen weights and causal attention, for the samples as transformers sees them.
-        attention = 3 * config.num_hidden_layers * config.hidden_size * ids.shape[1]
-        flops = 2 * ids.numel() * (2 * model.num_parameters() + attention)
-        del model
-        results = {"Noria": time_steps(noria_step(folder, arguments.device, prompt, completions, old), arguments.steps)}
-        for name, checkpointing in {"PEFT": False, "PEFT, checkpointed": True}.items():
-            try:
-                step = peft_step(folder, arguments.device, ids, length, old, checkpointing)
-                results[name] = time_steps(step, arguments.steps)
-            except torch.OutOfMemoryError:
-                print(f"{name:<20} is out of memory")
 
-    for name, (seconds, loss) in results.items():
-        mfu = flops / seconds / arguments.peak_tflops / 1e12
-        print(f"{name:<20}{ids.numel() / seconds:10.0f} tokens/s, MFU {mfu:.1%}, first loss {loss:.4f}")
-        assert abs(loss / results["Noria"][1] - 1) < 0.02, "the losses differ by more than bf16 explains"
-    ours = results.pop("Noria")[0]
-    print(f"Noria is {min(seconds for seconds, _ in results.values()) / ours:.2f} times as fast")
+def profile(model: RandomModel, device: Device, batch: Batch) -> dict[str, Any]:
+    device.release_memory()
+    training, title = Training(model, device, batch), f"A row of {batch.row_tokens} tokens"
+    training.step()
+    return profile_kernels(title, training.step, device, passes=batch.rows, layers=model.shape.layers, shown=25)
 
 
 if __name__ == "__main__":

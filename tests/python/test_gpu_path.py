@@ -1,10 +1,6 @@
 """What is particular to GPUs: bf16, fused attention, and steps that do not wait. Without one, it runs on the CPU."""
 
-import json
-import subprocess
-import sys
 from collections import Counter
-from pathlib import Path
 
 import pytest
 import torch
@@ -143,14 +139,6 @@ def test_many_samples_on_a_long_prompt_are_gathered_a_bounded_piece_at_a_time(tm
         with Operations() as seen:
             trainer.compute_gradients(groups)
         assert seen.counts["_flash_attention_backward"] == 4
-
-
-def test_the_gpu_benchmark_runs_at_a_size_that_any_device_can_take():
-    shape = {"vocab_size": 300, "hidden_size": 96, "intermediate_size": 64, "num_hidden_layers": 2}
-    flags = ["--device", "cuda" if torch.cuda.is_available() else "cpu", "--shape", json.dumps(shape), "--steps=1"]
-    script = Path(__file__).parents[2] / "benchmarks/train_on_gpu.py"
-    command = [sys.executable, script, *flags, "--prompt-tokens=10", "--completion-tokens=12"]
-    assert "times as fast" in subprocess.check_output(command, text=True)
 
 
 def test_bf16_needs_bf16_weights(tiny):
