@@ -3,6 +3,10 @@
 #include <boost/asio/ssl/context.hpp>
 #include <boost/asio/ssl/stream.hpp>
 #include <boost/asio/write.hpp>
+#include <cstdlib>
+#include <filesystem>
+
+#include "noria/base/ca_bundle.h"
 
 namespace noria::net {
 
@@ -17,6 +21,9 @@ TlsStream::Context TlsStream::make_context() {
   const auto context = std::make_shared<ssl::context>(ssl::context::tls_client);
   SSL_CTX_set_min_proto_version(context->native_handle(), TLS1_2_VERSION);
   context->set_default_verify_paths();
+  const bool knows_roots =
+      std::getenv("SSL_CERT_FILE") != nullptr || std::filesystem::exists(X509_get_default_cert_file());
+  if (!knows_roots && !system_ca_bundle().empty()) context->load_verify_file(system_ca_bundle());
   context->set_verify_mode(ssl::verify_peer);
   return {context, context->native_handle()};
 }

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <ctime>
 
+#include "noria/base/ca_bundle.h"
 #include "noria/base/error.h"
 #include "noria/store/text.h"
 
@@ -119,7 +120,9 @@ struct HttpPool::Connection {
 };
 
 HttpPool::HttpPool(const S3Settings& settings)
-    : ca_bundle_(settings.ca_bundle), unix_socket_(settings.unix_socket), silence_(settings.silence) {
+    : ca_bundle_(settings.ca_bundle.empty() ? system_ca_bundle() : settings.ca_bundle),
+      unix_socket_(settings.unix_socket),
+      silence_(settings.silence) {
   static const CURLcode started = curl_global_init(CURL_GLOBAL_DEFAULT);
   if (started != CURLE_OK) throw Error("cannot start libcurl: {}", curl_easy_strerror(started));
 }
