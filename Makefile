@@ -2,6 +2,8 @@ PYTHON ?= python3
 JOBS ?= $(shell nproc)
 # OFF leaves out the half that needs libtorch.
 ENGINE ?= ON
+# The environment whose Python and torch `make wheel` builds for.
+WHEEL_ENV ?= .venv
 
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --system-certs --python $(BIN)/python --constraints constraints.txt
@@ -13,6 +15,12 @@ define build
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(INSTALL) --no-deps --no-build-isolation --reinstall --editable . \
 		-Cbuild-dir=build/dev -Ccmake.define.NORIA_ENGINE=$(ENGINE) -Ccmake.define.NORIA_TESTS=$(1)
 	cp build/dev/bindings/*.pyi python/noria/
+endef
+
+# Builds for the environment $(1), into the folder $(2).
+define wheel
+	$(INSTALL) --quiet --group wheel
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(BIN)/python scripts/build_wheel.py $(1)/bin/python $(2)
 endef
 
 .PHONY: demo test chaos interop package-test launch-test install build lint check-style format sanitize fuzz
@@ -36,6 +44,25 @@ chaos: install
 interop: install
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) scripts/interop-env.sh
 	$(BIN)/pytest -rP --show-capture=stdout tests/interop
+
+.PHONY: wheel gpu-kit
+wheel: .venv/ready
+	$(call wheel,$(WHEEL_ENV),dist)
+
+# A wheel, tests and benchmarks, for a GPU machine that has no network.
+gpu-kit: build/kit/ready
+	rm -rf build/gpu-kit
+	$(call wheel,build/kit/python,build/gpu-kit)
+	scripts/stage-gpu-kit.sh build/kit/wheels build/gpu-kit
+
+build/kit/ready: tests/kit/host.txt tests/kit/carried.txt | .venv/ready
+	test -x build/kit/python/bin/python || micromamba create --yes --quiet --prefix $(CURDIR)/build/kit/python \
+		--override-channels --channel conda-forge python=3.12 pip
+	$(BIN)/uv pip install --quiet --system-certs --python build/kit/python/bin/python --group build -r tests/kit/host.txt
+	rm -rf build/kit/wheels
+	build/kit/python/bin/python -m pip download --quiet --no-deps --only-binary=:all: --dest build/kit/wheels \
+		-r tests/kit/carried.txt
+	touch $@
 
 package-test: .venv/ready
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) scripts/package-test.sh

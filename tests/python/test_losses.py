@@ -49,7 +49,7 @@ def trl_loss(model, base, groups, folder, **loss):
         "ref_per_token_logps": padded(reference),
         "num_items_in_batch": torch.tensor(float(sum(map(len, completions)))),
     }
-    config = trl.GRPOConfig(folder, use_cpu=True, bf16=False, report_to="none", activation_checkpointing=False, **loss)
+    config = trl.GRPOConfig(folder, use_cpu=True, bf16=False, report_to="none", **loss)
     rows, tokenizer = datasets.Dataset.from_list(ROWS), make_tokenizer()
     trainer = trl.GRPOTrainer(model, lower_half, config, train_dataset=rows, processing_class=tokenizer)
     trainer.model.eval()
