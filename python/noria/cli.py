@@ -1,6 +1,7 @@
 """The `noria` command. Exit status: 0 done, 1 failed, 2 bad usage or config."""
 
 import sys
+from importlib import util
 from importlib.metadata import version
 from typing import Annotated
 
@@ -60,6 +61,10 @@ def main() -> None:
         print(f"noria: error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, BadInput) else 1)
     except ModuleNotFoundError as error:
-        # Commands import what they need as they run, so the rest of Noria works without it.
-        print(f"noria: error: this command needs a Python package that is not installed: {error}", file=sys.stderr)
+        # Commands import what they need as they run, so the others work without it.
+        package = (error.name or "").partition(".")[0]
+        if not package or util.find_spec(package):
+            raise
+        message = f"this command needs the Python package {package}, which is not installed"
+        print(f"noria: error: {message}", file=sys.stderr)
         sys.exit(1)
