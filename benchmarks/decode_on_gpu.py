@@ -106,7 +106,7 @@ def main() -> None:
                 check_samples(model, device, name, samples[name], results)
         if not results["failures"]:
             cases = ((name, batch) for name in names for batch in batches)
-            record_ratios(arguments, {f"decode_{n}_{b}": results[n][b]["bandwidth_frac"] for n, b in cases})
+            record_ratios(arguments, device, {f"decode_{n}_{b}": results[n][b]["bandwidth_frac"] for n, b in cases})
 
 
 if __name__ == "__main__":

@@ -54,6 +54,7 @@ def benchmarking(arguments: argparse.Namespace) -> Iterator[tuple[RandomModel, D
         sys.exit("\n".join(f"FAILED: {failure}" for failure in results["failures"]))
 
 
-def record_ratios(arguments: argparse.Namespace, ratios: dict[str, float]) -> None:
-    """A trial at the small size must not replace a real figure."""
-    record({f"{'small' if arguments.small else 'gpu'}_{name}": ratio for name, ratio in ratios.items()})
+def record_ratios(arguments: argparse.Namespace, device: Device, ratios: dict[str, float]) -> None:
+    """A trial at the small size, or on a CPU, must not replace a GPU's figure."""
+    prefix = "small" if arguments.small else "cpu" if device.is_cpu else "gpu"
+    record({f"{prefix}_{name}": ratio for name, ratio in ratios.items()})

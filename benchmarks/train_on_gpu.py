@@ -149,7 +149,7 @@ def main() -> None:
                 ratios[f"train_mfu_{tokens}"] = sides["noria"]["mfu"]
                 for kind in kinds:
                     ratios[f"train_vs_{kind}_peft_{tokens}"] = sides[kind]["step_s"] / sides["noria"]["step_s"]
-            record_ratios(arguments, ratios)
+            record_ratios(arguments, device, ratios)
         if arguments.profile:
             results["profiles"] = {batch.row_tokens: profile(model, device, batch) for batch in batches}
 

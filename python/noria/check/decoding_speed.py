@@ -36,14 +36,17 @@ class Decoding:
 
     def step_seconds(self, name: str, batch: int) -> float:
         """From the difference between two requests, which leaves out the prompts' parsing and lookup."""
-        short: list[float] = []
-        long: list[float] = []
-        # On a busy machine a short request can take longer than a long one.
+
+        def seconds(tokens: int) -> float:
+            start = time.perf_counter()
+            self.replica.generate(self.prompts[:batch], tokens, model=name)
+            return time.perf_counter() - start
+
+        # A delay in the short request would flatter the result, so that one gets more tries.
+        short, long = [seconds(_SHORT) for _ in range(_ROUNDS)], [seconds(_SHORT + self.steps)]
         while (len(long) < _ROUNDS and sum(long) < _ENOUGH_S) or min(long) <= min(short):
-            for times, tokens in ((short, _SHORT), (long, _SHORT + self.steps)):
-                start = time.perf_counter()
-                self.replica.generate(self.prompts[:batch], tokens, model=name)
-                times.append(time.perf_counter() - start)
+            short.append(seconds(_SHORT))
+            long.append(seconds(_SHORT + self.steps))
         return (min(long) - min(short)) / self.steps
 
 
