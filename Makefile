@@ -127,12 +127,11 @@ bench-all: bench bench-delta bench-sync bench-router bench-doctor
 bench-train: install
 	$(BIN)/python benchmarks/train_vs_trl.py
 
-bench-serve: build/llama.cpp/bin/llama-server | install
+bench-serve: build/llama-native/bin/llama-server | install
 	$(BIN)/python benchmarks/serve_vs_llama_cpp.py
 
-build/llama.cpp/bin/llama-server:
-	micromamba create --yes --quiet --prefix $(CURDIR)/build/llama.cpp --override-channels --channel conda-forge \
-		'llama.cpp=9222=cpu*'
+build/llama-native/bin/llama-server: | .venv/ready
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) benchmarks/build_llama_cpp.sh build/llama-native
 
 bench-memory: install
 	$(BIN)/python benchmarks/row_memory.py

@@ -92,6 +92,11 @@ def measure(label: str, url: str, ask: Ask, rounds: int) -> tuple[float, float]:
     return statistics.median(rates[1:]), ask(url, list(range(1000, 1020)), 0.0)[0][0]
 
 
+def check_logprob(label: str, logprob: float, in_fp32: float) -> None:
+    if not abs(logprob - in_fp32) < 0.1:
+        sys.exit(f"{label} gives the logprob {logprob}, where Noria in fp32 gives {in_fp32}")
+
+
 def convert(folder: Path, file: Path, dtype: str) -> None:
     from to_gguf import write_gguf
 
@@ -102,7 +107,7 @@ def main() -> None:
     from noria.hub import model_folder
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--llama-server", default="build/llama.cpp/bin/llama-server")
+    parser.add_argument("--llama-server", default="build/llama-native/bin/llama-server")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     folder, threads = model_folder(MODEL), len(os.sched_getaffinity(0))
@@ -111,7 +116,8 @@ def main() -> None:
     rates = {"noria": ours}
     if HAS_BF16:
         with server(sys.executable, "-m", "noria", "serve", folder, "--bf16") as url:
-            rates["noria, bf16"], _ = measure("Noria, bf16", url, ask_noria, arguments.rounds)
+            rates["noria, bf16"], logprob = measure("Noria, bf16", url, ask_noria, arguments.rounds)
+        check_logprob("Noria, bf16", logprob, our_logprob)
 
     theirs: dict[tuple[str, str], float] = {}
     with tempfile.TemporaryDirectory() as scratch:
@@ -122,7 +128,7 @@ def main() -> None:
             with server(*command, *LLAMA_CPP_FLAGS[setting]) as url:
                 label = f"llama.cpp, {dtype}, {setting}"
                 theirs[dtype, setting], logprob = measure(label, url, ask_llama_cpp, arguments.rounds)
-            assert abs(logprob - our_logprob) < 0.1, f"the converted model gives {logprob}, not {our_logprob}"
+            check_logprob(label, logprob, our_logprob)
 
         first, *others = LLAMA_CPP_FLAGS
         for dtype in WEIGHTS:

@@ -1,4 +1,4 @@
-"""A Llama folder as llama.cpp's file. conda-forge's package has no converter."""
+"""A Llama folder as llama.cpp's file, with a vocabulary that lets its server return any sampled token."""
 
 import json
 from pathlib import Path
