@@ -74,6 +74,8 @@ net::Request completion_request(const Task& task, const Target& target, const Op
                   {"top_k", 0},
                   {"min_p", 0.0},
                   {"repetition_penalty", 1.0},
+                  {"presence_penalty", 0.0},
+                  {"frequency_penalty", 0.0},
                   {"n", 1},
                   {"seed", sample_seed(options.seed, task)},
                   {"stop_token_ids", options.stop_token_ids},
@@ -93,6 +95,13 @@ Outcome read_completion(const net::Reply& reply, const Task& task, Version reque
     json body = net::parse_json_object(reply.response.body);
     read_choice(body.at("choices").at(0), task, requested, newest, outcome.sample);
     outcome.kind = Outcome::Kind::kComplete;
+    // It would cut every long answer, and the rewards would take those for the model's failures.
+    if (body["choices"][0]["finish_reason"] == "length" && std::ssize(outcome.sample.tokens) < task.max_tokens) {
+      outcome.kind = Outcome::Kind::kRefused;
+      outcome.cause = fmt::format(
+          "it cut the answer at {} of {} tokens: raise its --max-model-len, or start it with --generation-config vllm",
+          outcome.sample.tokens.size(), task.max_tokens);
+    }
   } catch (const Corrupt& error) {
     outcome.cause = error.what();
   } catch (const std::exception& error) {

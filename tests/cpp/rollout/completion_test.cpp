@@ -31,7 +31,7 @@ TEST(Completion, EverySamplingFieldIsExplicit) {
   body.erase("seed");
   EXPECT_EQ(body, json::parse(R"({"model": "v3", "min_version": 3, "prompt": [4, 5], "max_tokens": 2, "n": 1,
       "temperature": 0.5, "top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1, "stop_token_ids": [2],
-      "logprobs": 0, "return_token_ids": true})"));
+      "presence_penalty": 0, "frequency_penalty": 0, "logprobs": 0, "return_token_ids": true})"));
 }
 
 TEST(Completion, TheSeedFollowsRunPromptAndIndexAlone) {
@@ -67,6 +67,15 @@ TEST(Completion, AnInconsistentReplyIsAFailure) {
   for (const char* body : {"", "{}", R"({"choices": []})", R"({"choices": [1]})"}) {
     EXPECT_EQ(read_completion({.response = net::json_response(body)}, kTask, 0, 0).kind, Kind::kFailed) << body;
   }
+}
+
+TEST(Completion, AnAnswerThatTheServerCutShortEndsTheRun) {
+  json patch = json::parse(R"({"token_ids": [1], "token_versions": [3], "logprobs": {"token_logprobs": [-1]}})");
+  const Outcome cut = read_patched(patch.dump().c_str());
+  EXPECT_EQ(cut.kind, Kind::kRefused);
+  EXPECT_THAT(cut.cause, ::testing::HasSubstr("cut the answer at 1 of 2 tokens"));
+  patch["finish_reason"] = "stop";
+  EXPECT_EQ(read_patched(patch.dump().c_str()).kind, Kind::kComplete);
 }
 
 TEST(Completion, OnlyAWrongRequestIsFinal) {
