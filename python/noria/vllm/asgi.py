@@ -50,6 +50,20 @@ async def peek_fields(receive: Receive) -> tuple[dict[str, Any], Receive]:
     return fields if isinstance(fields, dict) else {}, replay
 
 
+def replace_body(scope: Message, receive: Receive, fields: dict[str, Any]) -> Receive:
+    """Returns the `receive` that goes with the scope's new headers."""
+    content = json.dumps(fields, separators=(",", ":")).encode()
+    headers = [(key, value) for key, value in scope["headers"] if key not in (b"content-length", b"transfer-encoding")]
+    scope["headers"] = [*headers, (b"content-length", b"%d" % len(content))]
+
+    async def replace() -> Message:
+        while (message := await receive()).get("more_body"):
+            pass
+        return {**message, "body": content} if message["type"] == "http.request" else message
+
+    return replace
+
+
 def editing(send: Send, edit: Edit) -> Send:
     """Has `edit` change the object of a successful JSON reply, or that of each event in a stream."""
     start: Message = {}

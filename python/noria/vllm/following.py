@@ -1,6 +1,7 @@
 """Keeps a vLLM engine on a bucket's newest version. The follower has a thread; the engine is the event loop's."""
 
 import asyncio
+import hashlib
 import logging
 import os
 import shutil
@@ -33,6 +34,10 @@ class Following:
         lora = self._config.lora_config
         self.adapters = Adapters(state.openai_serving_models, lora.max_loras if lora else 0)
         self.base_version = 0
+        # Counts the changes of the base weights.
+        self._commits = 0
+        # Set for good by a request that may have filled the prefix cache under no salt of ours.
+        self.has_unsalted_requests = False
         # Held to pause or resume, so that an update never resumes what a client has paused.
         self.pause_lock = asyncio.Lock()
         self._loop = asyncio.get_running_loop()
@@ -44,7 +49,7 @@ class Following:
 
     async def start(self) -> None:
         workers = await self._engine.collective_rpc("noria_attach", args=(os.getpid(),))
-        self._sparse = all(worker["sparse"] for worker in workers)
+        self._reloads_because = next(filter(None, (worker["reloads_because"] for worker in workers)), None)
         if self._bucket:
             self._opener.start()
 
@@ -59,6 +64,10 @@ class Following:
         if self._follower:
             return self._follower.status()
         return self._status if self._bucket else None
+
+    def cache_salt(self, own: str) -> str:
+        """For a request that arrives now, in place of its own. vLLM's prefix cache does not know the weights."""
+        return hashlib.sha256(f"{self._commits} {own!a}".encode()).hexdigest()
 
     def nudge(self, version: int) -> None:
         if self._follower:
@@ -104,6 +113,8 @@ class Following:
     def _follow_weights(self, bucket: _core.Bucket, newest: _core.Manifest) -> _core.CallbackFollower:
         if self._config.parallel_config.nnodes > 1:
             raise BadInput("full weights reach only workers on the server's own machine: use --nnodes 1")
+        if self._reloads_because:
+            _logger.warning("Each version will load every weight, because %s.", self._reloads_because)
         base = model_folder(self._config.model_config.model)
         self._mirror = Mirror(bucket, newest.version, base)
         # The pull has then checked by its hash that the base is what vLLM loaded.
@@ -116,7 +127,7 @@ class Following:
             with tempfile.TemporaryFile() as changes:
                 if self._engine_equals_mirror and not positions:
                     self.base_version = version
-                elif self._engine_equals_mirror and self._sparse:
+                elif self._engine_equals_mirror and not self._reloads_because:
                     self._mirror.write_changes(positions, changes)
                     self._on_loop(self._commit(version, "noria_patch", self._mirror.path, path_for_workers(changes)))
                 else:
@@ -130,10 +141,11 @@ class Following:
     async def _commit(self, version: int, method: str, *paths: str) -> None:
         async with self.pause_lock:
             started, was_paused = time.monotonic(), await self._engine.is_paused()
-            # The prefix cache is emptied, and running requests are computed again under the new weights.
-            await self._engine.pause_generation(mode="keep", clear_cache=True)
+            # Running requests keep their keys and values, which the next salt hides from new ones. To empty the cache
+            # instead, vLLM computes every running request again.
+            await self._engine.pause_generation(mode="keep", clear_cache=self.has_unsalted_requests)
             await self._engine.collective_rpc(method, args=paths)
-            self.base_version = version
+            self.base_version, self._commits = version, self._commits + 1
             if not was_paused:
                 await self._engine.resume_generation()
         _logger.info("Serving version %d after a pause of %.3f s (%s).", version, time.monotonic() - started, method)

@@ -14,6 +14,13 @@ from noria.vllm.command import ANNOUNCE_VARIABLE, BUCKET_VARIABLE
 from noria.vllm.following import Following
 
 _MAX_VERSION = 9_999_999_999
+# These take a cache_salt.
+_SALTED = {"/v1/completions", "/v1/chat/completions", "/inference/v1/generate"}
+# These compute nothing. Any route that is in neither set may use the prefix cache without a salt.
+_CONTROLS = {
+    *("/v1/load_lora_adapter", "/v1/unload_lora_adapter", "/tokenize", "/detokenize"),
+    *("/reset_prefix_cache", "/abort_requests", "/collective_rpc", "/ping"),
+}
 
 
 class Middleware:
@@ -70,7 +77,7 @@ class Middleware:
                 self._following.nudge(_version_field((await asgi.peek_fields(receive))[0], "version", None))
                 await asgi.reply(send, 200, {})
             case "POST", _:
-                await self._generate(scope, *await asgi.peek_fields(receive), send)
+                await self._generate(path, scope, receive, send)
             case _:
                 await self._app(scope, receive, send)
 
@@ -87,7 +94,8 @@ class Middleware:
             if version is not None:
                 card["version"] = version
 
-    async def _generate(self, scope: Message, fields: dict[str, Any], receive: Receive, send: Send) -> None:
+    async def _generate(self, path: str, scope: Message, receive: Receive, send: Send) -> None:
+        fields, receive = await asgi.peek_fields(receive)
         model, adapters = str(fields.get("model") or ""), self._following.adapters
         if adapters.is_retiring(model):
             raise Refusal(404, "NotFoundError", f"The model `{model}` does not exist.")
@@ -100,6 +108,13 @@ class Middleware:
             )
         if version is not None and fields.get("return_token_ids"):
             send = asgi.editing(send, functools.partial(_add_token_versions, version))
+        if path in _SALTED:
+            # vLLM refuses a body that is no object, and a salt that is no text.
+            if fields and isinstance(own := fields.get("cache_salt"), str | None) and own != "":
+                salted = fields | {"cache_salt": self._following.cache_salt(own or "")}
+                receive = asgi.replace_body(scope, receive, salted)
+        elif path not in _CONTROLS:
+            self._following.has_unsalted_requests = True
         with adapters.using(model):
             await self._app(scope, receive, send)
 

@@ -10,21 +10,19 @@ from typing import Any
 
 _logger = logging.getLogger("vllm.noria")
 
-# Their loaders only copy slices, and nothing is derived from their weights.
+# Their loaders only copy slices, and nothing is derived from their weights. These are the checkpoint's names: the class
+# that runs them depends on vLLM's release and on --model-impl.
 _PLAIN_MODELS = {"LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM"}
 
 
 class WorkerExtension:
     """vLLM mixes this into its worker class, and the middleware calls it through `collective_rpc`."""
 
-    def noria_attach(self: Any, server_pid: int) -> dict[str, bool]:
-        """Ties the worker's life to the server's, and says whether it can take only the changed values."""
+    def noria_attach(self: Any, server_pid: int) -> dict[str, str | None]:
+        """Ties the worker's life to the server's, and says what keeps it from taking only the changed values."""
         if Path(f"/proc/{server_pid}").exists():
             threading.Thread(target=_end_with, args=[server_pid], daemon=True).start()
-        model, config = self.get_model(), self.vllm_config
-        plain = type(model).__name__ in _PLAIN_MODELS and not config.quant_config and not config.lora_config
-        # A backend that repacks a weight leaves an empty tensor in its place.
-        return {"sparse": plain and all(parameter.numel() for parameter in model.parameters())}
+        return {"reloads_because": _why_not_sparse(self.get_model(), self.vllm_config)}
 
     def noria_load(self: Any, weights_path: str) -> None:
         self.reload_weights(weights_iterator=_tensors(weights_path))
@@ -38,6 +36,20 @@ class WorkerExtension:
         except Exception:
             _logger.exception("Could not write the changes alone, so every weight is loaded.")
             self.noria_load(weights_path)
+
+
+def _why_not_sparse(model: Any, config: Any) -> str | None:
+    architectures = config.model_config.architectures
+    if not architectures or not _PLAIN_MODELS.issuperset(architectures):
+        return f"the model is a {', '.join(architectures)}"
+    if config.quant_config:
+        return "its weights are quantized"
+    if config.lora_config:
+        return "it has slots for adapters (--max-loras 0 turns them off)"
+    # A backend that repacks a weight leaves an empty tensor in its place.
+    if not all(parameter.numel() for parameter in model.parameters()):
+        return "its backend has repacked the weights"
+    return None
 
 
 def _repack_head(model: Any) -> None:
