@@ -102,6 +102,7 @@ def train(model: Path, folder: Path, settings: Settings, add_replica_at: int | N
             "model": str(model),
             "output_dir": str(folder),
             "replicas": [replica.url for replica in replicas],
+            "device": "cpu",
             "max_steps": STEPS_BEFORE,
             "max_completion_length": 4,
             "per_device_train_batch_size": 32,

@@ -70,7 +70,7 @@ def format_only(model: Any) -> float:
 
 
 def train(output: Path, *settings: str) -> tuple[list[dict[str, float]], float]:
-    options = [f"--set={setting}" for setting in (f"output_dir={output}", *settings)]
+    options = [f"--set={setting}" for setting in (f"output_dir={output}", "device=cpu", *settings)]
     start = time.monotonic()
     subprocess.run(
         [sys.executable, "-m", "noria", "train", EXAMPLE / "run.toml", *options], check=True, stdout=subprocess.DEVNULL

@@ -111,11 +111,11 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     folder, threads = model_folder(MODEL), len(os.sched_getaffinity(0))
-    with server(sys.executable, "-m", "noria", "serve", folder) as url:
+    with server(sys.executable, "-m", "noria", "serve", folder, "--device=cpu") as url:
         ours, our_logprob = measure("Noria", url, ask_noria, arguments.rounds)
     rates = {"noria": ours}
     if HAS_BF16:
-        with server(sys.executable, "-m", "noria", "serve", folder, "--bf16") as url:
+        with server(sys.executable, "-m", "noria", "serve", folder, "--device=cpu", "--bf16") as url:
             rates["noria, bf16"], logprob = measure("Noria, bf16", url, ask_noria, arguments.rounds)
         check_logprob("Noria, bf16", logprob, our_logprob)
 

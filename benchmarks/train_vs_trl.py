@@ -46,6 +46,7 @@ def time_noria(model: Path, workload: Workload, steps: int, bf16: bool) -> dict[
         "model": str(model),
         "output_dir": tempfile.mkdtemp(dir=model.parent),
         "max_steps": steps,
+        "device": "cpu",
         "kv_cache_gib": 2.0,
         "per_device_train_batch_size": SAMPLES,
         "num_generations": GROUP_SIZE,

@@ -72,6 +72,9 @@ class Endpoint:
     def post(self, path: str, **body: object) -> Reply:
         return self._call("POST", path, json.dumps(body))
 
+    def delete(self, path: str, **body: object) -> Reply:
+        return self._call("DELETE", path, json.dumps(body))
+
     def _call(self, method: str, path: str, body: str | None) -> Reply:
         url, parts = self.url.rstrip("/") + path, urlsplit(self.url)
         headers = {"Content-Type": "application/json"}

@@ -44,8 +44,9 @@ class _Run(_Section):
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 42
     """Seeds the data order, the sampling and the adapter. With `max_staleness` above 0, timing decides which version
     samples which prompt, so two runs with one seed differ."""
-    device: str = _TRAINER.model.device
-    """A torch device, for the trainer and local replicas."""
+    device: str = "auto"
+    """A torch device, for the trainer and [its replicas](serving.md#placement). `auto` is `cuda` where torch can use a
+    GPU, and otherwise `cpu`."""
     bf16: bool | None = _TRAINER.model.bf16
     """Whether the trainer and built-in replicas multiply in bf16; by default on a GPU, if the weights are bf16."""
     threads: Count | None = None
@@ -59,10 +60,14 @@ class _Replicas(_Section):
 
     replicas: Annotated[int, Field(ge=1, le=64)] | Annotated[list[str], Field(min_length=1)] = 1
     """How many to start, or the URLs of [servers that are already running](vllm.md)."""
-    replica_engine: Literal["builtin", "vllm"] = "builtin"
-    """What the started replicas run: `builtin` or `vllm`."""
+    replica_engine: Literal["auto", "builtin", "vllm"] = "auto"
+    """What the started replicas run: `builtin` or `vllm`. `auto` is vLLM on a GPU, where it is
+    [installed](vllm.md#installing)."""
     kv_cache_gib: PositiveFloat | None = _SERVE.kv_cache_gib
     """For each started replica; by default 1 on the CPU, and on a GPU what its share of the card leaves."""
+    allow_quantized_replicas: bool = False
+    """Accepts servers whose weights or KV cache are quantized. Their samples are off-policy, so more ratios are
+    clipped."""
 
 
 class _Data(_Section):
@@ -116,7 +121,7 @@ class _Episodes(_Section):
     max_tool_calling_iterations: Number | None = None
     """Replies in an episode, so one less than its turns. By default only tokens limit it."""
     max_episode_tokens: Count | None = None
-    """Of a whole episode; by default the model's context. It ends when a turn of full length would not fit."""
+    """Of a whole episode; by default the replicas' context. It ends when a turn of full length would not fit."""
     environment_timeout: PositiveFloat = 120.0
     """Seconds for each call to an environment or tool. Past them that episode is left out."""
 
@@ -127,7 +132,7 @@ class _Sampling(_Section):
     num_generations: Annotated[int, Field(ge=2, lt=2**31)] = _ROLLOUT.num_generations
     """Completions of each prompt, which form a group."""
     max_completion_length: Count = _ROLLOUT.max_completion_length
-    """Tokens in one answer. With the prompt it must fit the model's context."""
+    """Tokens in one answer. With the prompt it must fit the replicas' context."""
     temperature: Annotated[float, Field(ge=0.01, le=2)] = _ROLLOUT.temperature
     """The trainer divides its logits by it too."""
     top_p: float = 1.0

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import sys
 import tempfile
 from contextlib import ExitStack, closing
 from dataclasses import asdict
@@ -33,6 +34,9 @@ def sit_exam(inputs: Inputs, version: int | None, samples: int, temperature: flo
                 model = weights
         config = inputs.config.model_copy(update=private)
         fleet = resources.enter_context(Fleet(config, model))
+        for note in inputs.fit_to(fleet.context):
+            if "held-out" in note:
+                print(note, file=sys.stderr)
         options = rollout_options(config, fleet.url)
         options.start_version = served
         rollout = _core.Rollout(options)

@@ -8,6 +8,7 @@ from pathlib import Path
 from noria._core import BadInput
 from noria.config import Config
 from noria.data import Example
+from noria.devices import choose_device
 from noria.episodes.game import Game
 from noria.hub import model_folder
 from noria.prompts import PromptOrder
@@ -21,7 +22,7 @@ _PROMPTS_CHECKED_AHEAD = 4096
 
 @dataclass(frozen=True)
 class Inputs:
-    # With max_steps filled in.
+    # With max_steps and the device filled in.
     config: Config
     model_folder: Path
     text: Text
@@ -41,6 +42,24 @@ class Inputs:
             self.game.environments.pool_for(example)
         return []
 
+    def fit_to(self, context: int) -> list[str]:
+        """From now on skips what is too long for replicas with this context. Returns notes for the user."""
+        if context >= self.text.context:
+            return []
+        cure = "raise kv_cache_gib" if isinstance(self.config.replicas, int) else "raise their --max-model-len"
+        if context <= (length := self.config.max_completion_length):
+            raise BadInput(
+                f"the replicas' context of {context} tokens cannot hold a prompt and max_completion_length ({length}): "
+                + cure
+            )
+        self.text.context, self.text.context_owner = context, "the replicas'"
+        known = len(self.notes)
+        try:
+            _check_prompts(self, [example for example, _ in self.held_out])
+        except BadInput as error:
+            raise BadInput(f"{error}: {cure}") from None
+        return [f"{note}; to keep them, {cure}" for note in self.notes[known:]]
+
 
 def open_inputs(config: Config, given: Given | None = None) -> Inputs:
     check_installed(config.report_to)
@@ -51,18 +70,24 @@ def open_inputs(config: Config, given: Given | None = None) -> Inputs:
 
     from noria import engine
 
+    config = config.model_copy(update={"device": choose_device(config.device)})
     files = model_folder(config.model, engine.read_model_config)
     text = Text(files, config, engine.read_model_config(files).max_positions)
     game = Game(config, text, task.environments, task.tools) if task.has_episodes else None
     prompts = PromptOrder(task.dataset, config.seed if config.shuffle_dataset else None)
     inputs = Inputs(config, files, text, task.rewards, game, prompts, [], [])
-    # More than a short run needs, so that a few long prompts at the start are not taken for all of them.
-    ahead = min(len(task.dataset), max(config.max_steps * config.groups_per_step, 256), _PROMPTS_CHECKED_AHEAD)
-    _encode_what_fits(inputs, (prompts[number] for number in range(ahead)), f"the first {ahead} training prompts")
-    if held_out := task.held_out:
-        examples = (held_out[index] for index in range(len(held_out)))
-        inputs.held_out.extend(_encode_what_fits(inputs, examples, f"the {len(held_out)} held-out prompts"))
+    held_out = task.held_out
+    _check_prompts(inputs, [held_out[index] for index in range(len(held_out))] if held_out else [])
     return inputs
+
+
+def _check_prompts(inputs: Inputs, held_out: list[Example]) -> None:
+    config, prompts = inputs.config, inputs.prompts
+    # More than a short run needs, so that a few long prompts at the start are not taken for all of them.
+    ahead = min(len(prompts.dataset), max(config.max_steps * config.groups_per_step, 256), _PROMPTS_CHECKED_AHEAD)
+    _encode_what_fits(inputs, (prompts[number] for number in range(ahead)), f"the first {ahead} training prompts")
+    if held_out:
+        inputs.held_out[:] = _encode_what_fits(inputs, held_out, f"the {len(held_out)} held-out prompts")
 
 
 def _encode_what_fits(inputs: Inputs, examples: Iterable[Example], which: str) -> list[tuple[Example, list[int]]]:

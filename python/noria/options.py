@@ -4,6 +4,7 @@ from pathlib import Path
 
 from noria import _core
 from noria.config import Config
+from noria.devices import choose_device
 
 
 def _copy(config: Config, target: object, keys: str) -> None:
@@ -15,7 +16,7 @@ def trainer_options(config: Config) -> _core.TrainerOptions:
     options = _core.TrainerOptions()
     options.model_name = config.model
     _copy(config, options, "token_budget gradient_checkpointing activation_memory_gib seed")
-    _copy(config, options.model, "device bf16")
+    options.model.device, options.model.bf16 = choose_device(config.device), config.bf16
     _copy(config, options.loss, "temperature epsilon epsilon_high loss_type importance_sampling_level")
     _copy(config, options.loss, "beta use_bias_correction_kl max_completion_length")
     _copy(config, options.optimizer, "learning_rate lr_scheduler_type warmup_steps max_steps")

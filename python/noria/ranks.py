@@ -10,6 +10,7 @@ from typing import Any
 
 from noria import _core, engine, torchrun
 from noria.config import Config
+from noria.devices import card_index, choose_device
 from noria.hub import model_folder
 from noria.options import trainer_options
 
@@ -54,9 +55,16 @@ def assist(own: Config, on_joined: Callable[[], object] | None = None) -> None:
 
 
 def _gpu(config: Config) -> torch.device | None:
-    if not config.device.startswith("cuda"):
+    device = choose_device(config.device)
+    if not device.startswith("cuda"):
         return None
-    return torch.device("cuda", (torch.device(config.device).index or 0) + torchrun.local_rank())
+    first, count = card_index(device) or 0, torch.cuda.device_count()
+    if first + torchrun.local_ranks() > count:
+        raise _core.BadInput(
+            f"{torchrun.local_ranks()} ranks from cuda:{first} on need a GPU each, and this machine shows {count}: "
+            'start fewer, or set device = "cpu"'
+        )
+    return torch.device("cuda", first + torchrun.local_rank())
 
 
 @contextlib.contextmanager

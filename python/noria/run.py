@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TypeVar
 
-from noria import _core, engine
+from noria import _core, engine, torchrun
 from noria.config import Config
 from noria.display import Display
 from noria.evaluation import Evaluation, examine
@@ -64,9 +64,11 @@ class _Run:
         config = inputs.config
         self._inputs, self._folder, self._tenure, self._monitor = inputs, folder, tenure, monitor
         self._step = tenure.trainer.steps
-        self._fleet = resources.enter_context(Fleet(config, inputs.model_folder))
+        self._fleet = resources.enter_context(Fleet(config, inputs.model_folder, torchrun.local_ranks()))
+        for note in [*self._fleet.notes, *inputs.fit_to(self._fleet.context)]:
+            display.say(note)
         count = config.replicas if isinstance(config.replicas, int) else len(config.replicas)
-        display.say(f"training {config.model} with {count} replicas behind {self._fleet.url}")
+        display.say(f"training {config.model} on {config.device} with {count} replicas behind {self._fleet.url}")
         tenure.begin(self._fleet.url)
         options = rollout_options(config, self._fleet.url)
         options.start_step, options.start_version, options.episodes = self._step, tenure.version, bool(inputs.game)

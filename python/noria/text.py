@@ -25,6 +25,7 @@ class Text:
             raise BadInput(f"cannot load the tokenizer of {config.model}: {error}") from None
         self._config = config
         self.context = context
+        self.context_owner = "the model's"
 
     def encode(self, example: Example) -> list[int]:
         """Throws TooLong, or BadInput if the prompt cannot be rendered."""
@@ -38,7 +39,7 @@ class Text:
         if len(tokens) + self._config.max_completion_length > self.context:
             raise TooLong(
                 f"{example.origin}: the prompt's {len(tokens)} tokens and max_completion_length "
-                f"({self._config.max_completion_length}) do not fit the model's context of {self.context}"
+                f"({self._config.max_completion_length}) do not fit {self.context_owner} context of {self.context}"
             )
         return list(tokens)
 

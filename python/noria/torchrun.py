@@ -15,6 +15,11 @@ def local_rank() -> int:
     return int(os.environ["LOCAL_RANK"])
 
 
+def local_ranks() -> int:
+    """How many are on this machine."""
+    return int(os.environ["LOCAL_WORLD_SIZE"]) if has_ranks() else 1
+
+
 def on_one_machine() -> bool:
     return os.environ["LOCAL_WORLD_SIZE"] == os.environ["WORLD_SIZE"]
 

@@ -12,6 +12,7 @@ import conftest  # noqa: F401 (it turns telemetry off)
 import psutil
 import pytest
 import torch
+import xxhash
 from clients import Client, server_process
 from commands import succeed
 from ports import free_port
@@ -49,10 +50,10 @@ def environment(monkeypatch):
         monkeypatch.setenv(name, value)
 
 
-def tiny_model(folder, architecture="llama", dtype=torch.float32):
+def tiny_model(folder, architecture="llama", dtype=torch.float32, **sizes):
     """vLLM's attention needs heads of at least 32, and Qwen2 derives their size from the model's width."""
     width = 128 if architecture == "qwen2" else 64
-    return make_model(folder, architecture, dtype, hidden_size=width, head_dim=32, intermediate_size=128)
+    return make_model(folder, architecture, dtype, hidden_size=width, head_dim=32, intermediate_size=128, **sizes)
 
 
 @contextlib.contextmanager
@@ -87,9 +88,9 @@ def follower(folder, model, *flags, **options):
     return vllm(folder / "follower.log", *command, **options)
 
 
-def train(model, folder, **changes):
+def train(model, folder, rows=ROWS[:60], **changes):
     config = settings(model, folder, server_timeout=900.0, **changes)
-    return noria.train(config, dataset=ROWS[:60], eval_dataset=ROWS[60:], reward_funcs=lower_half)
+    return noria.train(config, dataset=rows, eval_dataset=ROWS[60:], reward_funcs=lower_half)
 
 
 def outlive_an_adapter(server, bucket, scratch):
@@ -102,6 +103,8 @@ def outlive_an_adapter(server, bucket, scratch):
     for version in range(81, 86):
         copy = manifest | {"version": version, "name": name.replace("v80", f"v{version}")}
         shutil.copytree(bucket / "objects" / name, bucket / "objects" / copy["name"])
+        blank = json.dumps(copy | {"checksum": "0" * 32})
+        copy["checksum"] = xxhash.xxh3_128_hexdigest(blank.encode())
         (bucket / f"manifests/{version:010}.json").write_text(json.dumps(copy))
         assert server.post("/noria/nudge", {"version": version})[0] == 200
         wait_until(lambda version=version: version in server.versions(), pause_s=0.1)
@@ -142,23 +145,35 @@ def test_a_lora_run_learns(tmp_path, tmp_path_factory, monkeypatch):
 
 def test_a_stock_server_is_checked_and_then_given_adapters_by_path(tmp_path):
     model = tiny_model(tmp_path / "model")
+    # The server takes these for any field that a request leaves out.
+    sampling = {"top_k": 5, "repetition_penalty": 1.5, "presence_penalty": 1.5, "frequency_penalty": 1.5}
+    (model / "generation_config.json").write_text(json.dumps({"do_sample": True} | sampling))
     command = ["vllm", "serve", model, "--dtype=float32", "--enable-lora", "--max-loras=2", "--max-lora-rank=8"]
+    command.append('--override-generation-config={"max_new_tokens": 8}')
     with vllm(tmp_path / "log", *command, VLLM_SERVER_DEV_MODE="1", VLLM_ALLOW_RUNTIME_LORA_UPDATING="1") as server:
-        with pytest.raises(noria.BadInput, match=r"processed_logprobs.*--max-lora-rank 16.*--max-loras 6"):
-            train(model, tmp_path / "refused", replicas=[server.url], temperature=0.7, lora_r=16)
+        with pytest.raises(noria.BadInput, match=r"processed_logprobs.*at 8 tokens.*--max-lora-rank 16.*--max-loras 6"):
+            train(
+                model, tmp_path / "refused", replicas=[server.url], temperature=0.7, lora_r=16, max_completion_length=9
+            )
+        # Where the checks look for quantization, which few CPUs can run.
+        shown = server.get("/server_info?config_format=json")["vllm_config"]
+        assert (shown["model_config"]["quantization"], shown["cache_config"]["cache_dtype"]) == (None, "auto")
         train(model, tmp_path / "run", replicas=[server.url], max_steps=6, max_staleness=0, lora_r=8)
         assert [record["ratio"] for record in read_metrics(tmp_path / "run")] == pytest.approx([1] * 6, abs=1e-4)
         assert len(server.get("/v1/models")["data"]) == 1
 
 
-def test_a_full_run_starts_its_own_vllm_and_is_on_policy(tmp_path, monkeypatch):
-    model = tiny_model(tmp_path / "base")
+def test_a_full_run_starts_its_own_vllm_and_is_on_policy(tmp_path, monkeypatch, capsys):
+    """The cache is far too small for the model's context, and for one of the prompts."""
+    model = tiny_model(tmp_path / "base", max_position_embeddings=32768)
     wrapper = tmp_path / "vllm"
     wrapper.write_text(f'#!/bin/sh\nexec "{BIN}/vllm" "$@" --enforce-eager --dtype=float32\n')
     wrapper.chmod(0o755)
     monkeypatch.setenv("PATH", f"{wrapper.parent}:{os.environ['PATH']}")
-    run = {"use_peft": False, "max_steps": 6, "max_staleness": 0, "temperature": 0.7, "kv_cache_gib": 0.2}
-    train(model, tmp_path, replica_engine="vllm", **run)
+    run = {"use_peft": False, "max_steps": 6, "max_staleness": 0, "temperature": 0.7, "kv_cache_gib": 0.008}
+    rows = [{"prompt": "long " * 4000, "letter": "x"}, *ROWS[:7]]
+    train(model, tmp_path, rows, replica_engine="vllm", **run)
+    assert "do not fit the replicas' context" in capsys.readouterr().out
     assert [record["ratio"] for record in read_metrics(tmp_path)] == pytest.approx([1] * 6, abs=1e-4)
 
 
@@ -179,14 +194,21 @@ def fingerprint(server):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "dtype", "slots", "method"),
-    [("qwen2", torch.bfloat16, 0, "noria_patch"), ("llama", torch.float32, 2, "noria_load")],
+    ("architecture", "backend", "dtype", "slots", "method"),
+    [
+        ("qwen2", "vllm", torch.bfloat16, 0, "noria_patch"),
+        # Later releases run these two through transformers by default.
+        ("qwen2", "transformers", torch.bfloat16, 0, "noria_patch"),
+        ("llama", "transformers", torch.bfloat16, 0, "noria_patch"),
+        ("llama", "vllm", torch.float32, 2, "noria_load"),
+    ],
 )
-def test_after_a_chain_of_deltas_two_shards_equal_a_fresh_load(tmp_path, architecture, dtype, slots, method):
+def test_after_a_chain_of_deltas_two_shards_equal_a_fresh_load(tmp_path, architecture, backend, dtype, slots, method):
     base = tiny_model(tmp_path / "base", architecture, dtype)
     model = load(base).to(dtype)
     flags = [
         "--tensor-parallel-size=2",
+        f"--model-impl={backend}",
         "--enable-prompt-tokens-details",
         f"--dtype={str(dtype).removeprefix('torch.')}",
     ]
@@ -216,15 +238,28 @@ def test_after_a_chain_of_deltas_two_shards_equal_a_fresh_load(tmp_path, archite
         spanning = router.begin(PROMPT[:9], max_tokens=500, stream=True)
         wait_until(lambda: server.metric("vllm:num_requests_running") == 1, pause_s=0.05)
         assert router.post("/pause?mode=keep&clear_cache=false")[0] == 200
+        preemptions = server.metric("vllm:num_preemptions_total")
         publish(7)
         assert server.get("/is_paused") == {"is_paused": True}
         assert router.post("/resume")[0] == 200
         events = [json.loads(event[6:]) for event in router.finish(spanning).split("\n\n")[:-2]]
         assert [version for event in events for version in event["choices"][0]["token_versions"]] == [6] * 500
+        assert server.metric("vllm:num_preemptions_total") == preemptions
+
+        # After a route that is given no salt, each version empties the cache instead.
+        def cached_without_salt():
+            reply = server.post("/invocations", {"prompt": PROMPT, "max_tokens": 1})[1]
+            return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+        assert cached_without_salt() == 0 < cached_without_salt()
+        publish(8)
+        assert cached_without_salt() == 0
         followed = fingerprint(router)
 
     log = (tmp_path / "follower.log").read_text()
     assert log.count(f"({method})") >= 6 and "Could not write the changes" not in log
+    assert ("TransformersForCausalLM" in log) == (backend == "transformers")
+    assert ("will load every weight, because it has slots" in log) == (method == "noria_load")
     succeed("pull", tmp_path / "bucket", "-o", tmp_path / "pulled")
     flags += ["--logprobs-mode=processed_logprobs", *(["--enable-lora", f"--max-loras={slots}"] if slots else [])]
     with vllm(tmp_path / "fresh.log", "vllm", "serve", tmp_path / "pulled", *flags) as fresh:

@@ -17,6 +17,7 @@ def settings(model, output_dir, **changes):
     return {
         "model": str(model),
         "output_dir": str(output_dir),
+        "device": "cpu",
         "max_steps": 4,
         "max_completion_length": 4,
         "per_device_train_batch_size": 32,

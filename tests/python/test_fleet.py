@@ -58,6 +58,41 @@ def test_a_run_starts_with_one_replica_and_only_a_sound_latecomer_joins(tiny, tm
         assert late[1].metric("vllm:generation_tokens_total") == 0
 
 
+def test_a_replica_that_restarts_gets_no_request_until_it_has_passed_again(tiny, tmp_path, caplog):
+    def routed():
+        return [upstream["url"] for upstream in Client(fleet.url).get("/proxy/upstreams")["upstreams"]]
+
+    with reserved_port() as port, contextlib.ExitStack() as stack:
+        with remote(tiny, port=port) as first:
+            fleet = stack.enter_context(Fleet(make_config(settings(tiny, tmp_path, replicas=[first.url])), tiny))
+            assert routed() == [first.url]
+        wait_until(lambda: not routed())
+        assert "going on without a replica" in caplog.text and fleet.failure() is None
+        for options, advice in [({"max_loras": 2}, "--max-loras 6"), ({"max_model_len": 100}, "--max-model-len 512")]:
+            with remote(tiny, port=port, **options):
+                wait_until(lambda advice=advice: advice in (fleet.failure() or ""))
+                assert Client(fleet.url).post("/v1/completions", {"prompt": [5]})[0] == 503
+        with remote(tiny, port=port):
+            wait_until(lambda: Client(fleet.url).post("/v1/completions", {"prompt": [5]})[0] == 200)
+
+
+@pytest.mark.parametrize("started_here", [False, True])
+def test_prompts_that_fit_the_model_but_not_the_replicas_are_skipped(tiny, tmp_path, capsys, started_here):
+    rows, long = ROWS[:7], {"prompt": "long " * 60, "letter": "x"}
+    with contextlib.nullcontext() if started_here else remote(tiny, max_model_len=256) as server:
+        fleet = {"kv_cache_gib": 9.2e-5} if started_here else {"replicas": [server.url]}
+        config = settings(tiny, tmp_path / "run", **fleet)
+        noria.train(config, dataset=[long, *rows], eval_dataset=[*rows, long], reward_funcs=lower_half)
+        output = capsys.readouterr().out
+        assert "1 of the first 8 training prompts" in output and "1 of the 8 held-out prompts" in output
+        assert "the replicas' context of 256" in output
+        assert len(read_metrics(tmp_path / "run")) == 4
+        assert [record["eval/prompts"] for record in read_metrics(tmp_path / "run", "eval/prompts")] == [7, 7]
+        if not started_here:
+            with pytest.raises(noria.BadInput, match=r"none of the first 1 training prompts fits.*--max-model-len"):
+                noria.train(settings(tiny, tmp_path / "none", **fleet), dataset=[long], reward_funcs=lower_half)
+
+
 def test_replicas_that_follow_no_bucket_are_given_each_adapter_by_path(tiny, tmp_path):
     with remote(tiny) as one, remote(tiny) as two:
         held = []
@@ -110,6 +145,12 @@ def test_urls_that_are_wrong_or_never_answer(tiny, tmp_path):
         ({"engines": 2}, {}, "--data-parallel-size 1"),
         ({}, {"model": "org/other"}, "--served-model-name org/other"),
         ({}, {"max_completion_length": 512}, "--max-model-len"),
+        ({"max_new_tokens": 3}, {}, "--override-generation-config"),
+        ({"max_new_tokens": 4}, {}, None),
+        ({"quantization": "fp8"}, {}, "without --quantization"),
+        ({"cache_dtype": "fp8_e4m3"}, {}, "--kv-cache-dtype auto"),
+        ({"cache_dtype": "bfloat16"}, {}, None),
+        ({"quantization": "fp8", "cache_dtype": "fp8"}, {"allow_quantized_replicas": True}, None),
         ({"runtime_lora": False}, {}, "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"),
         ({}, {"use_peft": False}, "noria serve --bucket /run/bucket"),
         ({}, {"bucket": "s3://bucket/run"}, "noria serve --bucket s3://bucket/run"),
@@ -126,7 +167,14 @@ def test_each_wrong_setting_of_a_stock_server_names_its_cure(server, run, advice
     mode = server.get("logprobs_mode", "processed_logprobs")
     info = {
         "vllm_config": {
-            "model_config": {"model": "/cache/model", "max_model_len": 512, "logprobs_mode": mode},
+            "model_config": {
+                "model": "/cache/model",
+                "max_model_len": 512,
+                "logprobs_mode": mode,
+                "quantization": server.get("quantization"),
+                "override_generation_config": {"max_new_tokens": server.get("max_new_tokens")},
+            },
+            "cache_config": {"cache_dtype": server.get("cache_dtype", "auto")},
             "lora_config": server.get("lora", {"max_lora_rank": 16, "max_loras": 6}),
             "parallel_config": {"data_parallel_size": server.get("engines", 1)},
         },

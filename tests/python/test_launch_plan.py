@@ -90,6 +90,16 @@ def test_a_launch_that_cannot_work_is_refused_with_the_cause(tmp_path, setting, 
     assert TOKEN not in error and WRITER[1] not in error
 
 
+def test_what_is_left_to_auto_is_decided_by_the_jobs(tmp_path):
+    task = Task(tmp_path, device="auto")
+    on_gpus = [*DRY_ON_JOBS, "--set=launch.trainer_flavor=h200"]
+    assert "with a job on 'h200', launch.replica_flavor is required" in fail(2, "launch", task.file, *on_gpus)
+    plan = succeed("launch", task.file, *on_gpus, "--set=launch.replica_flavor=a100-large")
+    assert "--device=auto" in plan and "--engine=auto" in plan
+    plan = succeed("launch", task.file, "--on=slurm", "--dry-run", "--set=device=cpu")
+    assert "--engine=builtin" in plan and "--gpus" not in plan
+
+
 def test_a_missing_secret_is_a_note_in_a_dry_run_and_stops_a_launch(tmp_path):
     task = Task(tmp_path, launch={"secrets": ["NOT_SET_ANYWHERE"]})
     assert "note: launch.secrets names NOT_SET_ANYWHERE" in succeed("launch", task.file, "--on=slurm", "--dry-run")

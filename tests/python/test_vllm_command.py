@@ -26,6 +26,7 @@ def test_the_command_becomes_vllm_without_loading_torch(tmp_path):
     arguments, bucket = json.loads(output)
     assert (arguments[:2], arguments[-2:], bucket) == (["serve", "org/model"], ["-tp", "2"], str(tmp_path))
     assert {"--enable-lora", "--max-lora-rank=32", "--host=127.0.0.1", "processed_logprobs"} <= set(arguments)
+    assert "--max-model-len=-1" in arguments
     assert "--port=0" not in arguments and "hunter2" not in output
 
 
@@ -33,6 +34,29 @@ def test_usage_errors(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     assert "vllm command on PATH" in fail(2, "serve", "org/model", "--engine=vllm", "--port=0")
     assert "only --engine vllm" in fail(2, "serve", "org/model", "--", "-tp", "2")
+
+
+def test_a_body_in_pieces_is_replaced_and_a_disconnect_still_arrives():
+    messages = [
+        {"type": "http.request", "body": b'{"a"', "more_body": True},
+        {"type": "http.request", "body": b": 1}"},
+        {"type": "http.disconnect"},
+    ]
+    scope = {"headers": [(b"transfer-encoding", b"chunked"), (b"host", b"here")]}
+
+    async def original():
+        return messages.pop(0)
+
+    async def read_twice():
+        fields, receive = await asgi.peek_fields(original)
+        receive = asgi.replace_body(scope, receive, fields | {"b": 2})
+        return await receive(), await receive()
+
+    assert asyncio.run(read_twice()) == (
+        {"type": "http.request", "body": b'{"a":1,"b":2}'},
+        {"type": "http.disconnect"},
+    )
+    assert scope["headers"] == [(b"host", b"here"), (b"content-length", b"13")]
 
 
 @pytest.mark.parametrize(

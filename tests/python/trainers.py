@@ -14,7 +14,8 @@ BATCH = [([1, 2, 3], [([4, 5], [-5.0, -5.0], 1.0), ([6], [-5.0], -1.0)])]
 
 
 def make_trainer(folder, adapter=None, backend="vector", process_group="", **settings):
-    options = trainer_options(make_config({"model": str(folder), "output_dir": "unused", "max_steps": 10} | settings))
+    usual = {"model": str(folder), "output_dir": "unused", "max_steps": 10, "device": "cpu"}
+    options = trainer_options(make_config(usual | settings))
     choose_backend(options.model, backend, settings.get("bf16", False))
     return engine.Trainer(folder, options, adapter, process_group)
 

@@ -8,37 +8,47 @@ import typer
 
 from noria import _core
 from noria.buckets import open_bucket
+from noria.cards import find_cards
 from noria.commands.listening import announce_and_wait
+from noria.devices import choose_device
 from noria.hub import model_folder
 
 _DEFAULT = _core.ServeOptions()
 
 
 class Engine(enum.StrEnum):
+    auto = enum.auto()
     builtin = enum.auto()
     vllm = enum.auto()
 
 
-def _limit(meaning: str, default: object, least: int | None = None) -> object:
+def _limit(meaning: str, default: object) -> object:
     """Left out, it is each engine's own default."""
-    return typer.Option(min=least, help=meaning, show_default=f"{default}, or vLLM's own")
+    return typer.Option(help=meaning, show_default=f"{default}, or vLLM's own")
 
 
 def serve(
     model: Annotated[str, typer.Argument(help="A Hub id or a folder.")],
     vllm_flags: Annotated[list[str] | None, typer.Argument(help="After --, more flags for vLLM.")] = None,
-    engine: Annotated[Engine, typer.Option(help="vllm runs an unpatched `vllm serve`.")] = Engine.builtin,
+    engine: Annotated[
+        Engine, typer.Option(help="vllm runs an unpatched `vllm serve`. auto does on a GPU, where it is installed.")
+    ] = Engine.builtin,
     bucket: Annotated[str, typer.Option(metavar="URL", help="Follow the versions in this bucket.")] = _DEFAULT.bucket,
     host: str = _DEFAULT.host,
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free port.")] = _DEFAULT.port,
     served_model_name: Annotated[str | None, typer.Option(help="The base model's name, if not MODEL.")] = None,
-    device: Annotated[str, typer.Option(help="A torch device. vLLM heeds only cuda:N.")] = _DEFAULT.model.device,
+    device: Annotated[
+        str, typer.Option(help="A torch device; auto is a GPU if there is one. vLLM heeds only cuda:N.")
+    ] = "auto",
     threads: Annotated[int | None, typer.Option(min=1, help="By default, every core.")] = None,
     kv_cache_gib: Annotated[float | None, _limit("The KV cache's size.", "1, on a GPU what its share leaves")] = None,
     gpu_memory_utilization: Annotated[
-        float | None, _limit("This server's share of the card, weights included.", _DEFAULT.gpu_memory_utilization)
+        float | None,
+        typer.Option(
+            help="Its share of the card, weights included.", show_default=f"{_DEFAULT.gpu_memory_utilization}"
+        ),
     ] = None,
-    max_model_len: Annotated[int | None, _limit("0 is all that fits.", _DEFAULT.max_model_len, 0)] = None,
+    max_model_len: Annotated[int, typer.Option(min=0, help="0 is all that fits.")] = _DEFAULT.max_model_len,
     max_num_seqs: Annotated[int | None, _limit("Completions in one step.", "128, on a GPU 256")] = None,
     max_num_batched_tokens: Annotated[int | None, _limit("Tokens in one step.", "512, on a GPU 4096")] = None,
     max_loras: Annotated[int, typer.Option(help="Adapters kept. 0 turns vLLM's LoRA off.")] = _DEFAULT.max_loras,
@@ -51,19 +61,24 @@ def serve(
     """
     if vllm_flags and engine is not Engine.vllm:
         raise _core.BadInput(f"unexpected argument {vllm_flags[0]}: only --engine vllm takes more flags")
+    if gpu_memory_utilization is not None and not 0 < gpu_memory_utilization <= 1:
+        raise _core.BadInput(f"--gpu-memory-utilization must be above 0 and at most 1, not {gpu_memory_utilization}")
     free_port = _check_address(host, port)
     followed = open_bucket(bucket) if bucket else None
 
+    if engine is Engine.auto:
+        engine = _best_engine(device, bf16)
+        max_loras = max_loras if engine is Engine.vllm else max_loras or 1
     if engine is Engine.vllm:
-        from noria.vllm.command import become_vllm, supported_rank
+        from noria.vllm.command import become_vllm, share_that_is_free, supported_rank
 
         flags = {
             "host": host,
             "port": free_port,
             "served-model-name": served_model_name,
             "kv-cache-memory-bytes": kv_cache_gib and int(kv_cache_gib * 2**30),
-            "gpu-memory-utilization": gpu_memory_utilization,
-            "max-model-len": -1 if max_model_len == 0 else max_model_len,
+            "gpu-memory-utilization": share_that_is_free(gpu_memory_utilization, device),
+            "max-model-len": max_model_len or -1,
             "max-num-seqs": max_num_seqs,
             "max-num-batched-tokens": max_num_batched_tokens,
             "max-loras": max_loras or None,
@@ -89,6 +104,12 @@ def serve(
     _run_builtin(model, options, followed, threads)
 
 
+def _best_engine(device: str, bf16: bool | None) -> Engine:
+    from noria.vllm.installation import has_vllm_for_a_gpu, suits_vllm
+
+    return Engine.vllm if suits_vllm(device, bf16) and find_cards() and has_vllm_for_a_gpu() else Engine.builtin
+
+
 def _run_builtin(model: str, options: _core.ServeOptions, bucket: _core.Bucket | None, threads: int | None) -> None:
     folder = model_folder(model, _check_config)
 
@@ -96,6 +117,7 @@ def _run_builtin(model: str, options: _core.ServeOptions, bucket: _core.Bucket |
     from noria.serving_text import text_codec
 
     engine.use_threads(threads)
+    options.model.device = choose_device(options.model.device)
     replica = engine.Replica(folder, options, text_codec(folder), bucket)
     try:
         announce_and_wait(replica.url)

@@ -24,7 +24,7 @@ def train(
 
     Example: noria train examples/quickstart/run.toml --set seed=1 --set output_dir=runs/seed-1
 
-    On four GPUs: torchrun --nproc-per-node 4 -m noria train run.toml --set device=cuda
+    On four GPUs: torchrun --nproc-per-node 4 -m noria train run.toml
     """
     from noria import torchrun
     from noria.config_file import load_config

@@ -16,7 +16,6 @@ class Game:
     def __init__(self, config: Config, text: Text, environments: Environments | None, tools: Sequence[Tool]) -> None:
         """Throws BadInput if the tools or the chat template will not do."""
         self.config, self.text, self.environments = config, text, environments
-        self.max_tokens = min(text.context, config.max_episode_tokens or text.context)
         self._loop: asyncio.AbstractEventLoop | None = None
         self._starting_loop = threading.Lock()
         self._standalone = list(tools)
@@ -30,6 +29,10 @@ class Game:
             if config.reply_tool and config.reply_tool not in offered:
                 raise BadInput(f"reply_tool is {config.reply_tool!r}, but the tools are {list(offered)}")
             self.dialogue.check(list(offered.values()))
+
+    @property
+    def max_tokens(self) -> int:
+        return min(self.text.context, self.config.max_episode_tokens or self.text.context)
 
     def tools_for(self, environment: Any) -> dict[str, Tool]:
         return {tool.__name__: tool for tool in [*self._standalone, *tools_of(environment)]}

@@ -8,48 +8,32 @@ from typing import Self
 
 from noria.config import Config
 from noria.fleet.adapters import AdapterLoader
+from noria.fleet.local import LocalReplicas
 from noria.fleet.process import ServerProcess
 from noria.fleet.remote import RemoteReplicas
-
-
-def serve_arguments(config: Config, model: str, *, beside_trainer: bool) -> list[str]:
-    """The `noria serve` command that this run needs, without an address."""
-    # vLLM is faster with no slots at all.
-    slots = config.adapter_slots if config.use_peft or config.replica_engine == "builtin" else 0
-    # A replica would otherwise take all the memory of the device that it shares with the trainer.
-    cache_gib = config.kv_cache_gib or (1.0 if beside_trainer else None)
-    return [
-        "serve",
-        model,
-        f"--bucket={config.bucket_url}",
-        f"--device={config.device}",
-        *{True: ["--bf16"], False: ["--no-bf16"], None: []}[config.bf16],
-        *([f"--threads={config.threads}"] if config.threads else []),
-        f"--engine={config.replica_engine}",
-        f"--served-model-name={config.model}",
-        f"--max-lora-rank={config.lora_r}",
-        f"--max-loras={slots}",
-        *([f"--kv-cache-gib={cache_gib}"] if cache_gib else []),
-    ]
 
 
 class Fleet:
     """Use it as a context manager, from one thread: the children die with the thread that started them."""
 
-    def __init__(self, config: Config, model_folder: Path) -> None:
-        self._config = config
-        self._model_folder = model_folder
+    # The longest prompt and completion that every replica takes.
+    context: int
+
+    def __init__(self, config: Config, model_folder: Path, ranks: int = 0) -> None:
+        """`ranks` of the trainer are on this machine, and have loaded their weights."""
+        self._config, self._model_folder, self._ranks = config, model_folder, ranks
         self._replicas: list[ServerProcess] = []
+        # For the user.
+        self.notes: list[str] = []
+        self._remote: RemoteReplicas | None = None
         self._loader: AdapterLoader | None = None
 
     def __enter__(self) -> Self:
-        config = self._config
-        deadline = time.monotonic() + config.server_timeout
         with ExitStack() as self._started:
-            if isinstance(config.replicas, int):
-                self._start_replicas(config.replicas, deadline)
+            if isinstance(self._config.replicas, int):
+                self._start_replicas(self._config.replicas)
             else:
-                self._join_replicas(config.replicas, deadline)
+                self._join_replicas(self._config.replicas)
             self._resources = self._started.pop_all()
         return self
 
@@ -64,26 +48,27 @@ class Fleet:
         ends = [replica.absence for replica in self._replicas]
         if ends and all(ends):
             return "every replica has died: " + "; ".join(filter(None, ends))
+        if self._remote and (refusal := self._remote.refusal_of_all()):
+            return refusal
         return self._router.tend() or (self._loader.failure if self._loader else None)
 
-    def _start(self, name: str, arguments: Callable[[], list[str]]) -> ServerProcess:
-        log = self._config.output_dir / "logs" / f"{name}.log"
-        return self._started.enter_context(closing(ServerProcess(name, arguments, log, self._config.server_timeout)))
-
     def _start_router(self, flags: Callable[[], list[str]]) -> None:
-        self._router = self._start("router", lambda: ["route", *flags()])
-        self.url = self._router.wait_for_url(time.monotonic() + self._config.server_timeout)
+        log, timeout_s = self._config.output_dir / "logs/router.log", self._config.server_timeout
+        router = ServerProcess("router", lambda: ["route", *flags()], log, timeout_s)
+        self._router = self._started.enter_context(closing(router))
+        self.url = router.wait_for_url(time.monotonic() + timeout_s)
 
-    def _start_replicas(self, count: int, deadline: float) -> None:
-        arguments = serve_arguments(self._config, str(self._model_folder), beside_trainer=True)
-        self._replicas = [self._start(f"replica-{i}", lambda: arguments) for i in range(count)]
-        upstreams = [f"--upstream={replica.wait_for_url(deadline)}" for replica in self._replicas]
-        self._start_router(lambda: upstreams)
+    def _start_replicas(self, count: int) -> None:
+        local = self._started.enter_context(closing(LocalReplicas(self._config, self._model_folder)))
+        local.start(count, self._ranks)
+        self._replicas, self.context, self.notes = local.processes, local.context, local.notes
+        self._start_router(lambda: [f"--upstream={url}" for url in local.urls])
 
-    def _join_replicas(self, urls: list[str], deadline: float) -> None:
-        remote = self._started.enter_context(closing(RemoteReplicas(self._config, urls)))
-        remote.wait_for_some(deadline)
+    def _join_replicas(self, urls: list[str]) -> None:
+        remote = self._remote = self._started.enter_context(closing(RemoteReplicas(self._config, urls)))
+        remote.wait_for_some(time.monotonic() + self._config.server_timeout)
+        self.context = remote.context
         self._start_router(remote.router_flags)
-        remote.send_latecomers_to(self.url)
+        remote.keep_up_to_date(self.url)
         if not remote.follow_the_bucket:
             self._loader = self._started.enter_context(closing(AdapterLoader(self._config, self.url)))

@@ -13,6 +13,7 @@ from noria.vllm.command import supported_rank
 Json = Mapping[str, Any]
 
 VERSION_NAME = re.compile(r"v\d+-[0-9a-f]{12}")
+_PLAIN_CACHES = ("auto", "bfloat16", "float16", "float32")
 
 
 def objects_folder(config: Config) -> Path | None:
@@ -25,7 +26,10 @@ def objects_folder(config: Config) -> Path | None:
 
 def complaints(config: Config, models: Sequence[Json], info: Json) -> list[str]:
     """`models` is the data of /v1/models, and `info` the answer to /server_info?config_format=json."""
-    found = [*_about_the_model(config, models, info["vllm_config"]), *_about_adapters(config, info["vllm_config"])]
+    settings = info["vllm_config"]
+    found = [*_about_the_model(config, models, settings), *_about_adapters(config, settings)]
+    if not config.allow_quantized_replicas:
+        found += _about_precision(settings)
     if not info.get("follower"):
         found += _about_loading_by_path(config, models, info)
     return found
@@ -48,8 +52,20 @@ def _about_the_model(config: Config, models: Sequence[Json], settings: Json) -> 
             f"its context of {model['max_model_len']} tokens cannot hold a prompt and max_completion_length "
             f"({config.max_completion_length}): raise --max-model-len"
         )
+    cap = (model.get("override_generation_config") or {}).get("max_new_tokens")
+    if cap is not None and cap < config.max_completion_length:
+        yield f"it would cut every answer at {cap} tokens: take max_new_tokens out of --override-generation-config"
     if (size := settings["parallel_config"]["data_parallel_size"]) > 1:
         yield f"a version would reach only one of its {size} engines: use --data-parallel-size 1, and a URL for each"
+
+
+def _about_precision(settings: Json) -> Iterator[str]:
+    """Such a server samples from another policy than the trainer's, and the clip then drops part of the gradient."""
+    otherwise = "or set allow_quantized_replicas = true"
+    if method := settings["model_config"].get("quantization"):
+        yield f"its weights are quantized ({method}): start it without --quantization, {otherwise}"
+    if (kind := settings.get("cache_config", {}).get("cache_dtype", "auto")) not in _PLAIN_CACHES:
+        yield f"its KV cache is quantized ({kind}): use --kv-cache-dtype auto, {otherwise}"
 
 
 def _as_folder(name: str) -> Path:

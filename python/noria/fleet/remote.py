@@ -1,5 +1,6 @@
-"""Replicas given by URL. None gets a request before it has passed the checks, however late it comes up."""
+"""Replicas given by URL. None gets a request before it has passed the checks, however late or often it comes up."""
 
+import contextlib
 import glob
 import logging
 import threading
@@ -19,6 +20,9 @@ from noria.fleet.checks import complaints
 _logger = logging.getLogger("noria")
 
 _RETRY_S = 0.5
+# No server restarts between two looks at its health, or within the time that one may take.
+_HEALTH_S = 1
+_HEALTH_TIMEOUT_S = 5
 # How long the start waits, once one replica has passed, for the first word from the others.
 _GRACE_S = 10
 
@@ -30,6 +34,7 @@ class _Replica:
     obstacle: Error | None = None
     passed: bool = False
     follows: bool = False
+    context: int = 0
 
 
 class RemoteReplicas:
@@ -41,6 +46,8 @@ class RemoteReplicas:
         self._routed: list[str] = []
         self._closed = threading.Event()
         self.follow_the_bucket = False
+        # The shortest among those that the run starts with.
+        self.context = 0
 
     def wait_for_some(self, deadline: float) -> None:
         """Raises BadInput for a replica that is up with the wrong settings, and Error if none is ready in time."""
@@ -60,6 +67,7 @@ class RemoteReplicas:
         if not passed:
             raise Error(f"no replica was ready within server_timeout: {'; '.join(waiting)}")
         self.follow_the_bucket = passed[0].follows
+        self.context = min(replica.context for replica in passed)
         for replica in passed:
             self._check_alike(replica)
         self._routed = [replica.url for replica in passed]
@@ -72,35 +80,58 @@ class RemoteReplicas:
         allowed = (f"--allow-upstream={glob.escape(site)}" for site in sites)
         return [*(f"--upstream={url}" for url in self._routed), *allowed]
 
-    def send_latecomers_to(self, router_url: str) -> None:
+    def keep_up_to_date(self, router_url: str) -> None:
+        """From now on a replica leaves this router when it goes down, and joins it when it has passed."""
         self._router_url = router_url
+
+    def refusal_of_all(self) -> str | None:
+        """Why none can be used, if all are up with the wrong settings."""
+        refusals = [str(obstacle) for r in self._replicas if isinstance(obstacle := r.obstacle, BadInput)]
+        return "; ".join(refusals) if len(refusals) == len(self._replicas) else None
 
     def close(self) -> None:
         self._closed.set()
 
     def _watch(self, replica: _Replica) -> None:
-        while replica.url not in self._routed:
+        while True:
             try:
+                _expect_health(replica.url)
                 if not replica.passed:
-                    replica.follows = self._inspect(replica.url)
-                    replica.passed, replica.obstacle = True, None
+                    replica.follows, replica.context = self._inspect(replica.url)
                 if self._router_url and replica.url not in self._routed:
                     self._check_alike(replica)
                     Endpoint(self._router_url).post("/proxy/upstreams", url=replica.url).expect_success()
                     self._routed.append(replica.url)
+                replica.passed, replica.obstacle = True, None
             except Error as error:
+                if self._closed.is_set():
+                    return
                 if self._router_url and isinstance(error, BadInput) and str(error) != str(replica.obstacle):
                     _logger.warning("%s", error)
                 replica.passed, replica.obstacle = False, error
-            if self._closed.wait(_RETRY_S):
+                self._withdraw(replica)
+            if self._closed.wait(_HEALTH_S if replica.passed else _RETRY_S):
                 return
+
+    def _withdraw(self, replica: _Replica) -> None:
+        """The router would take it back by itself, whatever flags it was started with this time."""
+        if self._router_url and replica.url in self._routed:
+            with contextlib.suppress(Retryable):
+                Endpoint(self._router_url).delete("/proxy/upstreams", url=replica.url)
+                self._routed.remove(replica.url)
+                _logger.warning("going on without a replica, until it is ready again: %s", replica.obstacle)
 
     def _check_alike(self, replica: _Replica) -> None:
         if replica.follows != self.follow_the_bucket:
             raise BadInput(f"cannot use {replica.url}: either every replica must follow the bucket, or none")
+        if replica.context < self.context:
+            raise BadInput(
+                f"cannot use {replica.url}: its context of {replica.context} tokens is shorter than the one that the "
+                f"run's prompts were chosen for: use --max-model-len {self.context}"
+            )
 
-    def _inspect(self, url: str) -> bool:
-        """Returns whether it follows the bucket."""
+    def _inspect(self, url: str) -> tuple[bool, int]:
+        """Returns whether it follows the bucket, and its context."""
         server = Endpoint(url, upstream_token(url))
         listing = _authorized(url, server.get("/v1/models")).json()
         reply = _authorized(url, server.get("/server_info?config_format=json"))
@@ -114,9 +145,9 @@ class RemoteReplicas:
                 raise BadInput(f"cannot use {url}: {'; '.join(found)}")
             if follower := info.get("follower"):
                 self._check_run(url, follower)
+            return bool(follower), int(info["vllm_config"]["model_config"]["max_model_len"])
         except (LookupError, TypeError, AttributeError, ValueError) as error:
             raise BadInput(f"cannot use {url}: it does not describe itself as vLLM does ({error!r})") from None
-        return bool(follower)
 
     def _check_run(self, url: str, follower: Mapping[str, Any]) -> None:
         """By a version's name, which is unique to its run: one bucket can have a different URL on each machine."""
@@ -136,6 +167,12 @@ class RemoteReplicas:
         if follower["version"] == 0 or (not ours and (not newest or newest.version > follower["version"])):
             raise Retryable(f"{url} serves {follower['name']}, which this run's bucket lacks: if that lasts, {advice}")
         raise BadInput(f"cannot use {url}: it serves {follower['name']}, a version of another run: {advice}")
+
+
+def _expect_health(url: str) -> None:
+    reply = Endpoint(url, upstream_token(url), _HEALTH_TIMEOUT_S).get("/health")
+    if reply.status >= 500:
+        reply.expect_success()
 
 
 def _authorized(url: str, reply: Reply) -> Reply:

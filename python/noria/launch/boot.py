@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import zipfile
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +41,7 @@ def unpack(archive: Path, work: Path) -> Path:
 
 def prepare_python(plan: dict[str, Any], name: str, source: Path, folder: Path) -> Path:
     """A Python with the plan's Noria: this one if it will do, or else one in `folder`. This one is never changed."""
-    beside_vllm = name != "trainer" and plan["replica_engine"] == "vllm"
+    beside_vllm = name != "trainer" and _runs_vllm(plan, source)
     packages = plan["packages"] if name == "trainer" else []
     has_noria = _has_noria(Path(sys.executable), plan["fingerprint"], beside_vllm)
     if has_noria and not packages:
@@ -79,6 +80,20 @@ def prepare_python(plan: dict[str, Any], name: str, source: Path, folder: Path) 
     if not _has_noria(python, plan["fingerprint"], beside_vllm):
         sys.exit(f"noria launch: {python} does not import the Noria that was just built")
     return python
+
+
+def _runs_vllm(plan: dict[str, Any], source: Path) -> bool:
+    """With `auto`, if this Python has a vLLM for GPUs and the job has a GPU."""
+    if plan["replica_engine"] != "auto":
+        return bool(plan["replica_engine"] == "vllm")
+    try:
+        if "+cpu" in metadata.version("vllm"):
+            return False
+    except metadata.PackageNotFoundError:
+        return False
+    granted = {} if plan["on"] == "hf-jobs" else {"CUDA_VISIBLE_DEVICES": ""}
+    probe = [sys.executable, "-I", str(source / "python/noria/cards.py")]
+    return bool(json.loads(subprocess.run(probe, env=granted | os.environ, capture_output=True).stdout or "[]"))
 
 
 def _has_noria(python: Path, fingerprint: str, core_is_enough: bool) -> bool:

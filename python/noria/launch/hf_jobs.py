@@ -164,19 +164,23 @@ class HfJobs(Scheduler):
 
 
 def _request(config: Config, name: str) -> dict[str, Any]:
-    settings, on_gpu = config.launch, config.device.startswith("cuda")
-    role = "trainer" if name == TRAINER else "replica"
-    flavor = getattr(settings, f"{role}_flavor") or (None if on_gpu else "cpu-upgrade")
+    settings, role = config.launch, "trainer" if name == TRAINER else "replica"
+    wants_gpu = config.device.startswith("cuda")
+    flavor = getattr(settings, f"{role}_flavor")
     if not flavor:
-        raise BadInput(
-            f"with device = {config.device!r}, launch.{role}_flavor is required; `hf jobs hardware` lists them"
-        )
-    if flavor.startswith("cpu-") == on_gpu:
+        # A GPU should not wait for a CPU by oversight.
+        other = settings.replica_flavor if name == TRAINER else settings.trainer_flavor
+        if wants_gpu or (config.device == "auto" and other and not other.startswith("cpu-")):
+            given = f"device = {config.device!r}" if wants_gpu else f"a job on {other!r}"
+            raise BadInput(f"with {given}, launch.{role}_flavor is required; `hf jobs hardware` lists them")
+        flavor = "cpu-upgrade"
+    on_gpu = not flavor.startswith("cpu-")
+    if config.device != "auto" and on_gpu != wants_gpu:
         raise BadInput(f"launch.{role}_flavor = {flavor!r} does not go with device = {config.device!r}")
     image = getattr(settings, f"{role}_image")
     if not image and role == "replica" and config.replica_engine == "vllm":
         if not on_gpu:
-            raise BadInput("vLLM's usual image needs a GPU; set device = 'cuda', or launch.replica_image")
+            raise BadInput("vLLM's usual image needs a GPU; set launch.replica_flavor, or launch.replica_image")
         image = _VLLM_IMAGE
     # A replica may have started that much earlier, and must outlast the trainer.
     timeout = (settings.timeout or _TIMEOUT_S) + (0 if name == TRAINER else settings.start_timeout)

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from noria._core import Error, Retryable
 from noria.calls import Endpoint
-from noria.launch.plan import STATUS_LINE, TRAINER, Plan, serve_command, shown
+from noria.launch.plan import HF_JOBS, STATUS_LINE, TRAINER, Plan, serve_command, shown
 from noria.launch.scheduler import Job, open_scheduler
 from noria.launch.watch import TrainerWatch
 
@@ -31,6 +31,9 @@ class _Supervisor:
         os.chdir((work / "shipped" / self._plan.run_file).parent)
         self._config = self._plan.config()
         self._settings = self._config.launch
+        if self._plan.on != HF_JOBS and self._config.device == "auto":
+            # Slurm sets this where it grants GPUs. Some clusters let a job that has none see those of other jobs.
+            os.environ.setdefault("CUDA_VISIBLE_DEVICES", "")
         self._scheduler = open_scheduler(self._plan, work)
         self._restarts = self._settings.max_restarts
         self._child: subprocess.Popen[bytes] | None = None

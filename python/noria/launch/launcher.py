@@ -15,6 +15,7 @@ from noria._core import BadInput, Error
 from noria.buckets import open_bucket
 from noria.config import Config
 from noria.config_file import load_config
+from noria.fleet.local import engine_wanted
 from noria.launch.archive import refuse_secrets, rehearse, write_archive
 from noria.launch.credentials import Credentials, find_credentials
 from noria.launch.follow import follow, say
@@ -97,7 +98,7 @@ def _make_plan(config: Config, on: str, shipment: UserFiles, overrides: Sequence
         run_file=shipment.run_file,
         overrides=[*(text for text in overrides if text.partition("=")[0].strip() not in replaced), *places],
         fingerprint=fingerprint(),
-        replica_engine=config.replica_engine,
+        replica_engine=engine_wanted(config),
         packages=[*(_optional_packages(config) if on == HF_JOBS else []), *config.launch.packages],
         env=config.launch.env,
     )

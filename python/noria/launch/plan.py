@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from noria._core import BadInput
 from noria.config import Config
 from noria.config_file import load_config
-from noria.fleet import serve_arguments
+from noria.fleet.local import engine_wanted, serve_arguments
 
 # The scheduler whose jobs cannot see the launcher's files.
 HF_JOBS = "hf-jobs"
@@ -62,7 +62,7 @@ class Plan(BaseModel):
 
 
 def serve_command(config: Config, host: str, port: int | str) -> list[str]:
-    arguments = serve_arguments(config, config.model, beside_trainer=False)
+    arguments = serve_arguments(config, config.model, engine_wanted(config), config.device)
     return [*arguments, f"--host={host}", f"--port={port}", *config.launch.replica_args]
 
 

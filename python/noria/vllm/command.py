@@ -1,13 +1,13 @@
 """From the flags of `noria serve` to `vllm serve`."""
 
 import os
-import shutil
-import sys
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import NoReturn
 
-from noria._core import BadInput
+from noria._core import BadInput, ServeOptions
+from noria.cards import find_cards
+from noria.devices import card_index
+from noria.vllm.installation import find_vllm
 
 BUCKET_VARIABLE = "NORIA_BUCKET"
 # Where the line goes that says the server is listening.
@@ -21,12 +21,20 @@ def supported_rank(rank: int) -> int:
     return next((limit for limit in _RANKS if limit >= rank), rank)
 
 
+def share_that_is_free(wanted: float | None, device: str) -> float | None:
+    """vLLM refuses to start unless its share is free, even where it is given the size of its cache. Left to itself it
+    may take the whole card, and leave no room to write new weights."""
+    cards, index = find_cards() if device != "cpu" else [], card_index(device) or 0
+    if index >= len(cards):
+        return wanted
+    return cards[index].share(cards[index].usable(wanted or ServeOptions().gpu_memory_utilization))
+
+
 def become_vllm(
     model: str, flags: Mapping[str, object], extra: Sequence[str], bucket: str, device: str, threads: int | None
 ) -> NoReturn:
     """Replaces this process. `flags` are vLLM's, and those that are None are left out."""
-    # vLLM pins its own torch, so it may be in another environment than this command.
-    program = shutil.which("vllm", path=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]))
+    program = find_vllm()
     if not program:
         raise BadInput("--engine vllm needs the vllm command on PATH; see docs/vllm.md")
     arguments = [
@@ -41,8 +49,8 @@ def become_vllm(
     environment[BUCKET_VARIABLE] = bucket
     if threads:
         environment["OMP_NUM_THREADS"] = str(threads)
-    if device.startswith("cuda:"):
-        environment["CUDA_VISIBLE_DEVICES"] = _visible_device(device)
+    if (index := card_index(device)) is not None:
+        environment["CUDA_VISIBLE_DEVICES"] = _visible_device(index)
 
     # vLLM logs to standard output, which is for that one line alone.
     announce = os.dup(1)
@@ -51,9 +59,9 @@ def become_vllm(
     os.execve(program, [program, "serve", model, *arguments, *extra], environment | {ANNOUNCE_VARIABLE: str(announce)})
 
 
-def _visible_device(device: str) -> str:
-    index, visible = device.removeprefix("cuda:"), os.environ.get("CUDA_VISIBLE_DEVICES")
+def _visible_device(index: int) -> str:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     try:
-        return str(int(index)) if visible is None else visible.split(",")[int(index)]
-    except (ValueError, IndexError):
-        raise BadInput(f"there is no device {device}") from None
+        return str(index) if visible is None else visible.split(",")[index]
+    except IndexError:
+        raise BadInput(f"there is no device cuda:{index}") from None

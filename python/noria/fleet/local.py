@@ -1,0 +1,115 @@
+"""The replicas that a run starts on its own machine."""
+
+import functools
+import itertools
+import logging
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from noria._core import Error
+from noria.calls import Endpoint
+from noria.cards import find_cards
+from noria.config import Config
+from noria.devices import choose_device
+from noria.fleet.placement import Place, place_replicas
+from noria.fleet.process import ServerProcess
+from noria.vllm.installation import has_vllm_for_a_gpu, suits_vllm
+
+_logger = logging.getLogger("noria")
+
+
+def serve_arguments(config: Config, model: str, engine: str, device: str) -> list[str]:
+    """The `noria serve` command that this run needs, without an address."""
+    # vLLM is faster with no slots at all.
+    slots = config.adapter_slots if config.use_peft or engine == "builtin" else 0
+    return [
+        "serve",
+        model,
+        f"--bucket={config.bucket_url}",
+        f"--device={device}",
+        *{True: ["--bf16"], False: ["--no-bf16"], None: []}[config.bf16],
+        *([f"--threads={config.threads}"] if config.threads else []),
+        f"--engine={engine}",
+        f"--served-model-name={config.model}",
+        f"--max-lora-rank={config.lora_r}",
+        f"--max-loras={slots}",
+        *([f"--kv-cache-gib={config.kv_cache_gib}"] if config.kv_cache_gib else []),
+    ]
+
+
+def engine_wanted(config: Config) -> str:
+    """`auto` is left only where the machine decides."""
+    is_open = config.replica_engine != "auto" or suits_vllm(config.device, config.bf16)
+    return config.replica_engine if is_open else "builtin"
+
+
+class LocalReplicas:
+    """For the thread that starts them."""
+
+    def __init__(self, config: Config, model_folder: Path) -> None:
+        self._config, self._model_folder = config, model_folder
+        self.processes: list[ServerProcess] = []
+        self.urls: list[str] = []
+        # The longest prompt and completion that every one takes.
+        self.context = 0
+        # For the user, about those on a GPU.
+        self.notes: list[str] = []
+
+    def start(self, count: int, ranks: int) -> None:
+        """`ranks` of the trainer are on this machine, and have loaded their weights."""
+        device, engine = choose_device(self._config.device), engine_wanted(self._config)
+        cards = find_cards() if device.startswith("cuda") else []
+        weight_bytes = sum(file.stat().st_size for file in self._model_folder.glob("model*.safetensors"))
+        places = place_replicas(count, device, ranks, cards, weight_bytes)
+        if engine == "auto" and cards and has_vllm_for_a_gpu():
+            try:
+                return self._start_all("vllm", places)
+            except Error as error:
+                _logger.warning("using the built-in engine, because vLLM did not start: %s", error)
+                self.close()
+        return self._start_all("builtin" if engine == "auto" else engine, places)
+
+    def close(self) -> None:
+        while self.processes:
+            self.processes.pop().close()
+
+    def _start_all(self, engine: str, places: list[Place]) -> None:
+        config = self._config
+        urls: list[str] = []
+        waves = _waves(places) if engine == "vllm" else [places]
+        for wave in waves:
+            deadline = time.monotonic() + config.server_timeout
+            for place in wave:
+                name = f"replica-{len(self.processes)}"
+                arguments = functools.partial(self._arguments, engine, place)
+                log = config.output_dir / "logs" / f"{name}.log"
+                self.processes.append(ServerProcess(name, arguments, log, config.server_timeout))
+            urls += [process.wait_for_url(deadline) for process in self.processes[len(urls) :]]
+        self.context = min(Endpoint(url).get("/v1/models").json()["data"][0]["max_model_len"] for url in urls)
+        self.urls = urls
+        self.notes = [
+            f"replica-{index} runs the {engine} engine in {place.share:.0%} of {place.device}"
+            for index, place in enumerate(itertools.chain(*waves))
+            if place.share
+        ]
+
+    def _arguments(self, engine: str, place: Place) -> list[str]:
+        arguments = serve_arguments(self._config, str(self._model_folder), engine, place.device)
+        if place.share:
+            arguments.append(f"--gpu-memory-utilization={place.share}")
+        elif not self._config.kv_cache_gib:
+            # It would otherwise take nearly all of a memory that it shares with the trainer.
+            arguments.append("--kv-cache-gib=1.0")
+        if self.context:
+            # One that is started again may find less memory, and must still take the run's prompts.
+            arguments.append(f"--max-model-len={self.context}")
+        return arguments
+
+
+def _waves(places: Sequence[Place]) -> list[list[Place]]:
+    """One for each card at a time. vLLM measures its needs by the card's free memory, which a neighbour changes."""
+    waves: list[list[Place]] = [[] for _ in places]
+    for index, place in enumerate(places):
+        waves[places[:index].count(place) if place.share else 0].append(place)
+    return list(filter(None, waves))
