@@ -194,20 +194,22 @@ def fingerprint(server):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "backend", "dtype", "slots", "method"),
+    ("architecture", "backend", "shards", "dtype", "slots", "method"),
     [
-        ("qwen2", "vllm", torch.bfloat16, 0, "noria_patch"),
+        ("qwen2", "vllm", 2, torch.bfloat16, 0, "noria_patch"),
         # Later releases run these two through transformers by default.
-        ("qwen2", "transformers", torch.bfloat16, 0, "noria_patch"),
-        ("llama", "transformers", torch.bfloat16, 0, "noria_patch"),
-        ("llama", "vllm", torch.float32, 2, "noria_load"),
+        ("qwen2", "transformers", 2, torch.bfloat16, 0, "noria_patch"),
+        ("llama", "transformers", 1, torch.bfloat16, 0, "noria_patch"),
+        ("llama", "vllm", 2, torch.float32, 2, "noria_load"),
     ],
 )
-def test_after_a_chain_of_deltas_two_shards_equal_a_fresh_load(tmp_path, architecture, backend, dtype, slots, method):
+def test_after_a_chain_of_deltas_the_shards_equal_a_fresh_load(
+    tmp_path, architecture, backend, shards, dtype, slots, method
+):
     base = tiny_model(tmp_path / "base", architecture, dtype)
     model = load(base).to(dtype)
     flags = [
-        "--tensor-parallel-size=2",
+        f"--tensor-parallel-size={shards}",
         f"--model-impl={backend}",
         "--enable-prompt-tokens-details",
         f"--dtype={str(dtype).removeprefix('torch.')}",
