@@ -3,6 +3,7 @@
 import contextlib
 import shutil
 import socket
+from unittest import mock
 
 import psutil
 import pytest
@@ -13,6 +14,7 @@ from noria.fleet.checks import complaints
 from noria.fleet.process import RestartBudget
 from runs import ROWS, lower_half, read_metrics, settings
 from tiny import load
+from trainers import make_trainer
 from waiting import wait_until
 
 import noria
@@ -66,14 +68,30 @@ def test_a_replica_that_restarts_gets_no_request_until_it_has_passed_again(tiny,
         with remote(tiny, port=port) as first:
             fleet = stack.enter_context(Fleet(make_config(settings(tiny, tmp_path, replicas=[first.url])), tiny))
             assert routed() == [first.url]
-        wait_until(lambda: not routed())
-        assert "going on without a replica" in caplog.text and fleet.failure() is None
+        wait_until(lambda: "going on without a replica" in caplog.text)
+        assert not routed() and fleet.failure() is None
         for options, advice in [({"max_loras": 2}, "--max-loras 6"), ({"max_model_len": 100}, "--max-model-len 512")]:
             with remote(tiny, port=port, **options):
                 wait_until(lambda advice=advice: advice in (fleet.failure() or ""))
                 assert Client(fleet.url).post("/v1/completions", {"prompt": [5]})[0] == 503
         with remote(tiny, port=port):
             wait_until(lambda: Client(fleet.url).post("/v1/completions", {"prompt": [5]})[0] == 200)
+
+
+def test_a_replica_that_was_cut_off_loses_the_adapters_that_it_kept_meanwhile(tiny, tmp_path):
+    name, config = "v1-0123456789ab", make_config(settings(tiny, tmp_path))
+    adapter = tmp_path / "bucket/objects" / name / "adapter"
+    make_trainer(tiny).save(adapter)
+
+    def is_routed():
+        return bool(Client(fleet.url).get("/proxy/upstreams")["upstreams"])
+
+    with remote(tiny) as server, Fleet(config.model_copy(update={"replicas": [server.url]}), tiny) as fleet:
+        with mock.patch("noria.fleet.remote._expect_health", side_effect=noria.Error("cut off")):
+            wait_until(lambda: not is_routed())
+            assert server.load(name, adapter)[0] == 200
+        wait_until(is_routed)
+        assert len(server.get("/v1/models")["data"]) == 1
 
 
 @pytest.mark.parametrize("started_here", [False, True])

@@ -15,7 +15,7 @@ from noria._core import BadInput, Error, Retryable
 from noria.buckets import open_bucket
 from noria.calls import Endpoint, Reply, replica_url, upstream_token
 from noria.config import Config
-from noria.fleet.checks import complaints
+from noria.fleet.checks import VERSION_NAME, complaints
 
 _logger = logging.getLogger("noria")
 
@@ -100,6 +100,8 @@ class RemoteReplicas:
                     replica.follows, replica.context = self._inspect(replica.url)
                 if self._router_url and replica.url not in self._routed:
                     self._check_alike(replica)
+                    if not replica.follows:
+                        _unload_versions(replica.url)
                     Endpoint(self._router_url).post("/proxy/upstreams", url=replica.url).expect_success()
                     self._routed.append(replica.url)
                 replica.passed, replica.obstacle = True, None
@@ -173,6 +175,14 @@ def _expect_health(url: str) -> None:
     reply = Endpoint(url, upstream_token(url), _HEALTH_TIMEOUT_S).get("/health")
     if reply.status >= 500:
         reply.expect_success()
+
+
+def _unload_versions(url: str) -> None:
+    """The router gives it those that are still wanted, and does not know of the others."""
+    server = Endpoint(url, upstream_token(url))
+    for card in server.get("/v1/models").json()["data"]:
+        if VERSION_NAME.fullmatch(card["id"]):
+            server.post("/v1/unload_lora_adapter", lora_name=card["id"])
 
 
 def _authorized(url: str, reply: Reply) -> Reply:
