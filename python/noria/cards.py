@@ -8,7 +8,7 @@ import json
 import math
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 
 # The driver's context for one process, and some room for error.
@@ -33,16 +33,20 @@ class Card:
         return max(math.floor(size / self.total * 1000 + 1e-6), 1) / 1000 if self.total else 0.001
 
 
-def find_cards() -> list[Card]:
-    """By index. It asks a process of its own, because a context on each card would hold memory until this one ends."""
+def find_cards(measured: Iterable[int] = range(64)) -> list[Card]:
+    """By index. Only the `measured` show any free memory: that takes a context on the card, which takes some of it.
+
+    It asks a process of its own, so that nothing stays taken.
+    """
+    command = [sys.executable, "-I", "-S", __file__, *map(str, measured)]
     try:
-        probe = subprocess.run([sys.executable, "-I", "-S", __file__], capture_output=True, timeout=_PATIENCE_S)
+        probe = subprocess.run(command, capture_output=True, timeout=_PATIENCE_S)
         return [Card(*card) for card in json.loads(probe.stdout)]
     except (subprocess.TimeoutExpired, ValueError):
         return []
 
 
-def _ask_the_driver() -> Iterator[tuple[int, int]]:
+def _ask_the_driver(measured: Container[int]) -> Iterator[tuple[int, int]]:
     try:
         driver = ctypes.CDLL(_DRIVER)
     except OSError:
@@ -56,7 +60,7 @@ def _ask_the_driver() -> Iterator[tuple[int, int]]:
         driver.cuDeviceGet(ctypes.byref(device), index)
         driver.cuDeviceTotalMem_v2(ctypes.byref(total), device)
         # A card that is full, or is another process's alone, gives no context and has nothing free.
-        if driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), device) == 0:
+        if index in measured and driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), device) == 0:
             driver.cuCtxSetCurrent(context)
             driver.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
             driver.cuDevicePrimaryCtxRelease_v2(device)
@@ -64,4 +68,4 @@ def _ask_the_driver() -> Iterator[tuple[int, int]]:
 
 
 if __name__ == "__main__":
-    print(json.dumps(list(_ask_the_driver())))
+    print(json.dumps(list(_ask_the_driver(set(map(int, sys.argv[1:]))))))

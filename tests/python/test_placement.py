@@ -80,6 +80,7 @@ def test_devices_that_are_no_cards_or_are_not_there():
 def test_vllm_is_asked_for_no_more_than_is_free(machine):
     machine.set_cards((80, 80), (41, 80), (0, 24))
     assert find_cards() == [Card(80 * GIB, 80 * GIB), Card(41 * GIB, 80 * GIB), Card(0, 24 * GIB)]
+    assert [card.free for card in find_cards([1])] == [0, 41 * GIB, 0]
     asked = [(None, "auto"), (0.95, "cuda"), (None, "cuda:1"), (0.25, "cuda:1"), (None, "cpu")]
     assert list(itertools.starmap(share_that_is_free, asked)) == [0.9, 0.95, 0.5, 0.25, None]
     assert "at most 1" in fail(2, "serve", "org/model", "--engine=vllm", "--gpu-memory-utilization=90")

@@ -107,7 +107,7 @@ def serve(
 def _best_engine(device: str, bf16: bool | None) -> Engine:
     from noria.vllm.installation import has_vllm_for_a_gpu, suits_vllm
 
-    return Engine.vllm if suits_vllm(device, bf16) and find_cards() and has_vllm_for_a_gpu() else Engine.builtin
+    return Engine.vllm if suits_vllm(device, bf16) and find_cards([]) and has_vllm_for_a_gpu() else Engine.builtin
 
 
 def _run_builtin(model: str, options: _core.ServeOptions, bucket: _core.Bucket | None, threads: int | None) -> None:

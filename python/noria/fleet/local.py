@@ -9,9 +9,9 @@ from pathlib import Path
 
 from noria._core import Error
 from noria.calls import Endpoint
-from noria.cards import find_cards
+from noria.cards import Card, find_cards
 from noria.config import Config
-from noria.devices import choose_device
+from noria.devices import card_index, choose_device
 from noria.fleet.placement import Place, place_replicas
 from noria.fleet.process import ServerProcess
 from noria.vllm.installation import has_vllm_for_a_gpu, suits_vllm
@@ -59,14 +59,15 @@ class LocalReplicas:
     def start(self, count: int, ranks: int) -> None:
         """`ranks` of the trainer are on this machine, and have loaded their weights."""
         device, engine = choose_device(self._config.device), engine_wanted(self._config)
-        cards = find_cards() if device.startswith("cuda") else []
+        cards = _cards_for(device, ranks)
         weight_bytes = sum(file.stat().st_size for file in self._model_folder.glob("model*.safetensors"))
         places = place_replicas(count, device, ranks, cards, weight_bytes)
         if engine == "auto" and cards and has_vllm_for_a_gpu():
             try:
                 return self._start_all("vllm", places)
             except Error as error:
-                _logger.warning("using the built-in engine, because vLLM did not start: %s", error)
+                logs = self._config.output_dir / "logs"
+                _logger.warning("using the built-in engine, because vLLM did not start: %s (see %s)", error, logs)
                 self.close()
         return self._start_all("builtin" if engine == "auto" else engine, places)
 
@@ -105,6 +106,13 @@ class LocalReplicas:
             # One that is started again may find less memory, and must still take the run's prompts.
             arguments.append(f"--max-model-len={self.context}")
         return arguments
+
+
+def _cards_for(device: str, ranks: int) -> list[Card]:
+    """A run that names its cards touches no other."""
+    if (first := card_index(device)) is not None:
+        return find_cards(range(first, first + max(ranks, 1)))
+    return find_cards() if device == "cuda" else []
 
 
 def _waves(places: Sequence[Place]) -> list[list[Place]]:

@@ -24,7 +24,8 @@ def supported_rank(rank: int) -> int:
 def share_that_is_free(wanted: float | None, device: str) -> float | None:
     """vLLM refuses to start unless its share is free, even where it is given the size of its cache. Left to itself it
     may take the whole card, and leave no room to write new weights."""
-    cards, index = find_cards() if device != "cpu" else [], card_index(device) or 0
+    index = card_index(device) or 0
+    cards = find_cards([index]) if device != "cpu" else []
     if index >= len(cards):
         return wanted
     return cards[index].share(cards[index].usable(wanted or ServeOptions().gpu_memory_utilization))
