@@ -21,6 +21,8 @@ void bind_options(nb::module_& module) {
       .def_rw("max_completion_length", &Options::max_completion_length)
       .def_rw("temperature", &Options::temperature)
       .def_rw("stop_token_ids", &Options::stop_token_ids)
+      .def_rw("stop", &Options::stop)
+      .def_rw("mask_truncated_completions", &Options::mask_truncated_completions)
       .def_rw("seed", &Options::seed)
       .def_rw("scale_rewards", &Options::scale_rewards)
       .def_rw("episodes", &Options::episodes)
@@ -28,6 +30,7 @@ void bind_options(nb::module_& module) {
       .def_rw("max_steps", &Options::max_steps)
       .def_rw("start_step", &Options::start_step)
       .def_rw("start_version", &Options::start_version)
+      .def_rw("start_ledger", &Options::start_ledger)
       .def_rw("weight_sync_steps", &Options::weight_sync_steps)
       .def_rw("max_staleness", &Options::max_staleness)
       .def_rw("max_inflight_tasks", &Options::max_inflight_tasks)
@@ -70,12 +73,12 @@ void bind_data(nb::module_& module) {
       .def_ro("samples", &Group::samples);
   nb::class_<Batch>(module, "Batch").def_ro("groups", &Batch::groups).def_ro("metrics", &Batch::metrics);
   nb::class_<Ledger>(module, "Ledger", "Where every token received for training went.")
-      .def_ro("generated", &Ledger::generated)
-      .def_ro("trained", &Ledger::trained)
-      .def_ro("stale", &Ledger::stale)
-      .def_ro("no_signal", &Ledger::no_signal)
-      .def_ro("failed", &Ledger::failed)
-      .def_ro("pending", &Ledger::pending);
+      .def_rw("generated", &Ledger::generated)
+      .def_rw("trained", &Ledger::trained)
+      .def_rw("stale", &Ledger::stale)
+      .def_rw("no_signal", &Ledger::no_signal)
+      .def_rw("failed", &Ledger::failed)
+      .def_rw("pending", &Ledger::pending);
 }
 
 void raise_on_signal() {
@@ -86,8 +89,8 @@ void raise_on_signal() {
 }  // namespace
 
 void bind_rollout(nb::module_& module) {
-  bind_options(module);
   bind_data(module);
+  bind_options(module);
   nb::class_<Rollout>(module, "Rollout",
                       "Turns prompts into scored batches. After a failure its calls raise the cause.")
       .def(nb::init<Options>(), nb::arg("options"))
@@ -111,6 +114,7 @@ void bind_rollout(nb::module_& module) {
           nb::arg("group"), nb::arg("rewards"), nb::arg("by_function"),
           nb::arg("metrics") = decltype(Scores::metrics)(), WithoutGil(),
           "One reward for each completion, NaN if unscored. by_function is only for the metrics.")
+      .def("fail_scoring", &Rollout::fail_scoring, nb::arg("group"), WithoutGil(), "Leaves the group out.")
       .def(
           "next_batch", [](Rollout& self, Seconds timeout) { return self.next_batch(timeout); }, nb::arg("timeout"),
           WithoutGil(), "None after max_steps, after stop, or if the time ran out.")

@@ -72,6 +72,17 @@ def test_loss_and_gradient_equal_trl(tiny, adapter, tmp_path, name, backend):
     assert_gradients_agree(trainer, model)
 
 
+@pytest.mark.parametrize("name", ["dapo", "grpo"])
+def test_a_masked_sample_counts_as_in_trl(tiny, adapter, tmp_path, name):
+    model, loss = load(tiny, adapter), COMMON | LOSSES[name] | {"beta": 0.3}
+    groups = make_groups(model, temperature=loss["temperature"])
+    groups[0][1][4] = ([], [], 0.0)
+    trl_loss(model, load(tiny), groups, tmp_path, **loss)[0].backward()
+    trainer = make_trainer(tiny, adapter, **loss)
+    trainer.compute_gradients(groups)
+    assert_gradients_agree(trainer, model)
+
+
 def test_a_full_run_keeps_the_starting_weights_as_its_reference(tiny, tmp_path):
     loss = COMMON | {"beta": 0.5}
     trainer = make_trainer(tiny, use_peft=False, learning_rate=0.01, **loss)

@@ -16,7 +16,7 @@ struct Insertion {
 };
 
 // One completion, or all the turns of an episode. The three vectors have one entry for each generated token, the stop
-// token included, and are never empty.
+// token included. A masked sample has none, and no advantage: it counts only in a mean over samples.
 struct Sample {
   Tokens tokens{};
   std::vector<float> logprobs{};  // The sampler's.
@@ -39,7 +39,7 @@ struct Group {
 struct Batch {
   std::vector<Group> groups{};
   metrics::Record metrics{};
-  // Since the previous batch, the prompts that are used up because every one of their samples failed.
+  // Since the previous batch, the prompts that are used up because all their samples, or their rewards, failed.
   std::vector<std::int64_t> failed_prompts{};
 };
 

@@ -78,6 +78,7 @@ net::Request completion_request(const Task& task, const Target& target, const Op
                   {"frequency_penalty", 0.0},
                   {"n", 1},
                   {"seed", sample_seed(options.seed, task)},
+                  {"stop", options.stop},
                   {"stop_token_ids", options.stop_token_ids},
                   {"logprobs", 0},
                   {"return_token_ids", true}};

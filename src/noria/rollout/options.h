@@ -2,9 +2,11 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "noria/base/time.h"
 #include "noria/base/types.h"
+#include "noria/rollout/types.h"
 
 namespace noria::rollout {
 
@@ -16,7 +18,8 @@ struct Options {
   int num_generations = 8;
   int max_completion_length = 2048;
   double temperature = 1.0;
-  Tokens stop_token_ids{};  // Besides the model's own.
+  Tokens stop_token_ids{};          // Besides the model's own.
+  std::vector<std::string> stop{};  // A completion ends with the token that completes one of these.
   std::int64_t seed = 0;
   // Each sample is an episode of several turns, which the caller plays through take_turns(). Prompts may be empty.
   bool episodes = false;
@@ -25,6 +28,7 @@ struct Options {
   std::int64_t max_steps = 1;   // Of the whole run, start_step included.
   std::int64_t start_step = 0;  // Steps already done.
   Version start_version = 0;
+  Ledger start_ledger{};  // At start_step. What was pending then is lost, and counts as stale.
   // The trainer moves to the next version whenever its count of finished steps is a multiple of this.
   int weight_sync_steps = 1;
   // A sample is trained only if the trainer's version minus its oldest token's is at most this. 0 is on-policy.
@@ -41,6 +45,8 @@ struct Options {
   Seconds version_grace{2};      // How long a new version waits for the replicas that lack it.
 
   bool scale_rewards = true;  // Whether advantages are divided by their group's standard deviation.
+  // Whether a sample that the length limit ended stays out of the loss. Its reward still counts in its group's mean.
+  bool mask_truncated_completions = false;
 
   // Throws BadInput naming the setting.
   void validate() const;

@@ -232,19 +232,39 @@ std::optional<UnscoredGroup> Pipeline::take_unscored(Seconds now) {
   return std::nullopt;
 }
 
-void Pipeline::score(GroupId id, Scores scores, Seconds now) {
+LiveGroup* Pipeline::out_for_scoring(GroupId id) {
   const auto found = groups_.find(id);
   const bool dropped_meanwhile = found == groups_.end() && id >= 0 && id < next_id_;
-  if (dropped_meanwhile) return;
+  if (dropped_meanwhile) return nullptr;
   if (found == groups_.end() || found->second.stage != Stage::kScoring)
     throw BadInput("group {} is not out for scoring", id);
-  LiveGroup& group = found->second;
+  return &found->second;
+}
+
+void Pipeline::fail_scoring(GroupId id, Seconds now) {
+  const LiveGroup* group = out_for_scoring(id);
+  if (group == nullptr) return;
+  ledger_.failed += group->tokens();
+  interval_.failed_samples += std::ssize(group->samples);
+  ++interval_.failed_scorings;
+  interval_.failed_prompts.push_back(group->prompt.id);
+  groups_.erase(id);
+  last_progress_ = now;
+}
+
+void Pipeline::score(GroupId id, Scores scores, Seconds now) {
+  LiveGroup* found = out_for_scoring(id);
+  if (found == nullptr) return;
+  LiveGroup& group = *found;
   for (const auto& [function, rewards] : scores.by_function)
     check_rewards("the reward function " + function, rewards, group);
   check_rewards("scoring", scores.rewards, group);
 
   for (std::size_t i = 0; i < group.samples.size(); ++i) group.samples[i].reward = scores.rewards[i];
   group.reward_std = assign_advantages(group.samples, options_.scale_rewards);
+  for (Sample& sample : group.samples) {
+    if (masked(sample)) sample.advantage = 0;
+  }
   group.rewards_by_function = std::move(scores.by_function);
   group.metrics = std::move(scores.metrics);
   group.stage = Stage::kReady;
@@ -354,12 +374,16 @@ Batch Pipeline::hand_over(std::vector<LiveGroup> groups, Seconds now) {
                         {"rollout/saturated_s", saturated_.take(now)},
                         {"sync/lag_s", lag_.take()},
                         {"rollout/score_queue_size", count(Stage::kUnscored)},
+                        {"rollout/score_failed_total", interval.failed_scorings},
                         {"rollout/vllm_retry_total", interval.retries},
                         {"sample/dropped_failed_total", interval.failed_samples},
                         {"sample/dropped_stale_total", interval.stale_samples},
                         {"sample/rollout_queue_size", queued_samples}});
   for (LiveGroup& group : groups) {
     std::erase_if(group.samples, [](const Sample& sample) { return std::isnan(sample.reward); });
+    for (Sample& sample : group.samples) {
+      if (masked(sample)) sample = {.reward = sample.reward, .truncated = true};
+    }
     batch.groups.push_back({group.prompt.id, std::move(group.prompt.tokens), std::move(group.samples)});
   }
   return batch;
@@ -374,7 +398,12 @@ void Pipeline::check_stall(Seconds now) const {
 }
 
 Ledger Pipeline::ledger() const {
-  Ledger ledger = ledger_;
+  const Ledger& start = options_.start_ledger;
+  Ledger ledger{.generated = start.generated + ledger_.generated,
+                .trained = start.trained + ledger_.trained,
+                .stale = start.stale + start.pending + ledger_.stale,
+                .no_signal = start.no_signal + ledger_.no_signal,
+                .failed = start.failed + ledger_.failed};
   for (const auto& [id, group] : groups_) ledger.pending += group.tokens();
   return ledger;
 }

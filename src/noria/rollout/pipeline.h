@@ -55,6 +55,7 @@ class Pipeline {
 
   std::optional<UnscoredGroup> take_unscored(Seconds now);
   void score(GroupId id, Scores scores, Seconds now);
+  void fail_scoring(GroupId id, Seconds now);
 
   // The trainer counts as waiting from the first call until one gives a batch.
   std::optional<Batch> take_batch(Seconds now);
@@ -77,6 +78,7 @@ class Pipeline {
     std::int64_t retries = 0;
     std::int64_t failed_samples = 0;
     std::int64_t stale_samples = 0;
+    std::int64_t failed_scorings = 0;
     std::vector<std::int64_t> failed_prompts{};
   };
 
@@ -94,6 +96,9 @@ class Pipeline {
   void leave_out(SampleKey key, const std::string& cause);
   void finish_sample(LiveGroup& group, Seconds now);
   void finish_generating(LiveGroup& group, Seconds now);
+  // Null if the group has been dropped meanwhile.
+  LiveGroup* out_for_scoring(GroupId id);
+  bool masked(const Sample& sample) const { return options_.mask_truncated_completions && sample.truncated; }
   std::vector<LiveGroup*> oldest_first();
   std::int64_t most_tokens_unseen(const LiveGroup& group) const;
   bool worth_waiting_for(std::span<LiveGroup* const> groups) const;
@@ -117,7 +122,7 @@ class Pipeline {
   std::vector<Turn> turns_;
   std::set<SampleKey> with_player_;
 
-  Ledger ledger_;
+  Ledger ledger_;                         // Since start_step.
   std::int64_t unseen_stale_tokens_ = 0;  // The most that cancelled requests can have generated.
   Interval interval_;
   Integral request_seconds_;

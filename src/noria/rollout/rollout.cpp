@@ -341,6 +341,10 @@ void Rollout::score(GroupId group, Scores scores) {
   impl_->change([&](Pipeline& pipeline) { pipeline.score(group, std::move(scores), monotonic_now()); });
 }
 
+void Rollout::fail_scoring(GroupId group) {
+  impl_->change([&](Pipeline& pipeline) { pipeline.fail_scoring(group, monotonic_now()); });
+}
+
 std::optional<Batch> Rollout::next_batch(std::optional<Seconds> timeout) {
   return impl_->await(timeout, true, [](Pipeline& pipeline, Seconds now) { return pipeline.take_batch(now); });
 }

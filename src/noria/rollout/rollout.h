@@ -41,6 +41,8 @@ class Rollout {
   std::optional<UnscoredGroup> take_unscored(Seconds timeout);
   // Throws BadInput for a wrong count or an infinite reward.
   void score(GroupId group, Scores scores);
+  // In place of score(). The group is left out and its prompt used up, and the next prompt takes its place.
+  void fail_scoring(GroupId group);
 
   // Waits for groups_per_step groups. Nothing after max_steps, after stop(), or if the time ran out.
   std::optional<Batch> next_batch(std::optional<Seconds> timeout = std::nullopt);

@@ -52,8 +52,8 @@ struct Ledger {
   std::int64_t generated = 0;
   std::int64_t trained = 0;
   std::int64_t stale = 0;
-  std::int64_t no_signal = 0;  // Unscored, or with zero advantage.
-  std::int64_t failed = 0;     // Aborted or malformed.
+  std::int64_t no_signal = 0;  // Unscored, masked, or with zero advantage.
+  std::int64_t failed = 0;     // Aborted, malformed, or in a group whose rewards failed.
   std::int64_t pending = 0;
 };
 

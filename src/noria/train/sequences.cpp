@@ -54,6 +54,8 @@ Forest sort_samples(std::span<const rollout::Group> groups, bool all) {
   for (const rollout::Group& group : groups) {
     std::vector<Sequence> sequences;
     for (const rollout::Sample& sample : group.samples) {
+      const bool masked = sample.tokens.empty() && sample.advantage == 0;
+      if (masked) continue;
       Sequence sequence = sequence_of(group.prompt, sample);
       if (all || sample.advantage != 0) sequences.push_back(std::move(sequence));
     }

@@ -31,7 +31,7 @@ TEST(Completion, EverySamplingFieldIsExplicit) {
   body.erase("seed");
   EXPECT_EQ(body, json::parse(R"({"model": "v3", "min_version": 3, "prompt": [4, 5], "max_tokens": 2, "n": 1,
       "temperature": 0.5, "top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1, "stop_token_ids": [2],
-      "presence_penalty": 0, "frequency_penalty": 0, "logprobs": 0, "return_token_ids": true})"));
+      "presence_penalty": 0, "frequency_penalty": 0, "stop": [], "logprobs": 0, "return_token_ids": true})"));
 }
 
 TEST(Completion, TheSeedFollowsRunPromptAndIndexAlone) {

@@ -104,6 +104,35 @@ TEST_F(PipelineTest, AGroupWithNoScoreStillTakesItsPlace) {
   EXPECT_EQ(pipeline_.ledger().no_signal, 40);
 }
 
+TEST_F(PipelineTest, AGroupWhoseRewardsFailGivesItsPlaceToTheNextPrompt) {
+  complete(tasks());
+  pipeline_.fail_scoring(pipeline_.take_unscored(now_)->id, now_);
+  complete(tasks());
+  score();
+  const Batch batch = pipeline_.take_batch(now_).value();
+  EXPECT_EQ(batch.groups.at(0).prompt_id, 1);
+  EXPECT_THAT(batch.failed_prompts, ElementsAre(0));
+  EXPECT_EQ(batch.metrics.at("rollout/score_failed_total"), 1);
+  EXPECT_EQ(batch.metrics.at("tokens/failed_total"), 40);
+}
+
+TEST_F(PipelineTest, AMaskedSampleCountsInTheMeanAndHasNoTokensToTrain) {
+  options_.mask_truncated_completions = true;
+  for (const Task& task : tasks()) {
+    Outcome outcome = completed(10, 0);
+    outcome.sample.truncated = task.key.index == 0;
+    pipeline_.finish(task.key, outcome, now_);
+  }
+  score();
+  const Batch batch = pipeline_.take_batch(now_).value();
+  ASSERT_EQ(batch.groups.at(0).samples.size(), 4);
+  EXPECT_TRUE(batch.groups[0].samples[0].tokens.empty());
+  EXPECT_EQ(batch.groups[0].samples[0].advantage, 0);
+  EXPECT_NEAR(batch.groups[0].samples[1].advantage, -1 / std::sqrt(3), 1e-7);
+  EXPECT_EQ(batch.metrics.at("tokens/trained_total"), 30);
+  EXPECT_EQ(batch.metrics.at("tokens/no_signal_total"), 10);
+}
+
 TEST_F(PipelineTest, RefusesBadScoresAndPrompts) {
   complete(tasks());
   const GroupId id = pipeline_.take_unscored(now_)->id;
