@@ -24,7 +24,7 @@ def train(
         config: A TOML file, or its keys and values.
         dataset: Rows with a `prompt`, as a list or a `datasets.Dataset`. Replaces the config's.
         eval_dataset: Held-out rows, likewise.
-        reward_funcs: Functions with TRL's signature, sync or async. They run on the calling thread.
+        reward_funcs: Functions with TRL's signature, sync or async. From the main thread, they run on it.
         environment_factory: Makes an environment as in TRL, or maps the `environment` column to such factories.
         tools: Functions that the model may call, with type hints and a docstring.
         resume: Continue the bucket's run from its newest checkpoint, or start it if the bucket is empty.

@@ -3,7 +3,16 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, model_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    field_validator,
+    model_validator,
+)
 
 from noria import _core
 from noria.calls import replica_url
@@ -26,6 +35,19 @@ class _Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, strict=True, allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
     )
+
+
+class GenerationKwargs(_Section):
+    # vLLM's name and transformers'. The limits are the replica's.
+    stop: Annotated[list[Annotated[str, Field(min_length=1, max_length=256)]], Field(max_length=64)] = Field(
+        default=[], validation_alias=AliasChoices("stop", "stop_strings")
+    )
+    stop_token_ids: list[Number] = []
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_or_several(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
 
 
 class _Run(_Section):
@@ -80,7 +102,7 @@ class _Data(_Section):
     dataset_config: str | None = None
     """The subset that `datasets.load_dataset` reads."""
     dataset_train_split: str = "train"
-    """The split that it reads for `dataset`."""
+    """The split that it reads for `dataset`, or the sheet of a workbook that has several."""
     dataset_test_split: str = "test"
     """The split that it reads for `eval_dataset`."""
     eval_steps: Number = 0
@@ -107,6 +129,8 @@ class _Rewards(_Section):
     """One for each function; by default all 1."""
     answer_column: Name = "answer"
     """What the two built-in rewards compare with."""
+    reward_timeout: Annotated[float, Field(gt=0, le=10**6)] = 300.0
+    """Seconds for each call to a reward. Past them [the call has failed](your-task.md#when-a-reward-fails)."""
 
 
 class _Episodes(_Section):
@@ -144,6 +168,12 @@ class _Sampling(_Section):
     """Likewise."""
     repetition_penalty: float = 1.0
     """Likewise."""
+    generation_kwargs: GenerationKwargs = GenerationKwargs()
+    """A table with `stop` (or `stop_strings`) and `stop_token_ids`, such as `{stop = ["</answer>"]}`. A completion ends
+    with the token that completes one of them, which is trained on and which the rewards see."""
+    mask_truncated_completions: bool = _ROLLOUT.mask_truncated_completions
+    """Leaves completions that reach `max_completion_length` out of the loss. Their rewards still count in their
+    group's mean."""
 
 
 class _Trained(_Section):

@@ -1,6 +1,7 @@
 """Reading a run's settings from TOML and from `--set`, with errors that say what to change."""
 
 import difflib
+import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,9 +13,23 @@ from noria import builtin_rewards
 from noria._core import BadInput
 from noria.config import Config
 from noria.launch_settings import LaunchSettings
+from noria.text_files import format_suffix, read_lines
 
 _MAX_BYTES = 1 << 20
-_DATA_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
+_DATA_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet", ".txt", ".xlsx")
+_BACKSLASHES = "in double quotes a backslash starts an escape; use single quotes, or / in a path"
+# Of a line that TOML refuses. The line itself is never shown, since it may hold a secret.
+_SLIPS = {
+    "^```": "that line is a code fence from Markdown",
+    "[\u00a0\u2007\u202f\u200b]": "that line has a no-break or zero-width space; type a plain one",
+    "[\u2018\u2019\u201c\u201d]": "that line has curly quotes; type straight ones",
+    r"\\": _BACKSLASHES,
+    r"=\s*(True|False|TRUE|FALSE)\b": "true and false are in lower case",
+    r"=\s*(None|null)\b": "TOML has no null; leave the key out",
+    r"=\s*-?\d+,\d": "a number has a decimal point, and no commas",
+    r"^\s*\w+\s*:": "a key is followed by =, not by :",
+    r"=\s*(?!true|false)[A-Za-z./~]": "text goes in quotes",
+}
 
 
 def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
@@ -22,13 +37,12 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     try:
         if path.stat().st_size > _MAX_BYTES:
             raise BadInput(f"{path} is larger than {_MAX_BYTES} bytes, so it is not a run's config")
-        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        lines = list(read_lines(path))
+        values = tomllib.loads("".join(lines))
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise BadInput(f"{path} is not UTF-8 text: {error}") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise BadInput(f"{path} is not valid TOML: {error}") from None
+        raise BadInput(f"{path} is not valid TOML: {error}{_likely_cause(str(error), lines)}") from None
     changes = dict(map(_parse_override, overrides))
     for key in [key for key in changes if key.startswith("launch.")]:
         table = changes.get("launch", values.get("launch", {}))
@@ -40,6 +54,12 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
 def make_config(values: Mapping[str, Any]) -> Config:
     """Paths are relative to the working directory."""
     return _validate(_anchor(values, Path()), origin="config")
+
+
+def _likely_cause(error: str, lines: list[str]) -> str:
+    place = re.search(r"at line (\d+)", error)
+    line = "".join(lines[int(place[1]) - 1 :][:1] if place else lines[-1:])
+    return next((f"; {cause}" for slip, cause in _SLIPS.items() if re.search(slip, line)), "")
 
 
 def _parse_override(text: str) -> tuple[str, Any]:
@@ -58,6 +78,8 @@ def _parse_override(text: str) -> tuple[str, Any]:
 
 def _anchor(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
     def absolute(path: str | Path) -> str:
+        if re.search(r"[\b\t\n\f\r]", str(path)):
+            raise BadInput(f"the path {path!r} has a control character: {_BACKSLASHES}")
         return str((base / Path(path).expanduser()).resolve())
 
     def code(reference: Any) -> Any:
@@ -78,7 +100,7 @@ def _anchor(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
             anchored[key] = absolute(value)
         elif key in ("model", "dataset", "eval_dataset"):
             # What is not there, and is not spelled as a path, is a Hub id.
-            is_path = str(value).startswith(("/", ".", "~")) or str(value).endswith(_DATA_SUFFIXES)
+            is_path = str(value).startswith(("/", ".", "~")) or format_suffix(Path(value)) in _DATA_SUFFIXES
             anchored[key] = absolute(value) if is_path or Path(absolute(value)).exists() else str(value)
     return anchored
 
@@ -99,6 +121,11 @@ def _explain(problem: Mapping[str, Any]) -> str:
     if problem["type"] == "missing":
         return f"{key} is required"
     if problem["type"] == "extra_forbidden":
+        if place[0] == "generation_kwargs":
+            return (
+                f"generation_kwargs takes only stop and stop_token_ids, not {place[-1]!r}; "
+                "temperature and max_completion_length are keys of their own"
+            )
         if in_launch and place[1] in Config.model_fields:
             return f"{place[1]} belongs above the line [launch]"
         known = LaunchSettings.model_fields if in_launch else Config.model_fields

@@ -26,10 +26,7 @@ def examine(
     if inputs.game:
         return list(_play(inputs, inputs.game, generate, scorer, heartbeat, samples))
     completions = iter(generate([tokens for _, tokens in inputs.held_out for _ in range(samples)]))
-    answers = []
-    for example, _ in inputs.held_out:
-        tokens = list(itertools.islice(completions, samples))
-        answers.append(Answers(example, tokens, list(map(inputs.text.decode, tokens))))
+    answers = [inputs.answers(example, list(itertools.islice(completions, samples))) for example, _ in inputs.held_out]
     return list(zip(answers, scorer.score_all(answers), strict=True))
 
 
@@ -62,15 +59,23 @@ class Evaluation:
     def reward(self) -> float:
         return mean_of_scored(scores.totals[0] for _, scores in self.results)
 
+    @property
+    def prompts(self) -> int:
+        """Without those for which a reward has failed."""
+        return sum(not scores.failure for _, scores in self.results)
+
     def metrics(self) -> dict[str, float]:
         record = {
             "eval/reward": self.reward,
-            "eval/prompts": len(self.results),
+            "eval/prompts": self.prompts,
             "eval/completions/mean_length": statistics.fmean(len(answers.tokens[0]) for answers, _ in self.results),
         }
         each = [scores.by_function for _, scores in self.results]
         for name in dict.fromkeys(itertools.chain(*each)):
             record[f"eval/rewards/{name}"] = mean_of_scored(values[name][0] for values in each if name in values)
+        logged = [scores.metrics for _, scores in self.results]
+        for name in dict.fromkeys(itertools.chain(*logged)):
+            record[f"eval/{name}"] = statistics.fmean(values[name] for values in logged if name in values)
         return record
 
     def records(self) -> list[dict[str, Any]]:
@@ -81,6 +86,7 @@ class Evaluation:
                 "completion": answers.texts[0],
                 "reward": None if math.isnan(scores.totals[0]) else scores.totals[0],
             }
+            | scores.extra_of(0)
             for answers, scores in self.results
         ]
 

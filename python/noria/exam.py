@@ -15,6 +15,7 @@ from noria.evaluation import Results, examine, mean_of_scored
 from noria.fleet import Fleet
 from noria.inputs import Inputs
 from noria.options import rollout_options
+from noria.reward_hooks import TrainerState
 from noria.scoring import Scorer
 
 
@@ -46,7 +47,9 @@ def sit_exam(inputs: Inputs, version: int | None, samples: int, temperature: flo
         def generate(prompts: list[list[int]]) -> list[list[int]]:
             return rollout.generate(prompts, served, temperature, config.max_completion_length, next(rounds))
 
-        scorer = resources.enter_context(closing(Scorer(inputs.rewards)))
+        scorer = resources.enter_context(closing(Scorer(inputs.rewards, config.reward_timeout)))
+        # An evaluation outside a run is as at the run's end.
+        scorer.state = TrainerState(config.max_steps, config.max_steps)
         return version or 0, examine(inputs, generate, scorer, lambda: None, samples)
 
 

@@ -2,18 +2,22 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 
 from noria import _core
 from noria.episodes.director import Director, answers_of, metrics_of
 from noria.episodes.episode import Episode
 from noria.inputs import Inputs
+from noria.reward_health import Silence
+from noria.reward_hooks import TrainerState
 from noria.rewards import Answers
 from noria.scoring import Scorer, Scores
 
 OnScored = Callable[[Answers, Scores], None]
 _SKIPS_SHOWN = 5
+_HISTORY_STEPS = 100
 
 
 class Feed:
@@ -24,11 +28,13 @@ class Feed:
         used: _core.PromptLedger,
         skip: Callable[[int], None],
         say: Callable[[str], None],
+        on_stuck: Callable[[str], None],
     ) -> None:
         self._inputs, self._rollout, self._skip, self._say = inputs, rollout, skip, say
         self._unused = itertools.chain(sorted(used.open), itertools.count(used.next))
         self._skipped = 0
-        self.scorer = Scorer(inputs.rewards)
+        self._silence = Silence(inputs.config.groups_per_step, inputs.config.max_steps)
+        self.scorer = Scorer(inputs.rewards, inputs.config.reward_timeout, say, on_stuck)
         self._director = Director(inputs.game, rollout, inputs.prompts) if inputs.game else None
 
     def close(self) -> None:
@@ -37,6 +43,18 @@ class Feed:
         self.scorer.close()
         if self._skipped > _SKIPS_SHOWN:
             self._say(f"skipped {self._skipped} prompts in all")
+
+    def reach_step(self, step: int, record: Mapping[str, float] | None = None) -> None:
+        """Updates the rewards' `trainer_state`."""
+        config, history = self._inputs.config, self.scorer.state.log_history
+        epochs_a_step = config.groups_per_step / len(self._inputs.prompts.dataset)
+        self.scorer.state = TrainerState(
+            global_step=step,
+            max_steps=config.max_steps,
+            epoch=step * epochs_a_step,
+            num_train_epochs=math.ceil(config.max_steps * epochs_a_step),
+            log_history=[*history, {"step": step, **record}][-_HISTORY_STEPS:] if record else history,
+        )
 
     def add_prompts(self) -> None:
         for number in itertools.islice(self._unused, self._rollout.prompts_wanted()):
@@ -66,14 +84,21 @@ class Feed:
             answers = answers_of(example, episodes)
         else:
             episodes = []
-            answers = Answers(example, group.completions, list(map(self._inputs.text.decode, group.completions)))
+            answers = self._inputs.answers(example, group.completions)
         if answers.tokens:
             self.scorer.submit(answers, functools.partial(self._deliver, group.id, answers, episodes, on_scored))
 
     def _deliver(
         self, group: int, answers: Answers, episodes: list[Episode], on_scored: OnScored, scores: Scores
     ) -> None:
-        self._rollout.score(group, scores.totals, scores.by_function, metrics_of(episodes) if episodes else {})
+        metrics = scores.metrics | (metrics_of(episodes) if episodes else {})
+        if scores.failure:
+            # Its environments are not used again, since a call that was given up may still hold them.
+            self._rollout.fail_scoring(group)
+            return
+        if self._silence.has_lasted(scores.any_scored):
+            raise _core.Error(self.scorer.explain_silence(answers, scores, self._silence.streak))
+        self._rollout.score(group, scores.totals, scores.by_function, metrics)
         for episode in episodes:
             episode.release()
         on_scored(answers, scores)

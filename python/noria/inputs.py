@@ -12,7 +12,7 @@ from noria.devices import choose_device
 from noria.episodes.game import Game
 from noria.hub import model_folder
 from noria.prompts import PromptOrder
-from noria.rewards import Reward
+from noria.rewards import Answers, Reward
 from noria.task import Given, open_task
 from noria.text import Text, TooLong
 from noria.trackers import check_installed
@@ -59,6 +59,11 @@ class Inputs:
         except BadInput as error:
             raise BadInput(f"{error}: {cure}") from None
         return [f"{note}; to keep them, {cure}" for note in self.notes[known:]]
+
+    def answers(self, example: Example, completions: list[list[int]]) -> Answers:
+        """For a single-turn task."""
+        texts = list(map(self.text.decode, completions))
+        return Answers(example, completions, texts, in_reasoning=self.text.opens_reasoning(example))
 
 
 def open_inputs(config: Config, given: Given | None = None) -> Inputs:

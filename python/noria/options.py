@@ -1,5 +1,6 @@
 """From a run's config to the core's option structs."""
 
+from datetime import timedelta
 from pathlib import Path
 
 from noria import _core
@@ -36,6 +37,10 @@ def rollout_options(config: Config, url: str) -> _core.RolloutOptions:
     _copy(config, options, "num_generations max_completion_length temperature seed groups_per_step max_steps")
     _copy(config, options, "weight_sync_steps max_staleness max_inflight_tasks queue_maxsize")
     _copy(config, options, "request_timeout server_timeout")
+    _copy(config, options, "mask_truncated_completions")
+    options.stop, options.stop_token_ids = config.generation_kwargs.stop, config.generation_kwargs.stop_token_ids
+    # The rewards have their own deadlines, which should be the ones to name a cause.
+    options.stall_timeout += timedelta(seconds=8 * config.reward_timeout)
     options.scale_rewards = config.scale_rewards in ("group", True)
     return options
 

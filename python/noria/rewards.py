@@ -4,14 +4,16 @@ import copy
 import functools
 import inspect
 import math
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from noria import reward_hooks
 from noria._core import BadInput, Error
 from noria.builtin_rewards import BuiltinReward
 from noria.data import Example, Messages
-from noria.user_code import describe
+from noria.reward_hooks import RewardLog, TrainerState
+from noria.user_code import fit_keywords
 
 RewardFunc = Callable[..., Any]
 _ALWAYS_GIVEN = ("prompts", "completions", "completion_ids")
@@ -37,6 +39,8 @@ class Answers:
     tokens: list[list[int]]
     texts: list[str]
     transcripts: list[Transcript] | None = None
+    # Whether the prompt has opened the model's reasoning.
+    in_reasoning: bool = False
 
     @property
     def prompt(self) -> str | Messages:
@@ -44,7 +48,7 @@ class Answers:
         return self.transcripts[0].prompt if self.transcripts else self.example.prompt
 
     def keywords(self) -> dict[str, Any]:
-        """A copy for each call, so that one function cannot change what the next sees."""
+        """Each entry is a copy, so that changing one changes no other, nor what the next function sees."""
         count, prompt = len(self.texts), self.example.prompt
         prompts: list[Any] = [prompt] * count
         completions: list[Any] = self.texts
@@ -54,10 +58,16 @@ class Answers:
         elif not isinstance(prompt, str):
             completions = [[{"role": "assistant", "content": text}] for text in self.texts]
         columns = {name: [value] * count for name, value in self.example.columns.items()}
-        keywords = copy.deepcopy(columns | dict(zip(_ALWAYS_GIVEN, (prompts, completions, self.tokens), strict=True)))
+        lists = columns | {"prompts": prompts, "completions": completions}
+        keywords = {name: [copy.deepcopy(entry) for entry in entries] for name, entries in lists.items()}
+        keywords["completion_ids"] = list(map(list, self.tokens))
         if self.transcripts and self.transcripts[0].environment is not None:
             keywords["environments"] = [transcript.environment for transcript in self.transcripts]
         return keywords
+
+
+class BadResult(Error):
+    """A reward has returned something else than a number or None for each completion."""
 
 
 @dataclass(frozen=True)
@@ -66,49 +76,55 @@ class Reward:
     function: RewardFunc
     weight: float = 1.0
 
+    @property
+    def none_means(self) -> str | None:
+        if not isinstance(self.function, BuiltinReward):
+            return None
+        return f"{self.name} gives None where the column {self.function.column!r} is empty or cannot be read"
+
     def check_signature(self, columns: Sequence[str]) -> None:
         if isinstance(self.function, BuiltinReward):
             self.function.check_columns(columns)
-        keywords = [*_ALWAYS_GIVEN, *columns]
+        keywords = [*_ALWAYS_GIVEN, *columns, *reward_hooks.NAMES]
         try:
-            inspect.signature(self.function).bind(**dict.fromkeys(keywords))
+            inspect.signature(self.function).bind(**fit_keywords(self.function, dict.fromkeys(keywords)))
         except TypeError as error:
             raise BadInput(
-                f"the reward {self.name} cannot be called: {error}. It gets the keywords {', '.join(keywords)}; "
-                "take those that it does not need as **kwargs"
+                f"the reward {self.name} cannot be called: {error}. It may take the keywords {', '.join(keywords)}"
             ) from None
 
-    def __call__(self, answers: Answers) -> list[float] | Awaitable[list[float]]:
-        """One value for each completion, NaN where the function gave None."""
-        try:
-            result = self.function(**answers.keywords())
-        except Exception as error:
-            raise self._raised(error, answers) from error
+    def __call__(self, answers: Answers, state: TrainerState, log: RewardLog) -> list[float] | Awaitable[list[float]]:
+        """One value for each completion, NaN where the function gave None. Throws BadResult, or whatever it raises."""
+        hooks = {"trainer_state": state, "log_metric": log.log_metric, "log_extra": log.log_extra}
+        keywords = fit_keywords(self.function, hooks | answers.keywords())
+        if isinstance(self.function, BuiltinReward):
+            keywords["in_reasoning"] = answers.in_reasoning
+        result = self.function(**keywords)
         return self._awaited(result, answers) if inspect.isawaitable(result) else checked(self.name, result, answers)
 
     async def _awaited(self, pending: Awaitable[Any], answers: Answers) -> list[float]:
-        try:
-            result = await pending
-        except Exception as error:
-            raise self._raised(error, answers) from error
-        return checked(self.name, result, answers)
-
-    def _raised(self, error: Exception, answers: Answers) -> Error:
-        return Error(f"the reward {self.name} raised {describe(error)} on {answers.example.origin}")
+        return checked(self.name, await pending, answers)
 
 
 def checked(name: str, result: Any, answers: Answers) -> list[float]:
     problem = f"the reward {name} must return a finite number or None for each completion, but for"
     count = len(answers.texts)
     try:
-        values = [math.nan if value is None else value.__float__() for value in result]
+        values = [math.nan if value is None else value.__float__() for value in _entries(result)]
     except (TypeError, ValueError, AttributeError, OverflowError):
         values = [math.inf] * count
     if len(values) != count:
-        raise Error(f"{problem} {count} completions it returned {len(values)} values ({answers.example.origin})")
+        raise BadResult(f"{problem} {count} completions it returned {len(values)} values ({answers.example.origin})")
     if any(map(math.isinf, values)):
-        raise Error(f"{problem} {answers.example.origin} it returned {result!r:.200}")
+        raise BadResult(f"{problem} {answers.example.origin} it returned {result!r:.200}")
     return values
+
+
+def _entries(result: Any) -> Iterable[Any]:
+    # Iterating over these would give numbers, but not the completions'.
+    if isinstance(result, Mapping | set | bytes):
+        raise TypeError
+    return list(result)
 
 
 def name_rewards(functions: Iterable[RewardFunc], weights: Sequence[float] | None = None) -> list[Reward]:

@@ -1,13 +1,14 @@
-"""Rows from JSON Lines, JSON and CSV files, with every value as it was written.
+"""Rows from JSON Lines, JSON, CSV and Excel files, with every value as it was written.
 
 The readers of `datasets` guess each column's type, which turns 007 into 7 and "2024-01-02" into a time, and they do not
-say which line is wrong. So text formats are read with the standard library, and the others go to `datasets`.
+say which line is wrong. So these formats are read here, and the others go to `datasets`.
 """
 
-import csv
+import bisect
 import json
 import marshal
 import os
+import re
 import tempfile
 import weakref
 from array import array
@@ -15,11 +16,15 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from noria import delimited_files, workbooks
 from noria._core import BadInput
+from noria.tables import table_rows
+from noria.text_files import format_suffix, read_lines
 
-_MAX_LINE_CHARACTERS = 64 << 20
-_MAX_JSON_BYTES = 256 << 20
-_DELIMITERS = ",;\t|"
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+TABLE_SUFFIXES = (".csv", ".tsv")
+_MAX_JSON_CHARACTERS = 256 << 20
+_LIST_OF_ROWS = re.compile(r"\[\s*(\{|$)")
 
 # A row with the line, or the place in a JSON list, at which it starts.
 Numbered = tuple[int, Any]
@@ -28,13 +33,17 @@ Numbered = tuple[int, Any]
 class StoredRows:
     """Rows in a scratch file, so that memory stays flat and a file that is edited later changes nothing."""
 
-    def __init__(self, rows: Iterable[Numbered], unit: str) -> None:
+    def __init__(self, parts: Iterable[tuple[str, Iterable[Numbered]]]) -> None:
+        """Each part has what goes before its rows' numbers in a message, such as "train.csv, line"."""
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
-        self._unit, self._numbers, self._ends = unit, array("Q"), array("Q", [0])
-        for number, row in rows:
-            self._numbers.append(number)
-            self._ends.append(self._ends[-1] + self._file.write(marshal.dumps(row)))
+        self._numbers, self._ends = array("Q"), array("Q", [0])
+        self._labels: list[tuple[int, str]] = []
+        for label, rows in parts:
+            self._labels.append((len(self), label))
+            for number, row in rows:
+                self._numbers.append(number)
+                self._ends.append(self._ends[-1] + self._file.write(marshal.dumps(row)))
         self._file.flush()
 
     def __len__(self) -> int:
@@ -45,89 +54,54 @@ class StoredRows:
         return marshal.loads(os.pread(self._file.fileno(), end - start, start))
 
     def place_of(self, index: int) -> str:
-        return f"{self._unit} {self._numbers[index]}"
+        _, label = self._labels[bisect.bisect(self._labels, index, key=lambda part: part[0]) - 1]
+        return f"{label} {self._numbers[index]}"
 
 
-def read_rows(path: Path, known_column: str) -> StoredRows:
-    """`known_column` tells which delimiter a CSV file's header uses."""
-    suffix = path.suffix.lower()
-    if suffix in (".csv", ".tsv"):
-        return StoredRows(_csv_rows(path, known_column), "line")
-    if suffix == ".json" and next(filter(None, map(str.strip, _lines(path))), "").startswith("["):
-        return StoredRows(_json_list(path), "item")
-    return StoredRows(_json_lines(path), "line")
+def read_rows(paths: Iterable[Path], known_column: str, split: str) -> StoredRows:
+    """`known_column` tells which line of a table is its header, and `split` chooses among a workbook's sheets."""
+    return StoredRows(_rows_of(path, known_column, split) for path in paths)
 
 
-def _lines(path: Path) -> Iterator[str]:
-    # Bytes that are not UTF-8 are kept as lone surrogates until their line is known.
-    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-        for number, line in enumerate(iter(lambda: file.readline(_MAX_LINE_CHARACTERS), ""), start=1):
-            if len(line) == _MAX_LINE_CHARACTERS:
-                raise BadInput(f"{path}, line {number}: longer than {_MAX_LINE_CHARACTERS} characters")
-            try:
-                line.encode()
-            except UnicodeEncodeError:
-                raise BadInput(f"{path}, line {number}: not UTF-8 text; save the file as UTF-8") from None
-            yield line
+def _rows_of(path: Path, known_column: str, split: str) -> tuple[str, Iterable[Numbered]]:
+    suffix = format_suffix(path)
+    if suffix in workbooks.SUFFIXES:
+        records = workbooks.read_records(path, known_column, split)
+        return f"{path}, row", table_rows(records, known_column, str(path), "row")
+    start = next(filter(None, map(str.strip, read_lines(path))), "")
+    if suffix in TABLE_SUFFIXES or not (suffix in JSON_SUFFIXES or start.startswith(("{", "["))):
+        return f"{path}, line", table_rows(delimited_files.read_records(path, known_column), known_column, str(path))
+    if _LIST_OF_ROWS.match(start) or (suffix == ".json" and start.startswith("[")):
+        return f"{path}, item", _json_list(path)
+    return f"{path}, line", _json_lines(path)
 
 
 def _json_lines(path: Path) -> Iterator[Numbered]:
-    for number, line in enumerate(_lines(path), start=1):
+    for number, line in enumerate(read_lines(path), start=1):
         try:
-            # Files that were joined with `cat` have a byte-order mark at each joint.
-            if text := line.removeprefix("\ufeff").strip():
+            if text := line.strip():
                 yield number, json.loads(text)
         except (ValueError, RecursionError) as error:
-            cause = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+            cause = _cause(error) if isinstance(error, json.JSONDecodeError) else error
             raise BadInput(f"{path}, line {number}: not JSON Lines, one object a line ({cause})") from None
 
 
 def _json_list(path: Path) -> Iterator[Numbered]:
-    if path.stat().st_size > _MAX_JSON_BYTES:
-        raise BadInput(f"{path} is a JSON list of over {_MAX_JSON_BYTES >> 20} MiB; save it as JSON Lines or Parquet")
+    lines, size = [], 0
+    for line in read_lines(path):
+        lines.append(line)
+        if (size := size + len(line)) > _MAX_JSON_CHARACTERS:
+            raise BadInput(
+                f"{path} is a JSON list of over {_MAX_JSON_CHARACTERS >> 20} MiB; save it as JSON Lines or Parquet"
+            )
     try:
-        return enumerate(json.loads("".join(_lines(path))), start=1)
+        return enumerate(json.loads("".join(lines)), start=1)
     except json.JSONDecodeError as error:
-        raise BadInput(f"{path}, line {error.lineno}: not JSON ({error.msg} at column {error.colno})") from None
+        raise BadInput(f"{path}, line {error.lineno}: not JSON ({_cause(error)})") from None
     except (ValueError, RecursionError) as error:
         raise BadInput(f"{path}: not JSON ({error})") from None
 
 
-def _csv_rows(path: Path, known_column: str) -> Iterator[Numbered]:
-    csv.field_size_limit(max(csv.field_size_limit(), _MAX_LINE_CHARACTERS))
-    first = next(filter(str.strip, _lines(path)), "")
-    delimiter = "\t" if path.suffix.lower() == ".tsv" else _delimiter(first, known_column)
-    # A header typed as "a, b" shows that the space is part of the delimiter.
-    records = _csv_records(path, delimiter, spaced=f"{delimiter} " in first)
-    line, header = next(records, (1, []))
-    names = [name.strip() for name in header]
-    if repeated := [name for name in names if name and names.count(name) > 1]:
-        raise BadInput(f"{path}, line {line}: the column {repeated[0]!r} appears twice")
-    needed = max((place + 1 for place, name in enumerate(names) if name), default=0)
-    for line, values in records:
-        if len(values) < needed or any(value.strip() for value in values[len(names) :]):
-            raise BadInput(
-                f"{path}, line {line}: {len(values)} values for the {needed} columns {[*filter(None, names)]}; "
-                "a value that contains the delimiter must be in double quotes"
-            )
-        # A column without a name is a spreadsheet's margin or a table's index.
-        yield line, {name: value for name, value in zip(names, values, strict=False) if name}
-
-
-def _delimiter(header: str, known_column: str) -> str:
-    def merit(delimiter: str) -> tuple[bool, int]:
-        names = [name.strip() for name in next(csv.reader([header], delimiter=delimiter), [])]
-        return known_column in names, len(names)
-
-    return max(_DELIMITERS, key=merit)
-
-
-def _csv_records(path: Path, delimiter: str, spaced: bool) -> Iterator[tuple[int, list[str]]]:
-    reader, line = csv.reader(_lines(path), delimiter=delimiter, skipinitialspace=spaced, strict=True), 1
-    try:
-        for values in reader:
-            if any(value.strip() for value in values):
-                yield line, values
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise BadInput(f"{path}, line {line}: not CSV ({error}); look for a stray double quote") from None
+def _cause(error: json.JSONDecodeError) -> str:
+    found = error.doc[error.pos : error.pos + 12].partition("\n")[0]
+    return f"{error.msg} at column {error.colno}" + (f", before {found!r}" if found else "")

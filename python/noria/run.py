@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from noria import _core, engine, torchrun
+from noria.buckets import open_bucket
 from noria.config import Config
 from noria.display import Display
 from noria.evaluation import Evaluation, examine
@@ -72,9 +73,13 @@ class _Run:
         tenure.begin(self._fleet.url)
         options = rollout_options(config, self._fleet.url)
         options.start_step, options.start_version, options.episodes = self._step, tenure.version, bool(inputs.game)
+        folder.read_ledger(options.start_ledger)
         self._rollout = _core.Rollout(options)
         self._loop = engine.Loop(tenure, self._rollout, _core.MetricsLog(folder.metrics), options)
-        self._feed = Feed(inputs, self._rollout, tenure.prompts(), self._loop.skip_prompt, display.say)
+        self._feed = Feed(
+            inputs, self._rollout, tenure.prompts(), self._loop.skip_prompt, display.say, self._save_while_stuck
+        )
+        self._feed.reach_step(self._step)
         resources.callback(self._feed.close)
         self._worker = resources.enter_context(ThreadPoolExecutor(1, "trainer"))
         # Unwinding stops the rollout first, which is what lets the worker return.
@@ -102,6 +107,12 @@ class _Run:
         self._take_steps()
         return future.result()
 
+    def _save_while_stuck(self, cause: str) -> None:
+        """On another thread, because a reward holds this one for good and the process is about to exit."""
+        self._rollout.fail(cause)
+        self._worker.shutdown()
+        self._tenure.checkpoint_now(open_bucket(str(self._folder.rescue)))
+
     def _tend_fleet(self) -> None:
         if failure := self._fleet.failure():
             raise _core.Error(failure)
@@ -109,6 +120,7 @@ class _Run:
     def _take_steps(self) -> None:
         for step in self._loop.take_steps():
             self._step = step.number
+            self._feed.reach_step(step.number, step.metrics)
             self._monitor.step(step.number, step.metrics)
 
     def _serve_trainer(self) -> None:

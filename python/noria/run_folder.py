@@ -1,12 +1,13 @@
 """What a run keeps in `output_dir`. docs/runs.md describes the files."""
 
+import collections
 import json
 from collections.abc import Iterable, Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from noria._core import BadInput, Snapshot
+from noria._core import BadInput, Ledger, Snapshot
 from noria.config import Config
 
 FORMAT_VERSION = 1
@@ -59,6 +60,17 @@ class RunFolder:
     def has_evaluation(self, step: int) -> bool:
         lines = self.metrics.read_bytes().splitlines() if self.metrics.exists() else []
         return any(record["step"] == step and "perf/eval_s" in record for record in map(json.loads, lines))
+
+    def read_ledger(self, ledger: Ledger) -> None:
+        """Sets it to the token ledger of the last step in the log, if there is one."""
+        if not self.metrics.exists():
+            return
+        with self.metrics.open("rb") as lines:
+            last = collections.deque((line for line in lines if b'"tokens/pending"' in line), maxlen=1)
+        for record in map(json.loads, last):
+            ledger.pending = int(record["tokens/pending"])
+            for name in ("generated", "trained", "stale", "no_signal", "failed"):
+                setattr(ledger, name, int(record[f"tokens/{name}_total"]))
 
     def discard(self) -> None:
         """For a run that ended before its first step, so that it can be started again. `logs/` stays."""

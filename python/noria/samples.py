@@ -47,11 +47,16 @@ def read_samples(folder: Path) -> list[dict[str, Any]]:
 
 def _record(step: int, answers: Answers, scores: Scores) -> dict[str, Any]:
     prompt, texts = as_text(answers.prompt), answers.texts
-    ranked = sorted(zip(scores.totals, texts, strict=True), key=lambda c: math.inf if math.isnan(c[0]) else -c[0])
+    ranked = sorted(
+        zip(scores.totals, range(len(texts)), strict=True), key=lambda c: math.inf if math.isnan(c[0]) else -c[0]
+    )
     # The best and the worst, whose difference is what the step learns.
     if len(ranked) > _COMPLETIONS:
         ranked = ranked[: _COMPLETIONS // 2] + ranked[-_COMPLETIONS // 2 :]
-    completions = [{"text": _short(text), "reward": None if math.isnan(reward) else reward} for reward, text in ranked]
+    completions = [
+        {"text": _short(texts[place]), "reward": None if math.isnan(reward) else reward} | scores.extra_of(place)
+        for reward, place in ranked
+    ]
     return {"format_version": FORMAT_VERSION, "step": step, "prompt": _short(prompt), "completions": completions}
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from noria._core import BadInput
+from noria.chat import for_template
 from noria.engine import TextCodec
 
 
@@ -45,7 +46,7 @@ class _ChatTemplate:
 
     def render(self, request: dict[str, Any]) -> str:
         text: str = self._tokenizer.apply_chat_template(
-            [_with_text_content(message) for message in request["messages"]],
+            for_template(request["messages"]),
             tools=request.get("tools") or None,
             add_generation_prompt=request.get("add_generation_prompt", True),
             continue_final_message=request.get("continue_final_message", False),
@@ -55,14 +56,3 @@ class _ChatTemplate:
             **(request.get("chat_template_kwargs") or {}),
         )
         return text
-
-
-def _with_text_content(message: object) -> dict[str, Any]:
-    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-        raise ValueError("each message must be an object with a role")
-    content = message.get("content") or ""
-    if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-        content = "\n".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise ValueError("a message's content must be text")
-    return message | {"content": content}

@@ -93,7 +93,7 @@ def import_code(config: Config, given: Given) -> tuple[list[RewardFunc], Any, li
 
     def reward(name: str) -> Callable[..., Any]:
         if name in builtin_rewards.NAMES:
-            return builtin_rewards.BuiltinReward(name, config.answer_column)
+            return builtin_rewards.BuiltinReward(name, config.answer_column, config.generation_kwargs.stop)
         return code.find(name, "reward_funcs")  # type: ignore[no-any-return]
 
     rewards: Any = list(map(reward, config.reward_funcs)) if given.reward_funcs is None else given.reward_funcs

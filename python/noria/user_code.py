@@ -1,13 +1,16 @@
 """The user's own functions and classes, which a config names as `FILE.py:NAME`."""
 
 import importlib.util
+import inspect
 import sys
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from noria._core import BadInput
+from noria.data import find_column
 
 
 class UserCode:
@@ -41,13 +44,22 @@ def _import_file(path: Path) -> ModuleType:
     sys.path.append(str(path.parent))
     try:
         spec.loader.exec_module(module)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise BadInput(f"importing {path} raised {describe(error)}") from error
     return module
 
 
+def fit_keywords(function: Callable[..., Any], offered: dict[str, Any]) -> dict[str, Any]:
+    """Those that the function takes. A header's `Answer` also serves for `answer`, and the other way round."""
+    parameters = inspect.signature(function).parameters.values()
+    named = [each.name for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
+    takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters)
+    wanted = [*offered, *map(str.lower, offered), *named] if takes_all else named
+    return {name: offered[column] for name in wanted if (column := find_column(offered, name))}
+
+
 def describe(error: BaseException) -> str:
     """One line, with the place at which it was raised."""
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    place = "" if isinstance(error, SyntaxError) else f" ({frame.filename}, line {frame.lineno})"
+    frames = [] if isinstance(error, SyntaxError) else traceback.extract_tb(error.__traceback__)
+    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
     return f"{type(error).__name__}: {error}{place}"

@@ -81,7 +81,7 @@ def test_bad_settings(run_file, monkeypatch, override, message):
         (b'{"prompt": "a"}\n{"prompt": 5}', "line 2: 'prompt' must be text"),
         (b'{"prompt": [{"text": "a"}]}', "'role' and a 'content'"),
         (b'["a"]', "must be an object"),
-        ('{"prompt": "é"}'.encode("latin-1"), "line 1: not UTF-8"),
+        (b'{"prompt": "\x81"}', "line 1: .*save it as UTF-8"),
         (b"[" * 10**6, "line 1: not JSON Lines"),
     ],
     ids=lambda value: str(value)[:20],

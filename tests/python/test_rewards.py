@@ -6,6 +6,7 @@ import math
 import numpy
 import pytest
 import torch
+import trl.rewards
 from noria.data import Example
 from noria.rewards import Answers, name_rewards
 from noria.scoring import Scorer
@@ -17,14 +18,14 @@ ANSWERS = Answers(Example("rows.jsonl, line 3", CHAT, {"answer": "007"}), [[1], 
 
 
 def score(*functions, groups=(ANSWERS,)):
-    with contextlib.closing(Scorer(name_rewards(functions))) as scorer:
+    with contextlib.closing(Scorer(name_rewards(functions), 60)) as scorer:
         return scorer.score_all(groups)
 
 
 def test_functions_get_trls_keywords_and_their_own_copy():
     seen = []
 
-    def vandal(**keywords):
+    def vandal(trainer_state, log_metric, log_extra, **keywords):
         seen.append(repr(keywords))
         keywords["prompts"][0].clear()
         return [0, 0, 0]
@@ -38,6 +39,22 @@ def test_functions_get_trls_keywords_and_their_own_copy():
         "completion_ids": [[1], [2, 3], [4]],
     }
     assert seen == [repr(expected)] * 2
+
+
+def test_a_groups_entries_are_separate_objects():
+    def extend(prompts, completions):
+        for prompt, completion in zip(prompts, completions, strict=True):
+            prompt += completion
+        return list(map(len, prompts))
+
+    assert score(extend)[0].totals == [2, 2, 2]
+
+
+def test_trls_own_rewards_work_with_what_they_log():
+    texts = [r"$\boxed{7}$", r"$\boxed{5}$"]
+    answers = Answers(Example("row", CHAT, {"Solution": "$7$"}), [[1], [2]], texts)
+    (scores,) = score(trl.rewards.accuracy_reward, groups=[answers])
+    assert scores.totals == [1, 0] and scores.extra_of(1)["extra"]["solution"] == "$7$"
 
 
 def test_scores_add_up_and_skip_none():
@@ -74,6 +91,7 @@ async def fails_later(**_):
         (lambda **_: [1, 2], "3 completions it returned 2 values"),
         (lambda **_: 1.0, "returned 1.0"),
         (lambda **_: "123", "returned '123'"),
+        (lambda **_: {0: 1, 1: 1, 2: 1}, "returned {0: 1"),
         (lambda **_: [1, math.inf, 0], "finite"),
     ],
 )

@@ -130,7 +130,7 @@ def test_a_reward_that_fails_later_leaves_a_checkpoint(tiny, tmp_path, new_child
         raise ValueError("no answer")
 
     with pytest.raises(noria.Error, match="reward raised ValueError: no answer"):
-        noria.train(settings(tiny, tmp_path, max_steps=50), dataset=ROWS, reward_funcs=reward)
+        noria.train(settings(tiny, tmp_path, max_steps=50, reward_timeout=2), dataset=ROWS, reward_funcs=reward)
     assert not new_children()
     load(tiny, tmp_path / f"checkpoint-{read_metrics(tmp_path)[-1]['step']}")
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from noria._core import BadInput
-from noria.data import Example
+from noria.data import Example, find_column
 from noria.user_code import describe
 
 Factory = Callable[[], Any]
@@ -28,7 +28,7 @@ class Pool:
         try:
             # It shows what the environment offers, and then plays like any other.
             self.specimen = factory()
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise BadInput(f"the environment_factory raised {describe(error)}") from error
         if not callable(getattr(self.specimen, "reset", None)):
             raise BadInput(f"the environment {type(self.specimen).__name__} has no reset method")
@@ -57,7 +57,7 @@ class Environments:
         return any(hasattr(pool.specimen, "get_reward") for pool in self.pools.values())
 
     def pool_for(self, example: Example) -> Pool:
-        name = example.columns.get("environment") if self._named else ""
+        name = example.columns.get(find_column(example.columns, "environment") or "") if self._named else ""
         if not isinstance(name, str) or name not in self.pools:
             raise BadInput(f"{example.origin}: the environment {name!r} is not one of {list(self.pools)}")
         return self.pools[name]

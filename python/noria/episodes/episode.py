@@ -8,12 +8,13 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from noria.chat import text_of
 from noria.data import Example, Messages
 from noria.episodes.dialogue import Message
 from noria.episodes.environments import Tool
 from noria.episodes.game import Game
 from noria.rewards import Transcript
-from noria.user_code import describe
+from noria.user_code import describe, fit_keywords
 
 
 class _Abandoned(BaseException):
@@ -112,7 +113,7 @@ class Episode:
         *earlier, last = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         observation = self._reset()
         if observation is not None:
-            last = last | {"content": last["content"] + self._game.dialogue.inert(observation)}
+            last = last | {"content": text_of(last["content"]) + self._game.dialogue.inert(observation)}
         return [*earlier, last]
 
     def _reset(self) -> Any:
@@ -122,12 +123,12 @@ class Episode:
         if (idle := self._pool.take_idle()) is not None:
             self._environment = idle
             try:
-                return self._call(idle.reset, **arguments)
+                return self._call(idle.reset, **fit_keywords(idle.reset, arguments))
             except Exception:
                 # Whatever broke it in an earlier episode, or while it stood idle, should not cost this one too.
                 self._environment = None
         self._environment = self._call(self._pool.make)
-        return self._call(self._environment.reset, **arguments)
+        return self._call(self._environment.reset, **fit_keywords(self._environment.reset, arguments))
 
     def _sample(self, addition: list[int]) -> list[int]:
         self._ask(addition)

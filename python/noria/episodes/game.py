@@ -1,6 +1,7 @@
 """What all of a run's episodes share: environments, tools, the way they become tokens, and the limits."""
 
 import asyncio
+import contextlib
 import threading
 from collections.abc import Coroutine, Sequence
 from typing import Any
@@ -42,5 +43,12 @@ class Game:
         with self._starting_loop:
             if not self._loop:
                 self._loop = asyncio.new_event_loop()
-                threading.Thread(target=self._loop.run_forever, name="noria-tools", daemon=True).start()
+                threading.Thread(target=_run_forever, args=[self._loop], name="noria-tools", daemon=True).start()
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
+
+
+def _run_forever(loop: asyncio.AbstractEventLoop) -> None:
+    while True:
+        # A tool that exits has failed, as its task says, and the others go on.
+        with contextlib.suppress(SystemExit):
+            loop.run_forever()
