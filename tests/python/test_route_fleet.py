@@ -265,9 +265,10 @@ async def test_sends_nothing_to_a_replica_whose_certificate_is_wrong(authority):
 
 
 @asynchronous
-async def test_runs_on_the_reference_proxys_variables_alone(monkeypatch, tmp_path):
+async def test_runs_on_the_reference_proxys_variables_and_keeps_the_hubs_token(monkeypatch, tmp_path):
     async with StandIn("hf_secret").serving() as first, StandIn("hf_secret").serving() as second:
-        variables = {"UPSTREAM_URLS": f" {first.url}/, {second.url},", "HF_TOKEN": "hf_secret", "PROXY_BLOCK_SIZE": 16}
+        variables = {"UPSTREAM_URLS": f" {first.url}/, {second.url},", "PROXY_BLOCK_SIZE": 16}
+        variables |= {"NORIA_UPSTREAM_TOKEN": "hf_secret"}
         variables |= {"PROXY_MAX_TRACKED_BLOCKS": 3, "PROXY_IMBALANCE": 8, "PROXY_CONN_LIMIT": 0}
         variables |= {"PROXY_LORA_LOAD_TIMEOUT_S": 0.3, "PROXY_LORA_RETRY_S": 2, "PROXY_STATS_EVERY_S": 60}
         for name, value in variables.items():
@@ -280,9 +281,12 @@ async def test_runs_on_the_reference_proxys_variables_alone(monkeypatch, tmp_pat
         assert [upstream["url"] for upstream in stats["upstreams"]] == [first.url, second.url]
         assert stats["router"] == {"routed": 6, "affinity": 0, "spilled": 0, "unmatched": 6, "tracked_blocks": 3}
 
-        # A replica named by a flag is not plainly meant to get that token.
-        async with routing([first.url]) as session:
-            assert "Unauthorized" in (await call(session, "/v1/models", status=503))["error"]["message"]
+        # These are not Hugging Face's hosts, however they are named.
+        monkeypatch.delenv("NORIA_UPSTREAM_TOKEN")
+        monkeypatch.setenv("HF_TOKEN", "hf_secret")
+        for flags in ([], [first.url]):
+            async with routing(flags) as session:
+                assert "Unauthorized" in (await call(session, "/v1/models", status=503))["error"]["message"]
 
 
 @asynchronous

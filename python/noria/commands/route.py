@@ -48,11 +48,7 @@ def route(
     """
     options = router_options_with_secrets()
     options.host, options.port, options.allowed_upstreams = host, port, allow_upstream or []
-    if upstream:
-        options.upstreams = upstream
-    else:
-        options.upstreams = _variable("UPSTREAM_URLS").replace(",", " ").split()
-        options.upstream_token = options.upstream_token or options.hf_token
+    options.upstreams = upstream or _variable("UPSTREAM_URLS").replace(",", " ").split()
     if not options.upstreams:
         raise BadInput("name the replicas with --upstream URL, or in UPSTREAM_URLS with commas between them")
     for name, setting in (_COUNTS | _TIMES).items():
