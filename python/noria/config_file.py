@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from noria import builtin_rewards
+from noria import builtin_rewards, trl_keys
 from noria._core import BadInput
 from noria.config import Config
 from noria.launch_settings import LaunchSettings
@@ -106,6 +106,9 @@ def _anchor(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
 
 
 def _validate(values: dict[str, Any], origin: str) -> Config:
+    values = {k: v for k, v in values.items() if k in Config.model_fields or not trl_keys.changes_nothing(k, v)}
+    if isinstance(trackers := values.get("report_to", []), str | None) or trackers == ["none"]:
+        values["report_to"] = [] if trackers in (None, "none", ["none"]) else [trackers]
     try:
         return Config.model_validate(values)
     except ValidationError as error:
@@ -128,6 +131,9 @@ def _explain(problem: Mapping[str, Any]) -> str:
             )
         if in_launch and place[1] in Config.model_fields:
             return f"{place[1]} belongs above the line [launch]"
+        close_to_ours = difflib.get_close_matches(key, Config.model_fields, n=1, cutoff=0.92)
+        if not in_launch and not close_to_ours and (advice := trl_keys.advice_for(key)):
+            return f"{key} is not a key of Noria's; {advice}"
         known = LaunchSettings.model_fields if in_launch else Config.model_fields
         close = difflib.get_close_matches(place[-1].lower(), known, n=1, cutoff=0.5)
         return f"unknown key {key!r}" + (f" (did you mean {close[0]!r}?)" if close else "")
