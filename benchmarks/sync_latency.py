@@ -11,6 +11,7 @@ import json
 import os
 import queue
 import re
+import secrets
 import statistics
 import subprocess
 import sys
@@ -28,6 +29,8 @@ sys.path.append(str(ROOT / "tests/python"))
 from runs import read_metrics, write_run  # noqa: E402
 from s3_server import WRITER, S3Server, aws_environment  # noqa: E402
 
+# Given to the run, so that its servers can be watched.
+KEY = secrets.token_hex(32)
 # Four groups make a step, so this holds a step to a second or more without taking the cores.
 PACED_REWARD = """
 import threading, time
@@ -42,7 +45,7 @@ def paced(completion_ids, **_):
 
 
 def get_json(connection: http.client.HTTPConnection, path: str) -> Any:
-    connection.request("GET", path)
+    connection.request("GET", path, headers={"Authorization": f"Bearer {KEY}"})
     return json.loads(connection.getresponse().read())
 
 
@@ -86,6 +89,7 @@ def train(s3: S3Server, model: Path, folder: Path, use_peft: bool, round_trip_s:
         kv_cache_gib=0.05,
     )
     environment = os.environ | aws_environment(DelayProxy(s3.port, round_trip_s, note).url) | {"COLUMNS": "500"}
+    environment["NORIA_API_KEY"] = KEY
     command, output, latencies = [sys.executable, "-m", "noria", "train", config], [], []
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as run:
         for line in run.stdout:

@@ -17,6 +17,7 @@ void bind_options(nb::module_& module) {
   nb::class_<Options>(module, "RolloutOptions")
       .def(nb::init<>())
       .def_rw("url", &Options::url)
+      .def_rw("api_key", &Options::api_key)
       .def_rw("num_generations", &Options::num_generations)
       .def_rw("max_completion_length", &Options::max_completion_length)
       .def_rw("temperature", &Options::temperature)

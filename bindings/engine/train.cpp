@@ -87,7 +87,7 @@ void bind_train(nb::module_& module) {
            WithoutGil())
       .def_prop_ro("trainer", &Tenure::trainer, nb::rv_policy::reference)
       .def_prop_ro("version", &Tenure::version)
-      .def("begin", &Tenure::begin, "router_url"_a, WithoutGil())
+      .def("begin", &Tenure::begin, "router_url"_a, "api_key"_a, WithoutGil())
       .def("prompts", &Tenure::prompts)
       .def("checkpoint_now", &Tenure::checkpoint_now, "fallback"_a, WithoutGil())
       .def("close", &Tenure::close, WithoutGil());

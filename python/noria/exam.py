@@ -38,7 +38,7 @@ def sit_exam(inputs: Inputs, version: int | None, samples: int, temperature: flo
         for note in inputs.fit_to(fleet.context):
             if "held-out" in note:
                 print(note, file=sys.stderr)
-        options = rollout_options(config, fleet.url)
+        options = rollout_options(config, fleet.url, fleet.key)
         options.start_version = served
         rollout = _core.Rollout(options)
         resources.callback(rollout.stop)

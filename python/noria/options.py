@@ -31,9 +31,9 @@ def trainer_options(config: Config) -> _core.TrainerOptions:
     return options
 
 
-def rollout_options(config: Config, url: str) -> _core.RolloutOptions:
+def rollout_options(config: Config, url: str, key: str) -> _core.RolloutOptions:
     options = _core.RolloutOptions()
-    options.url = url
+    options.url, options.api_key = url, key
     _copy(config, options, "num_generations max_completion_length temperature seed groups_per_step max_steps")
     _copy(config, options, "weight_sync_steps max_staleness max_inflight_tasks queue_maxsize")
     _copy(config, options, "request_timeout server_timeout")

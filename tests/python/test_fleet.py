@@ -62,7 +62,7 @@ def test_a_run_starts_with_one_replica_and_only_a_sound_latecomer_joins(tiny, tm
 
 def test_a_replica_that_restarts_gets_no_request_until_it_has_passed_again(tiny, tmp_path, caplog):
     def routed():
-        return [upstream["url"] for upstream in Client(fleet.url).get("/proxy/upstreams")["upstreams"]]
+        return [upstream["url"] for upstream in Client(fleet.url, fleet.key).get("/proxy/upstreams")["upstreams"]]
 
     with reserved_port() as port, contextlib.ExitStack() as stack:
         with remote(tiny, port=port) as first:
@@ -73,9 +73,9 @@ def test_a_replica_that_restarts_gets_no_request_until_it_has_passed_again(tiny,
         for options, advice in [({"max_loras": 2}, "--max-loras 6"), ({"max_model_len": 100}, "--max-model-len 512")]:
             with remote(tiny, port=port, **options):
                 wait_until(lambda advice=advice: advice in (fleet.failure() or ""))
-                assert Client(fleet.url).post("/v1/completions", {"prompt": [5]})[0] == 503
+                assert Client(fleet.url, fleet.key).post("/v1/completions", {"prompt": [5]})[0] == 503
         with remote(tiny, port=port):
-            wait_until(lambda: Client(fleet.url).post("/v1/completions", {"prompt": [5]})[0] == 200)
+            wait_until(lambda: Client(fleet.url, fleet.key).post("/v1/completions", {"prompt": [5]})[0] == 200)
 
 
 def test_a_replica_that_was_cut_off_loses_the_adapters_that_it_kept_meanwhile(tiny, tmp_path):
@@ -84,7 +84,7 @@ def test_a_replica_that_was_cut_off_loses_the_adapters_that_it_kept_meanwhile(ti
     make_trainer(tiny).save(adapter)
 
     def is_routed():
-        return bool(Client(fleet.url).get("/proxy/upstreams")["upstreams"])
+        return bool(Client(fleet.url, fleet.key).get("/proxy/upstreams")["upstreams"])
 
     with remote(tiny) as server, Fleet(config.model_copy(update={"replicas": [server.url]}), tiny) as fleet:
         with mock.patch("noria.fleet.remote._expect_health", side_effect=noria.Error("cut off")):
@@ -212,15 +212,21 @@ def test_dead_servers_return_on_their_ports_until_they_cannot_start(tiny, tmp_pa
     def is_whole():
         assert fleet.failure() is None
         with contextlib.suppress(OSError):
-            states = [replica["state"] for replica in Client(fleet.url).get("/proxy/upstreams")["upstreams"]]
+            states = [replica["state"] for replica in Client(fleet.url, fleet.key).get("/proxy/upstreams")["upstreams"]]
             listening = not any(replica.absence for replica in fleet._replicas)
             return (
                 listening
                 and states == ["up", "up"]
-                and Client(fleet.url).post("/v1/completions", {"prompt": [5]})[0] == 200
+                and Client(fleet.url, fleet.key).post("/v1/completions", {"prompt": [5]})[0] == 200
             )
 
     with Fleet(make_config(settings(model, tmp_path / "out", replicas=2)), model) as fleet:
+        replicas = [each["url"] for each in Client(fleet.url, fleet.key).get("/proxy/upstreams")["upstreams"]]
+        for url in (fleet.url, *replicas):
+            assert Client(url).post("/v1/completions", {"prompt": [5]})[0] == 401
+        assert Client(fleet.url).post("/proxy/upstreams", {"url": replicas[0]})[0] == 401
+        assert not any(fleet.key in " ".join(each.cmdline()) for each in new_children())
+        assert not any(fleet.key in log.read_text() for log in tmp_path.glob("out/logs/*"))
         for command in ("serve", "route"):
             victim = child(command)
             victim.kill()

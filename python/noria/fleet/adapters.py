@@ -20,10 +20,10 @@ _FAREWELL_S = 10
 
 
 class AdapterLoader:
-    def __init__(self, config: Config, router_url: str) -> None:
+    def __init__(self, config: Config, router_url: str, key: str) -> None:
         self._config = config
         self._bucket = open_bucket(config.bucket_url)
-        self._router = Endpoint(router_url, timeout_s=config.server_timeout)
+        self._router = Endpoint(router_url, key, timeout_s=config.server_timeout)
         self._closed = threading.Event()
         self.failure: str | None = None
         # The rollout would take what a dead trainer left for versions of this one.

@@ -47,8 +47,8 @@ def engine_wanted(config: Config) -> str:
 class LocalReplicas:
     """For the thread that starts them."""
 
-    def __init__(self, config: Config, model_folder: Path) -> None:
-        self._config, self._model_folder = config, model_folder
+    def __init__(self, config: Config, model_folder: Path, key: str) -> None:
+        self._config, self._model_folder, self._key = config, model_folder, key
         self.processes: list[ServerProcess] = []
         self.urls: list[str] = []
         # The longest prompt and completion that every one takes.
@@ -85,9 +85,13 @@ class LocalReplicas:
                 name = f"replica-{len(self.processes)}"
                 arguments = functools.partial(self._arguments, engine, place)
                 log = config.output_dir / "logs" / f"{name}.log"
-                self.processes.append(ServerProcess(name, arguments, log, config.server_timeout))
+                self.processes.append(
+                    ServerProcess(name, arguments, log, config.server_timeout, {"NORIA_API_KEY": self._key})
+                )
             urls += [process.wait_for_url(deadline) for process in self.processes[len(urls) :]]
-        self.context = min(Endpoint(url).get("/v1/models").json()["data"][0]["max_model_len"] for url in urls)
+        self.context = min(
+            Endpoint(url, self._key).get("/v1/models").json()["data"][0]["max_model_len"] for url in urls
+        )
         self.urls = urls
         self.notes = [
             f"replica-{index} runs the {engine} engine in {place.share:.0%} of {place.device}"

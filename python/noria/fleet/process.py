@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -39,7 +39,16 @@ class RestartBudget:
 
 
 class ServerProcess:
-    def __init__(self, name: str, arguments: Callable[[], list[str]], log: Path, start_timeout_s: float) -> None:
+    def __init__(
+        self,
+        name: str,
+        arguments: Callable[[], list[str]],
+        log: Path,
+        start_timeout_s: float,
+        secrets: Mapping[str, str],
+    ) -> None:
+        """`secrets` are added to its environment, which unlike its arguments other users cannot read."""
+        self._secrets = secrets
         self._name, self._arguments, self._log, self._start_timeout_s = name, arguments, log, start_timeout_s
         self._budget = RestartBudget()
         self._port = 0
@@ -94,10 +103,7 @@ class ServerProcess:
 
     def _spawn(self) -> None:
         command = [sys.executable, "-P", "-m", "noria.child", str(os.getpid()), *self._arguments()]
-        # Only the trainer calls these servers, on loopback, and it sends no key.
-        environment = {
-            key: value for key, value in os.environ.items() if key != "NORIA_API_KEY" and not torchrun.sets(key)
-        }
+        environment = {key: value for key, value in os.environ.items() if not torchrun.sets(key)} | {**self._secrets}
         with self._log.open("ab") as log:
             # In a session of its own, so that Ctrl-C reaches only the trainer, which ends things in order.
             self._process = subprocess.Popen(

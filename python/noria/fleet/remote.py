@@ -42,7 +42,7 @@ class RemoteReplicas:
         self._config = config
         self._bucket = open_bucket(config.bucket_url)
         self._replicas = [_Replica(url) for url in dict.fromkeys(map(replica_url, urls))]
-        self._router_url: str | None = None
+        self._router: Endpoint | None = None
         self._routed: list[str] = []
         self._closed = threading.Event()
         self.follow_the_bucket = False
@@ -80,9 +80,9 @@ class RemoteReplicas:
         allowed = (f"--allow-upstream={glob.escape(site)}" for site in sites)
         return [*(f"--upstream={url}" for url in self._routed), *allowed]
 
-    def keep_up_to_date(self, router_url: str) -> None:
+    def keep_up_to_date(self, router: Endpoint) -> None:
         """From now on a replica leaves this router when it goes down, and joins it when it has passed."""
-        self._router_url = router_url
+        self._router = router
 
     def refusal_of_all(self) -> str | None:
         """Why none can be used, if all are up with the wrong settings."""
@@ -98,17 +98,17 @@ class RemoteReplicas:
                 _expect_health(replica.url)
                 if not replica.passed:
                     replica.follows, replica.context = self._inspect(replica.url)
-                if self._router_url and replica.url not in self._routed:
+                if self._router and replica.url not in self._routed:
                     self._check_alike(replica)
                     if not replica.follows:
                         _unload_versions(replica.url)
-                    Endpoint(self._router_url).post("/proxy/upstreams", url=replica.url).expect_success()
+                    self._router.post("/proxy/upstreams", url=replica.url).expect_success()
                     self._routed.append(replica.url)
                 replica.passed, replica.obstacle = True, None
             except Error as error:
                 if self._closed.is_set():
                     return
-                if self._router_url and isinstance(error, BadInput) and str(error) != str(replica.obstacle):
+                if self._router and isinstance(error, BadInput) and str(error) != str(replica.obstacle):
                     _logger.warning("%s", error)
                 replica.passed, replica.obstacle = False, error
                 self._withdraw(replica)
@@ -117,9 +117,9 @@ class RemoteReplicas:
 
     def _withdraw(self, replica: _Replica) -> None:
         """The router would take it back by itself, whatever flags it was started with this time."""
-        if self._router_url and replica.url in self._routed:
+        if self._router and replica.url in self._routed:
             with contextlib.suppress(Retryable):
-                Endpoint(self._router_url).delete("/proxy/upstreams", url=replica.url)
+                self._router.delete("/proxy/upstreams", url=replica.url)
                 self._routed.remove(replica.url)
                 _logger.warning("going on without a replica, until it is ready again: %s", replica.obstacle)
 

@@ -13,7 +13,8 @@ namespace noria::rollout {
 struct Options {
   static constexpr int kSelfTuning = -1;
 
-  std::string url{};  // A router or a single replica.
+  std::string url{};      // A router or a single replica.
+  std::string api_key{};  // Its bearer token, if it has one.
 
   int num_generations = 8;
   int max_completion_length = 2048;

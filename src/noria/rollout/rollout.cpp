@@ -169,10 +169,15 @@ class Rollout::Impl {
     });
   }
 
+  net::Request authorized(net::Request request) const {
+    net::authorize(request, options_.api_key);
+    return request;
+  }
+
   void poll() {
     polling_ = true;
     next_poll_ = Seconds::max();
-    client_.send(url_, {.path = "/v1/models"}, kPollTimeout, [this](const net::Reply& reply) {
+    client_.send(url_, authorized({.path = "/v1/models"}), kPollTimeout, [this](const net::Reply& reply) {
       react([&](Seconds now) {
         polling_ = false;
         // Quick just after news is expected, then slower.
@@ -190,7 +195,7 @@ class Rollout::Impl {
   // Only Noria's router has this route. Without it the limit goes by throughput alone.
   void poll_load() {
     next_load_poll_ = Seconds::max();
-    client_.send(url_, {.path = "/proxy/upstreams"}, kPollTimeout, [this](const net::Reply& reply) {
+    client_.send(url_, authorized({.path = "/proxy/upstreams"}), kPollTimeout, [this](const net::Reply& reply) {
       react([&](Seconds now) {
         std::vector<ReplicaLoad> replicas;
         try {
@@ -264,7 +269,7 @@ class Rollout::Impl {
   void send(const Task& task, const Target& target, Calls& calls,
             std::function<void(const net::Reply&, Seconds)> on_reply) {
     calls[task.key] =
-        client_.send(url_, completion_request(task, target, options_), options_.request_timeout,
+        client_.send(url_, authorized(completion_request(task, target, options_)), options_.request_timeout,
                      [this, &calls, key = task.key, on_reply = std::move(on_reply)](const net::Reply& reply) {
                        react([&](Seconds now) {
                          calls.erase(key);

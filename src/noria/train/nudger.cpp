@@ -4,16 +4,18 @@
 
 namespace noria::train {
 
-void Nudger::aim(const std::string& url) {
+void Nudger::aim(const std::string& url, const std::string& api_key) {
   const std::lock_guard lock(mutex_);
   url_ = net::Url::parse(url);
+  api_key_ = api_key;
 }
 
 void Nudger::nudge(Version version) {
   const std::lock_guard lock(mutex_);
   if (!url_) return;
-  client_.send(*url_, net::json_request("/noria/nudge", fmt::format(R"({{"version": {}}})", version)), Seconds(10),
-               [](const net::Reply&) {});
+  net::Request request = net::json_request("/noria/nudge", fmt::format(R"({{"version": {}}})", version));
+  net::authorize(request, api_key_);
+  client_.send(*url_, request, Seconds(10), [](const net::Reply&) {});
 }
 
 }  // namespace noria::train

@@ -14,12 +14,13 @@ namespace noria::train {
 class Nudger {
  public:
   // Until this is called, nudges go nowhere.
-  void aim(const std::string& url);
+  void aim(const std::string& url, const std::string& api_key);
   void nudge(Version version);
 
  private:
   std::mutex mutex_;
   std::optional<net::Url> url_;
+  std::string api_key_;
   net::EventLoop loop_;
   net::Client client_{loop_};
 };

@@ -32,8 +32,8 @@ Tenure::Tenure(Trainer& trainer, std::shared_ptr<resume::Lease> lease, const res
 
 Tenure::~Tenure() = default;
 
-void Tenure::begin(const std::string& router_url) {
-  nudger_->aim(router_url);
+void Tenure::begin(const std::string& router_url, const std::string& api_key) {
+  nudger_->aim(router_url, api_key);
   clock_.emplace();
 }
 

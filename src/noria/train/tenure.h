@@ -33,7 +33,7 @@ class Tenure {
   // Training time since the run began, without the time between trainers.
   double elapsed_s() const { return inherited_s_ + (clock_ ? clock_->seconds() : 0); }
   // Starts the clock, and from now on tells this router of each new version.
-  void begin(const std::string& router_url);
+  void begin(const std::string& router_url, const std::string& api_key);
 
   // Any thread may call these two.
   void consume_prompt(std::int64_t prompt);
