@@ -10,6 +10,7 @@ set(NORIA_SANITIZE "" CACHE STRING "Value for -fsanitize=, such as address,undef
 include(cmake/Toolchain.cmake)
 include(cmake/Dependencies.cmake)
 include(cmake/Targets.cmake)
+include(cmake/Cuda.cmake)
 include(cmake/Package.cmake)
 
 # Lowest layer first: a folder may link only folders that come before it.
@@ -17,6 +18,9 @@ set(core_folders base metrics net store weights sync resume router rollout)
 noria_add_folders(${core_folders})
 if(NORIA_ENGINE)
   noria_add_folders(model train serve)
+  if(NORIA_TESTS)
+    noria_add_emulator_test()
+  endif()
 endif()
 if(NORIA_TESTS)
   add_executable(list_versions examples/cpp/list_versions.cpp)

@@ -7,7 +7,7 @@ WHEEL_ENV ?= .venv
 
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --system-certs --python $(BIN)/python --constraints constraints.txt
-CXX_FILES = $(shell git ls-files --cached --others --exclude-standard '*.cpp' '*.h')
+CXX_FILES = $(shell git ls-files --cached --others --exclude-standard '*.cpp' '*.h' '*.cu' '*.cuh')
 
 # $(1) is ON to build the C++ tests too.
 define build

@@ -11,12 +11,18 @@ namespace noria::bindings {
 // These structs have no torch in them. Bound here, they give the config and the flags their defaults without loading
 // it.
 void bind_engine_options(nb::module_& module) {
+  using model::CpuKernels;
+  nb::enum_<CpuKernels>(module, "CpuKernels")
+      .value("vector", CpuKernels::kVector)
+      .value("portable", CpuKernels::kPortable)
+      .value("emulated", CpuKernels::kEmulated);
+
   using model::ModelOptions;
   nb::class_<ModelOptions>(module, "ModelOptions")
       .def(nb::init<>())
       .def_rw("device", &ModelOptions::device)
       .def_rw("bf16", &ModelOptions::bf16)
-      .def_rw("portable_kernels", &ModelOptions::portable_kernels);
+      .def_rw("cpu_kernels", &ModelOptions::cpu_kernels);
 
   using model::LoraOptions;
   nb::class_<LoraOptions>(module, "LoraOptions")

@@ -1,4 +1,6 @@
 #include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -6,6 +8,8 @@
 
 #include "areas.h"
 #include "arrays.h"
+#include "noria/model/cuda/runtime.h"
+#include "noria/model/fused/trust.h"
 #include "noria/model/pass.h"
 #include "noria/model/process.h"
 
@@ -18,14 +22,32 @@ Array logits(const model::Model& model, const Tokens& tokens) {
   model::Layout layout{tokens, {{0, std::ssize(tokens), std::vector<std::int64_t>(tokens.size())}}};
   std::iota(layout.spans[0].slots.begin(), layout.spans[0].slots.end(), 0);
   model::Arena arena(model.device());
-  model::Pass pass(model, layout, {}, {layout.spans[0].slots, {}}, arena);
+  model::Pass pass(model, pass_inputs(model, layout, {}, {layout.spans[0].slots, {}}, model::Attention::Use::kScoring),
+                   arena);
   return to_array(model::Head(model, pass.forward(model::Pass::Keep::kNothing), {}, arena).logits());
+}
+
+std::map<std::string, std::string> objections(const model::Model& model) {
+  std::map<std::string, std::string> named;
+  if (model.fused() == nullptr) return named;
+  const model::Objections& all = model::objections_to_kernels(model.config(), model.device());
+  for (std::size_t i = 0; i < all.size(); ++i) named.emplace(model::kFusionNames[i], all[i]);
+  return named;
+}
+
+std::map<std::string, std::pair<std::int64_t, std::int64_t>> take_emulated_work() {
+  std::map<std::string, std::pair<std::int64_t, std::int64_t>> named;
+  for (const auto& [name, work] : model::cuda::take_emulated_work()) named[name] = {work.launches, work.bytes};
+  return named;
 }
 
 }  // namespace
 
 void bind_model(nb::module_& module) {
   module.def("set_up_process", &model::set_up_process, "threads"_a);
+  module.def("has_cuda_kernels", &model::cuda::is_built);
+  module.def("take_emulated_work", &take_emulated_work,
+             "The launches and bytes of each kernel that this thread has emulated since its last call.");
 
   nb::class_<model::Config>(module, "ModelConfig")
       .def_ro("vocab_size", &model::Config::vocab_size)
@@ -33,7 +55,9 @@ void bind_model(nb::module_& module) {
   module.def("read_model_config", &model::read_config, "folder"_a);
 
   nb::class_<model::Model>(module, "Model")
-      .def(nb::init<const std::filesystem::path&, const model::ModelOptions&>(), "folder"_a, "options"_a)
+      .def(nb::init<const std::filesystem::path&, const model::ModelOptions&>(), "folder"_a, "options"_a, WithoutGil())
+      .def_prop_ro("kernels", &objections,
+                   "Why each CUDA kernel is not used, or an empty string. There are none on a CPU or in fp32.")
       .def("logits", &logits, "tokens"_a,
            "The logits after each token of one sequence, for checks against a reference.");
 }

@@ -70,7 +70,7 @@ class _Run(_Section):
     """A torch device, for the trainer and [its replicas](serving.md#placement). `auto` is `cuda` where torch can use a
     GPU, and otherwise `cpu`."""
     bf16: bool | None = _TRAINER.model.bf16
-    """Whether the trainer and built-in replicas multiply in bf16; by default on a GPU, if the weights are bf16."""
+    """Whether the trainer and built-in replicas multiply in bf16; by default on a [GPU](gpus.md#types)."""
     threads: Count | None = None
     """For each process; by default every core. A process that waits leaves its cores to the others."""
     ddp_timeout: PositiveFloat = 1800.0

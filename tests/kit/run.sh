@@ -58,8 +58,7 @@ run_tests() {
   [[ $device == cpu ]] || chosen=cuda
   cores=$(nproc)
   limited "${pytest[@]}" -k "$chosen" --numprocesses $((cores > 16 ? 8 : (cores + 1) / 2)) \
-    tests/python/test_{model,trainer,full_training,replica,gpu_path,losses}.py \
-    $(compgen -G 'tests/python/test_cuda_*.py')
+    tests/python/test_{model,trainer,full_training,replica,gpu_path,losses,fused_kernels}.py
 }
 
 run_sanitize() {
@@ -70,7 +69,7 @@ run_sanitize() {
   for tool in memcheck racecheck; do
     # Torch's caching allocator would hide an access just past a tensor.
     PYTORCH_NO_CUDA_MEMORY_CACHING=1 limited compute-sanitizer --tool=$tool ${options[$tool]} --error-exitcode=1 \
-      --report-api-errors=no "${pytest[@]}" tests/python/test_cuda_kernels.py -k cuda >"$scratch/$tool.log" 2>&1 &
+      --report-api-errors=no "${pytest[@]}" tests/python/test_fused_kernels.py -k cuda >"$scratch/$tool.log" 2>&1 &
     pids[$tool]=$!
   done
   for tool in memcheck racecheck; do

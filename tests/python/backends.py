@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from noria import _core
+
 CUDA = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU"))
 VECTOR_BF16 = pytest.param(
     "vector", marks=pytest.mark.skipif(not torch.cpu._is_avx512_bf16_supported(), reason="this CPU lacks AVX512-BF16")
@@ -12,6 +14,8 @@ BACKENDS = ["vector", "portable", CUDA]
 
 
 def choose_backend(model_options, backend, bf16=False):
-    model_options.portable_kernels, model_options.bf16 = backend == "portable", bf16
+    model_options.bf16 = bf16
     if backend == "cuda":
         model_options.device = "cuda"
+    else:
+        model_options.cpu_kernels = _core.CpuKernels[backend]

@@ -17,10 +17,11 @@ from safetensors.torch import load_file, save_file
 from torch.utils.flop_counter import FlopCounterMode
 
 import noria
+from noria import _core
 
 CPU = Device("cpu", bf16=False)
 # A GPU's kernels and its rounding.
-BF16 = Device("cpu", bf16=True, portable_kernels=True)
+BF16 = Device("cpu", bf16=True, cpu_kernels=_core.CpuKernels.portable)
 FIGURES = {
     "replica": ["logprob_error", "sampling_bias"],
     "lora_gradients": ["logprob_error", "gradient_error", "worst_tensor_error"],
@@ -72,7 +73,10 @@ def test_the_report_of_a_sound_machine(monkeypatch):
     report = json.loads(outcome.out)
     assert (outcome.status, report["passed"], report["speed_error"]) == (0, True, None), outcome.err
     assert report["device"] == ("cuda" if torch.cuda.is_available() else "cpu")
-    assert report.keys() == {"passed", "device", "hardware", "dtype", "versions", "checks", "speed", "speed_error"}
+    assert report.keys() == {
+        *("passed", "device", "hardware", "dtype", "versions"),
+        *("kernels", "checks", "speed", "speed_error"),
+    }
     assert {name: list(found["figures"]) for name, found in report["checks"].items()} == FIGURES
     training, decoding = report["speed"]["training"], report["speed"]["decoding"]
     assert list(training) == ["row_tokens", "tokens_per_s", "mfu", "peak_flops_per_s", "peak_source"]
@@ -82,6 +86,12 @@ def test_the_report_of_a_sound_machine(monkeypatch):
     ]
     assert min(training["mfu"], decoding["bandwidth_frac"]) > 0
     assert torch.cuda.is_available() or "of a measured" in outcome.err
+
+
+def test_the_kernels_that_are_not_used_are_named_with_their_cause(model):
+    kernels = suite.kernels_in_use([model], Device("cpu", bf16=True, cpu_kernels=_core.CpuKernels.emulated))
+    assert kernels["softmax"] is None and "multiples of 8" in kernels["rope"]
+    assert suite.kernels_in_use([model], CPU) == {}
 
 
 def test_a_failure_is_named_and_the_other_checks_still_run(monkeypatch):

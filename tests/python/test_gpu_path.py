@@ -1,70 +1,23 @@
 """What is particular to GPUs: bf16, fused attention, and steps that do not wait. Without one, it runs on the CPU."""
 
-from collections import Counter
-
 import pytest
 import torch
 from backends import BACKENDS, CUDA, VECTOR_BF16
 from clients import replica
+from flash_stand_in import flash_stand_in
+from operations import Operations
 from tiny import assert_same, load, logprobs, make_adapter, make_model
-from torch.nn.attention.bias import causal_lower_right
-from torch.utils._python_dispatch import TorchDispatchMode
-from trainers import make_groups, make_trainer, reference_loss, trained_parameters
+from trainers import assert_bf16_gradients_are_near, error_of, make_groups, make_trainer
 
 import noria
 
-# The engine asks once for each head size whether attention can be fused, so the stand-in has a size of its own.
 FUSED, UNFUSED = 32, 12
-
-
-def each_sequence(q, k, v, query_starts, key_starts):
-    outputs = []
-    for i in range(len(query_starts) - 1):
-        runs = q[query_starts[i] : query_starts[i + 1]], *(x[key_starts[i] : key_starts[i + 1]] for x in (k, v))
-        mask = causal_lower_right(len(runs[0]), len(runs[1]))
-        heads_first = (run.transpose(0, 1).float()[None] for run in runs)
-        outputs.append(torch.nn.functional.scaled_dot_product_attention(*heads_first, mask, enable_gqa=True)[0])
-    return torch.cat(outputs, 1).transpose(0, 1)
-
-
-def check_call(q, k, v, query_starts, key_starts, most_queries, most_keys, dropout, causal):
-    """What PyTorch's CUDA kernel demands."""
-    assert {x.dtype for x in (q, k, v)} == {torch.bfloat16} and all(x.is_contiguous() for x in (q, k, v))
-    assert query_starts.dtype == key_starts.dtype == torch.int32 and (dropout, causal) == (0, True)
-    assert (query_starts[-1], key_starts[-1]) == (len(q), len(k))
-    assert (query_starts.diff().max(), key_starts.diff().max()) == (most_queries, most_keys)
 
 
 @pytest.fixture(scope="module")
 def flash_on_cpu():
-    """A stand-in for PyTorch's FlashAttention operators, which exist only for GPUs."""
-
-    def forward(q, k, v, *sizes):
-        check_call(q, k, v, *sizes[:6])
-        kept = torch.zeros(q.shape[1], len(q)), torch.zeros(2), torch.zeros(()), torch.zeros(0)
-        return each_sequence(q, k, v, *sizes[:2]).bfloat16(), *kept
-
-    def backward(d_out, q, k, v, out, log_normalizer, *sizes):
-        check_call(q, k, v, *sizes[:6])
-        assert d_out.shape == out.shape == q.shape and log_normalizer.shape == (q.shape[1], len(q))
-        with torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.AutogradFunctionality, False), torch.enable_grad():
-            inputs = [x.detach().requires_grad_() for x in (q, k, v)]
-            return torch.autograd.grad(each_sequence(*inputs, *sizes[:2]), inputs, d_out.float())
-
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        library.impl("_flash_attention_forward", forward, "CPU")
-        library.impl("_flash_attention_backward", backward, "CPU")
+    with flash_stand_in():
         yield
-
-
-class Operations(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.counts = Counter()
-
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        self.counts[operation.overloadpacket.__name__] += 1
-        return operation(*args, **kwargs or {})
 
 
 def bf16_model(folder, head_dim, request):
@@ -74,28 +27,12 @@ def bf16_model(folder, head_dim, request):
     return model, make_adapter(model, folder / "adapter")
 
 
-def error_of(gradients, exact):
-    return torch.cat([(torch.as_tensor(gradients[name]) - exact[name]).flatten() for name in exact]).norm()
-
-
 @pytest.mark.parametrize("backend", [VECTOR_BF16, "portable", CUDA])
 @pytest.mark.parametrize("head_dim", [UNFUSED, FUSED])
 @pytest.mark.parametrize("use_peft", [True, False])
 def test_bf16_gradients_are_as_near_to_fp32_as_transformers_own(tmp_path, request, use_peft, head_dim, backend):
     folder, adapter = bf16_model(tmp_path, head_dim, request)
-    adapter = adapter if use_peft else None
-    groups = make_groups(load(folder, adapter))
-    # Unclipped, because a rounding error that moves a token across the clip changes its whole gradient.
-    loss = {"epsilon": 1.0, "epsilon_high": 100.0}
-
-    def gradients(model):
-        reference_loss(model, groups, **loss).backward()
-        return {name: weight.grad.float() for name, weight in trained_parameters(model).items()}
-
-    exact, theirs = gradients(load(folder, adapter)), gradients(load(folder, adapter).bfloat16())
-    trainer = make_trainer(folder, adapter, backend, bf16=True, use_peft=use_peft, token_budget=150, **loss)
-    trainer.compute_gradients(groups)
-    assert 0.1 * error_of(theirs, exact) < error_of(trainer.gradients(), exact) < 1.5 * error_of(theirs, exact)
+    assert_bf16_gradients_are_near(folder, adapter if use_peft else None, backend, token_budget=150)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -141,6 +78,6 @@ def test_many_samples_on_a_long_prompt_are_gathered_a_bounded_piece_at_a_time(tm
         assert seen.counts["_flash_attention_backward"] == 4
 
 
-def test_bf16_needs_bf16_weights(tiny):
+def test_bf16_on_a_cpu_needs_bf16_weights(tiny):
     with pytest.raises(noria.BadInput, match="BF16"):
         make_trainer(tiny, bf16=True)

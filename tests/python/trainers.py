@@ -6,7 +6,7 @@ import torch
 from backends import choose_backend
 from noria.config_file import make_config
 from noria.options import trainer_options
-from tiny import VOCABULARY, assert_same, logprobs
+from tiny import VOCABULARY, assert_same, load, logprobs
 
 from noria import engine
 
@@ -59,6 +59,26 @@ def assert_gradients_agree(trainer, model):
     assert gradients.keys() == expected.keys()
     for name, weight in expected.items():
         assert_same(gradients[name], weight.grad)
+
+
+def error_of(gradients, exact):
+    return torch.cat([(torch.as_tensor(gradients[name]) - exact[name]).flatten() for name in exact]).norm()
+
+
+def assert_bf16_gradients_are_near(folder, adapter, backend, **settings):
+    """As near to those of fp32 as transformers' own in bf16 are."""
+    groups = make_groups(load(folder, adapter))
+    # Unclipped, because a rounding error that moves a token across the clip changes its whole gradient.
+    loss = {"epsilon": 1.0, "epsilon_high": 100.0}
+
+    def gradients(model):
+        reference_loss(model, groups, **loss).backward()
+        return {name: weight.grad.float() for name, weight in trained_parameters(model).items()}
+
+    exact, theirs = gradients(load(folder, adapter)), gradients(load(folder, adapter).bfloat16())
+    trainer = make_trainer(folder, adapter, backend, bf16=True, use_peft=bool(adapter), **loss, **settings)
+    trainer.compute_gradients(groups)
+    assert 0.1 * error_of(theirs, exact) < error_of(trainer.gradients(), exact) < 1.5 * error_of(theirs, exact)
 
 
 def publish_next(trainer):

@@ -10,6 +10,7 @@ from typing import Any, Self
 import torch
 
 from noria import _core
+from noria.devices import choose_device
 
 # By the name that the driver reports: dense bf16 TFLOP/s with fp32 sums, and GB/s of memory bandwidth.
 _DATASHEETS = {
@@ -40,13 +41,13 @@ class Peak:
 class Device:
     name: str
     bf16: bool
-    # Runs a GPU's kernels on the CPU.
-    portable_kernels: bool = False
+    # The other two run a GPU's kernels on the CPU.
+    cpu_kernels: _core.CpuKernels = _core.CpuKernels.vector
 
     @classmethod
     def choose(cls, name: str | None = None, bf16: bool | None = None) -> Self:
         """By default the GPU if there is one, with the arithmetic that a run would use there."""
-        name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+        name = choose_device(name or "auto")
         try:
             kind = torch.ones(1, device=name).device.type
         except (RuntimeError, AssertionError, ImportError) as error:
@@ -66,10 +67,10 @@ class Device:
 
     @property
     def kv_itemsize(self) -> int:
-        return 2 if self.bf16 and (self.portable_kernels or not self.is_cpu) else 4
+        return 2 if self.bf16 and (self.cpu_kernels != _core.CpuKernels.vector or not self.is_cpu) else 4
 
     def configure(self, options: _core.ModelOptions) -> None:
-        options.device, options.bf16, options.portable_kernels = self.name, self.bf16, self.portable_kernels
+        options.device, options.bf16, options.cpu_kernels = self.name, self.bf16, self.cpu_kernels
 
     def seconds(self, work: Callable[[], object]) -> float:
         """Until the device has finished too."""

@@ -7,7 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from noria import _core
+from noria import _core, engine
 from noria.check.delta import check_delta
 from noria.check.device import Device
 from noria.check.figure import Figures, worst_of_each
@@ -39,6 +39,7 @@ def run_checks(device: Device, *, speed: bool, say: Callable[[str], object]) -> 
         "hardware": device.hardware,
         "dtype": "bf16" if device.bf16 else "fp32",
         "versions": {name: version(name) for name in ("noria", "torch", "transformers", "peft")},
+        "kernels": {},
         "checks": {},
         "speed": None,
         "speed_error": None,
@@ -48,6 +49,9 @@ def run_checks(device: Device, *, speed: bool, say: Callable[[str], object]) -> 
     with tempfile.TemporaryDirectory(prefix="noria-check-") as scratch:
         shapes = TINY_QWEN2, TINY_QWEN3
         models = [random_model(Path(scratch, shape.model_type), shape, device.name) for shape in shapes]
+        report["kernels"] = kernels_in_use(models, device)
+        if report["kernels"]:
+            say(_kernels_as_text(report["kernels"]))
         for name, check in CHECKS.items():
             report["checks"][name] = run_check(check, models, device, Path(scratch))
             say(_check_as_text(name, report["checks"][name]))
@@ -75,6 +79,19 @@ def run_check(check: Check, models: list[RandomModel], device: Device, scratch: 
             for name, figure in figures.items()
         },
     }
+
+
+def kernels_in_use(models: list[RandomModel], device: Device) -> dict[str, str | None]:
+    """Why each CUDA kernel is not used, or None. One that is not used costs speed alone, and so fails no check."""
+    options = _core.ModelOptions()
+    device.configure(options)
+    found = [engine.Model(model.folder, options).kernels for model in models]
+    return {name: next((each[name] for each in found if each[name]), None) for name in found[0]}
+
+
+def _kernels_as_text(kernels: dict[str, str | None]) -> str:
+    unused = [f"{'SLOW':<6}{name:<16}not used: {cause}" for name, cause in kernels.items() if cause]
+    return "\n".join(unused) or f"{'ok':<6}{'kernels':<16}all {len(kernels)} agree with ATen and are used"
 
 
 def _first_line(error: Exception) -> str:

@@ -1,10 +1,17 @@
 noria_library(model
-  SOURCES adapter.cpp arena.cpp config.cpp gathered_attention.cpp host_weights.cpp memory.cpp model.cpp pass.cpp
-          peft.cpp portable_kernels.cpp process.cpp tensors.cpp vector_kernels.cpp vector_linear.cpp
+  SOURCES adapter.cpp arena.cpp config.cpp gathered_attention.cpp host_weights.cpp kernels.cpp memory.cpp model.cpp
+          pass.cpp pass_inputs.cpp peft.cpp portable_kernels.cpp process.cpp products.cpp tensors.cpp vector_kernels.cpp
+          vector_linear.cpp
           cpu/attention.cpp cpu/attention_plan.cpp cpu/blocks.cpp cpu/gemm.cpp cpu/rows.cpp cpu/slots.cpp
+          cuda/emulated.cpp cuda/emulator.cpp cuda/recorder.cpp cuda/runtime.cpp
+          fused/decode_graphs.cpp fused/fused_kernels.cpp fused/lora.cpp fused/paged_attention.cpp fused/trust.cpp
+          fused/twins.cpp
   LINKS noria_weights libtorch PkgConfig::hwy
   PRIVATE_LINKS nlohmann_json::nlohmann_json)
 # The kernels keep vectors in arrays, which SVE's sizeless types do not allow.
 target_compile_definitions(noria_model PUBLIC
   "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV)")
 set_source_files_properties(cpu/attention.cpp PROPERTIES COMPILE_OPTIONS -O3)
+noria_add_cuda(noria_model cuda/gpu.cu cuda/recorder.cpp cuda/runtime.cpp)
+# As a GPU does, the kernels read memory in whatever width suits them.
+set_source_files_properties(cuda/emulated.cpp PROPERTIES COMPILE_OPTIONS -fno-strict-aliasing)

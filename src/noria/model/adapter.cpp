@@ -1,6 +1,7 @@
 #include "noria/model/adapter.h"
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/ops/_foreach_copy.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 
@@ -13,6 +14,30 @@ namespace noria::model {
 double Adapter::scale() const {
   const auto rank = static_cast<double>(options.r);
   return options.lora_alpha / (options.use_rslora ? std::sqrt(rank) : rank);
+}
+
+void Adapter::cast(std::span<const Linear> linears, at::TensorOptions to) {
+  const bool packs = to.dtype() != at::kFloat;
+  const std::int64_t rank = padded_rank();
+  if (packs && !packed.defined()) {
+    const Linear& head = linears.back();
+    const std::int64_t own = factors[head.index] ? head.weight->value.size(0) + head.weight->value.size(1) : 0;
+    packed = at::zeros({(head.factor_offset + own) * rank}, to);
+  }
+  std::vector<at::Tensor> values, casts;
+  for (const Linear& linear : linears) {
+    if (!factors[linear.index]) continue;
+    auto& [a, b, cast_a, cast_b] = *factors[linear.index];
+    for (std::int64_t offset = linear.factor_offset * rank;
+         const auto& [value, cast] : {std::tie(a.value, cast_a), std::tie(b.value, cast_b)}) {
+      const std::int64_t width = value.size(1);
+      if (!cast.defined()) cast = packs ? packed.narrow(0, offset, rank * width).view({rank, width}) : value;
+      offset += rank * width;
+      values.push_back(value);
+      casts.push_back(rank == options.r ? cast : cast.narrow(0, 0, options.r));
+    }
+  }
+  if (packs) at::_foreach_copy_(casts, values);
 }
 
 Adapter new_adapter(const Model& model, const LoraOptions& options, std::uint64_t seed) {
@@ -38,6 +63,7 @@ Adapter new_adapter(const Model& model, const LoraOptions& options, std::uint64_
     }
     if (!matched) throw BadInput("target_modules has \"{}\", which names no linear layer of this model", target);
   }
+  adapter.cast(model);
   return adapter;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -14,6 +15,8 @@ namespace noria::model {
 struct LoraFactors {
   Parameter a;             // [r, in]
   Parameter b_transposed;  // [r, out]
+  // Both in the model's compute type. In bf16 they lie in Adapter::packed.
+  at::Tensor cast_a{}, cast_b{};
 };
 
 struct Adapter {
@@ -21,7 +24,16 @@ struct Adapter {
   // By Linear::index.
   std::vector<std::optional<LoraFactors>> factors;
 
+  // For a model that computes in bf16: each layer's factors from Linear::factor_offset times the padded rank, with
+  // zeros for the padding and for the layers that have none.
+  at::Tensor packed{};
+
   double scale() const;
+  // A multiple of 8, as tensor cores need it.
+  std::int64_t padded_rank() const { return (options.r + 7) / 8 * 8; }
+  // Call it whenever the factors have changed. The last layer is the head, which has no room unless it has factors.
+  void cast(std::span<const Linear> linears, at::TensorOptions to);
+  void cast(const Model& model) { cast(model.linears(), model.head_shape().options); }
 };
 
 // Consecutive rows that use one adapter. Rows in no range use the base model.

@@ -3,9 +3,10 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/_flash_attention_backward.h>
 #include <ATen/ops/_flash_attention_forward.h>
-#include <ATen/ops/empty_like.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/zeros.h>
+#include <ATen/ops/zeros_like.h>
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
@@ -13,6 +14,7 @@
 #include <limits>
 #include <map>
 #include <mutex>
+#include <numeric>
 
 #include "noria/model/tensors.h"
 
@@ -27,10 +29,19 @@ struct Runs {
   std::vector<int64_t> queries{0}, keys{0};
 };
 
-// Each run's last query sees all its keys, which is how FlashAttention aligns a causal mask.
-class Fused final : public Attention {
+// Attention within each run. Its last query sees all its keys, which is how FlashAttention aligns a causal mask.
+// cuDNN aligns it with the first, and so cannot take a branch of a tree.
+class Sequences {
  public:
-  Fused(const Runs& runs, at::Device device)
+  virtual ~Sequences() = default;
+  virtual std::pair<Tensor, Kept> forward(const QueriesKeysValues& in) const = 0;
+  virtual QueriesKeysValues backward(const QueriesKeysValues& in, const Tensor& out, std::span<const Tensor> kept,
+                                     const Tensor& d_out) const = 0;
+};
+
+class Flash final : public Sequences {
+ public:
+  Flash(const Runs& runs, at::Device device)
       : query_starts_(to_tensor(runs.queries, device).to(at::kInt)),
         key_starts_(to_tensor(runs.keys, device).to(at::kInt)) {
     for (std::size_t i = 1; i < runs.keys.size(); ++i) {
@@ -39,22 +50,19 @@ class Fused final : public Attention {
     }
   }
 
-  Kept forward(const QueriesKeysValues& in, const Tensor& out) const override {
+  std::pair<Tensor, Kept> forward(const QueriesKeysValues& in) const override {
     const auto [result, log_normalizer, random_state, unused, mask] =
         at::_flash_attention_forward(in.q, in.k, in.v, query_starts_, key_starts_, most_queries_, most_keys_,
                                      /*dropout_p=*/0, /*is_causal=*/true, /*return_debug_mask=*/false);
-    out.copy_(result);
-    return {log_normalizer, random_state, unused};
+    return {result, {log_normalizer, random_state, unused}};
   }
 
-  void backward(const QueriesKeysValues& in, const Tensor& out, const Kept& kept, const Tensor& d_out,
-                const QueriesKeysValues& d_in) const override {
+  QueriesKeysValues backward(const QueriesKeysValues& in, const Tensor& out, std::span<const Tensor> kept,
+                             const Tensor& d_out) const override {
     const auto [d_q, d_k, d_v] =
         at::_flash_attention_backward(d_out, in.q, in.k, in.v, out, kept[0], query_starts_, key_starts_, most_queries_,
                                       most_keys_, /*dropout_p=*/0, /*is_causal=*/true, kept[1], kept[2]);
-    d_in.q.copy_(d_q);
-    d_in.k.copy_(d_k);
-    d_in.v.copy_(d_v);
+    return {d_q, d_k, d_v};
   }
 
  private:
@@ -77,7 +85,7 @@ struct Tile {
   }
 };
 
-class Tiled final : public Attention {
+class Tiled final : public Sequences {
  public:
   Tiled(const Runs& runs, int64_t kv_heads) {
     // Bounds the attention weights held at once to this many rows a head.
@@ -91,19 +99,19 @@ class Tiled final : public Attention {
     }
   }
 
-  Kept forward(const QueriesKeysValues& in, const Tensor& out) const override {
+  std::pair<Tensor, Kept> forward(const QueriesKeysValues& in) const override {
     const Tensor q = in.q.to(at::kFloat), k = in.k.to(at::kFloat), v = in.v.to(at::kFloat);
+    const Tensor out = at::empty(q.sizes(), in.q.options());
     for (const Tile& tile : tiles_) {
       tile.rows_of(out).copy_(tile.weights(tile.rows_of(q), tile.keys_of(k)).matmul(tile.keys_of(v)));
     }
-    return {};
+    return {out, {}};
   }
 
-  void backward(const QueriesKeysValues& in, const Tensor& /*out*/, const Kept& /*kept*/, const Tensor& d_out,
-                const QueriesKeysValues& d_in) const override {
+  QueriesKeysValues backward(const QueriesKeysValues& in, const Tensor& /*out*/, std::span<const Tensor> /*kept*/,
+                             const Tensor& d_out) const override {
     const Tensor q = in.q.to(at::kFloat), k = in.k.to(at::kFloat), v = in.v.to(at::kFloat);
-    d_in.k.zero_();
-    d_in.v.zero_();
+    const QueriesKeysValues d_in{at::empty(q.sizes(), in.q.options()), at::zeros_like(k), at::zeros_like(v)};
     for (const Tile& tile : tiles_) {
       const Tensor weights = tile.weights(tile.rows_of(q), tile.keys_of(k));
       const Tensor d_rows = tile.rows_of(d_out).to(at::kFloat);
@@ -114,6 +122,7 @@ class Tiled final : public Attention {
       tile.keys_of(d_in.k).add_(d_scores.mT().matmul(tile.rows_of(q)).sum(1, true));
       tile.keys_of(d_in.v).add_(weights.mT().matmul(d_rows).sum(1, true));
     }
+    return {d_in.q, d_in.k.to(in.k.scalar_type()), d_in.v.to(in.v.scalar_type())};
   }
 
  private:
@@ -121,18 +130,19 @@ class Tiled final : public Attention {
 };
 
 // Which GPUs, builds and head sizes have the kernel changes with PyTorch's releases, so it is asked by trying, once.
-bool can_fuse(const Model& model) {
-  if (model.compute_type() != at::kBFloat16) return false;
+bool can_fuse(const HeadShape& shape) {
+  const at::Device device = shape.options.device();
+  if (shape.options.dtype() != at::kBFloat16) return false;
   static std::mutex mutex;
   static std::map<std::pair<std::string, int64_t>, bool> known;
   const std::lock_guard lock(mutex);
-  const auto [answer, is_new] = known.try_emplace({model.device().str(), model.config().head_dim}, false);
+  const auto [answer, is_new] = known.try_emplace({device.str(), shape.dim}, false);
   if (!is_new) return answer->second;
   try {
-    const Tensor x = at::zeros({2, 1, model.config().head_dim}, at::dtype(at::kBFloat16).device(model.device()));
-    const Tensor out = at::empty_like(x);
-    const Fused fused({{0, 2}, {0, 2}}, model.device());
-    fused.backward({x, x, x}, out, fused.forward({x, x, x}, out), x, {x, x, x});
+    const Tensor x = at::zeros({2, 1, shape.dim}, shape.options);
+    const Flash flash({{0, 2}, {0, 2}}, device);
+    const auto [out, kept] = flash.forward({x, x, x});
+    flash.backward({x, x, x}, out, kept, x);
     answer->second = true;
   } catch (const c10::Error& error) {
     const std::string cause = error.what_without_backtrace();
@@ -142,90 +152,132 @@ bool can_fuse(const Model& model) {
 }
 
 // Consecutive spans, whose keys are gathered together.
-class Piece {
- public:
-  Piece(const Model& model, std::span<const AttentionSpan> spans) : first_query_(spans.front().first_query) {
+struct Piece {
+  int64_t first_query, queries = 0;
+  KeyCopies copies;
+  std::unique_ptr<Sequences> sequences;
+
+  Piece(const HeadShape& shape, std::span<const AttentionSpan> spans, bool sums_alone)
+      : first_query(spans.front().first_query) {
     Runs runs;
     std::vector<int64_t> slots;
     for (const AttentionSpan& span : spans) {
       slots.insert(slots.end(), span.slots.begin(), span.slots.end());
-      runs.queries.push_back(queries_ += span.queries);
+      runs.queries.push_back(queries += span.queries);
       runs.keys.push_back(std::ssize(slots));
     }
-    slots_ = to_tensor(slots, model.device());
-    if (can_fuse(model)) {
-      runs_ = std::make_unique<Fused>(runs, model.device());
+    copies = KeyCopies::of(slots, sums_alone ? queries : 0, shape.options.device());
+    if (can_fuse(shape)) {
+      sequences = std::make_unique<Flash>(runs, shape.options.device());
     } else {
-      runs_ = std::make_unique<Tiled>(runs, model.config().kv_heads);
+      sequences = std::make_unique<Tiled>(runs, shape.kv_heads);
     }
   }
 
-  Attention::Kept forward(const QueriesKeysValues& in, const Tensor& out) const {
-    return runs_->forward(gather(in), rows_of(out));
+  Tensor rows_of(const Tensor& x) const { return x.narrow(0, first_query, queries); }
+};
+
+// The gradients of keys and values, summed over their copies in fp32.
+class KeySums {
+ public:
+  explicit KeySums(const Tensor& like)
+      : k_(at::zeros(like.sizes(), like.options().dtype(at::kFloat))), v_(at::zeros_like(k_)) {}
+
+  void add(const QueriesKeysValues& d_gathered, const KeyCopies& copies) const {
+    k_.index_add_(0, copies.slots, d_gathered.k.to(at::kFloat));
+    v_.index_add_(0, copies.slots, d_gathered.v.to(at::kFloat));
   }
 
-  // Sets its own rows of d_in.q, and adds to d_in.k and d_in.v, which are fp32.
-  void backward(const QueriesKeysValues& in, const Tensor& out, const Attention::Kept& kept, const Tensor& d_out,
-                const QueriesKeysValues& d_in) const {
-    const QueriesKeysValues gathered = gather(in);
-    const QueriesKeysValues d_runs{rows_of(d_in.q), at::empty_like(gathered.k, at::kFloat),
-                                   at::empty_like(gathered.v, at::kFloat)};
-    runs_->backward(gathered, rows_of(out), kept, rows_of(d_out), d_runs);
-    d_in.k.index_add_(0, slots_, d_runs.k);
-    d_in.v.index_add_(0, slots_, d_runs.v);
+  void write(const QueriesKeysValues& d_in) const {
+    d_in.k.copy_(k_);
+    d_in.v.copy_(v_);
   }
 
  private:
-  Tensor rows_of(const Tensor& x) const { return x.narrow(0, first_query_, queries_); }
-  QueriesKeysValues gather(const QueriesKeysValues& in) const {
-    return {rows_of(in.q), in.k.index_select(0, slots_), in.v.index_select(0, slots_)};
-  }
-
-  int64_t first_query_, queries_ = 0;
-  Tensor slots_;
-  std::unique_ptr<Attention> runs_;
+  Tensor k_, v_;
 };
 
 class Gathered final : public Attention {
  public:
-  Gathered(const Model& model, const Layout& layout) {
+  Gathered(const HeadShape& shape, std::span<const AttentionSpan> spans, Use use, const KeyCopier& copier)
+      : copier_(copier) {
     // The copies grow with samples times prefix, and FlashAttention's backward pass widens them to every query head.
     constexpr std::size_t kMostKeys = 65'536;
-    for (std::span rest(layout.spans); !rest.empty();) {
+    for (std::span rest = spans; !rest.empty();) {
       std::size_t count = 1, keys = rest.front().slots.size();
       while (count < rest.size() && (keys += rest[count].slots.size()) <= kMostKeys) ++count;
-      pieces_.emplace_back(model, rest.first(count));
+      pieces_.emplace_back(shape, rest.first(count), use == Use::kTraining && count == spans.size());
       rest = rest.subspan(count);
     }
   }
 
-  Kept forward(const QueriesKeysValues& in, const Tensor& out) const override {
+  Kept forward(const QueriesKeysValues& in, Tensor& out) const override {
     Kept kept;
-    for (const Piece& piece : pieces_) std::ranges::move(piece.forward(in, out), std::back_inserter(kept));
+    for (const Piece& piece : pieces_) {
+      auto [result, own] = piece.sequences->forward(gather(piece, in));
+      if (piece.queries == out.size(0)) {
+        out = result;
+      } else {
+        piece.rows_of(out).copy_(result);
+      }
+      std::ranges::move(own, std::back_inserter(kept));
+    }
     return kept;
   }
 
   void backward(const QueriesKeysValues& in, const Tensor& out, const Kept& kept, const Tensor& d_out,
                 const QueriesKeysValues& d_in) const override {
-    const auto zeros = [&] { return at::zeros(in.k.sizes(), in.k.options().dtype(at::kFloat)); };
-    const QueriesKeysValues sums{d_in.q, zeros(), zeros()};
-    const int64_t each = std::ssize(kept) / std::ssize(pieces_);
-    for (auto own = kept.begin(); const Piece& piece : pieces_) {
-      piece.backward(in, out, Kept(own, own + each), d_out, sums);
-      own += each;
+    const std::size_t each = kept.size() / pieces_.size();
+    const auto derive = [&](const Piece& piece) {
+      return piece.sequences->backward(gather(piece, in), piece.rows_of(out),
+                                       std::span(kept).subspan((&piece - pieces_.data()) * each, each),
+                                       piece.rows_of(d_out));
+    };
+    if (pieces_.size() == 1) return copier_.gather_backward(derive(pieces_.front()), pieces_.front().copies, d_in);
+    const KeySums sums(in.k);
+    for (const Piece& piece : pieces_) {
+      const QueriesKeysValues d_gathered = derive(piece);
+      piece.rows_of(d_in.q).copy_(d_gathered.q);
+      sums.add(d_gathered, piece.copies);
     }
-    d_in.k.copy_(sums.k);
-    d_in.v.copy_(sums.v);
+    sums.write(d_in);
   }
 
  private:
+  QueriesKeysValues gather(const Piece& piece, const QueriesKeysValues& in) const {
+    return copier_.gather({piece.rows_of(in.q), in.k, in.v}, piece.copies);
+  }
+
+  const KeyCopier& copier_;
   std::vector<Piece> pieces_;
 };
 
 }  // namespace
 
-std::unique_ptr<Attention> gathered_attention(const Model& model, const Layout& layout) {
-  return std::make_unique<Gathered>(model, layout);
+KeyCopies KeyCopies::of(std::span<const int64_t> slots, int64_t slot_count, at::Device device) {
+  if (slot_count == 0) return {to_tensor(slots, device)};
+  std::vector<int64_t> starts(slot_count + 1), rows(slots.size());
+  for (const int64_t slot : slots) ++starts[slot];
+  std::partial_sum(starts.begin(), starts.end(), starts.begin());
+  for (int64_t row = std::ssize(slots); row-- > 0;) rows[--starts[slots[row]]] = row;
+  return {to_tensor(slots, device), to_tensor(rows, device), to_tensor(starts, device)};
+}
+
+QueriesKeysValues KeyCopier::gather(const QueriesKeysValues& in, const KeyCopies& copies) const {
+  return {in.q, in.k.index_select(0, copies.slots), in.v.index_select(0, copies.slots)};
+}
+
+void KeyCopier::gather_backward(const QueriesKeysValues& d_gathered, const KeyCopies& copies,
+                                const QueriesKeysValues& d_in) const {
+  d_in.q.copy_(d_gathered.q);
+  const KeySums sums(d_in.k);
+  sums.add(d_gathered, copies);
+  sums.write(d_in);
+}
+
+std::unique_ptr<Attention> gathered_attention(const HeadShape& shape, std::span<const AttentionSpan> spans,
+                                              Attention::Use use, const KeyCopier& copier) {
+  return std::make_unique<Gathered>(shape, spans, use, copier);
 }
 
 }  // namespace noria::model

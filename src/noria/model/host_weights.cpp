@@ -1,14 +1,15 @@
 #include "noria/model/host_weights.h"
 
-#include "noria/model/kernels.h"
 #include "noria/model/tensors.h"
 
 namespace noria::model {
 
-HostWeights::HostWeights(const Model& model) : is_copy_(&model.kernels() == &portable_kernels()) {
+HostWeights::HostWeights(const Model& model) : is_copy_(model.portable() != nullptr) {
   for (const auto& [name, parameter] : model.parameters()) {
     live_.push_back(parameter.value);
-    host_.push_back(parameter.value.to(at::kCPU, parameter.value.scalar_type(), /*non_blocking=*/false, is_copy_));
+    const at::Tensor& stored = parameter.stored();
+    const bool copy = is_copy_ && !parameter.exact.defined();
+    host_.push_back(stored.to(at::kCPU, stored.scalar_type(), /*non_blocking=*/false, copy));
     views_.push_back(to_mutable_view(name, host_.back()));
   }
 }
@@ -21,7 +22,7 @@ void HostWeights::upload(std::size_t tensor, const std::optional<std::vector<std
     return;
   }
   const at::Tensor places = to_tensor(*positions, at::kCPU);
-  live.view(-1).index_copy_(0, places.to(live.device()), host_[tensor].take(places).to(live.device()));
+  live.view(-1).index_copy_(0, places.to(live.device()), host_[tensor].take(places).to(live.options()));
 }
 
 }  // namespace noria::model

@@ -7,29 +7,40 @@
 #include <span>
 
 #include "noria/model/adapter.h"
-#include "noria/model/layout.h"
+#include "noria/model/arena.h"
+#include "noria/model/attention.h"
 
 namespace noria::model {
 
-// Queries are [tokens, heads, dim]; keys and values are [slots, kv_heads, dim], and may have a KvStore's strides.
-struct QueriesKeysValues {
-  at::Tensor q, k, v;
+// Which adapter each row of a pass uses.
+struct AdapterRows {
+  std::vector<AdapterRange> ranges;
+  // The same on the device, for the kernels that read it there.
+  at::Tensor tiles{};
+
+  // The one of a pass that goes backward, or null.
+  const Adapter* only() const {
+    TORCH_INTERNAL_ASSERT(ranges.size() <= 1);
+    return ranges.empty() ? nullptr : ranges.front().adapter;
+  }
 };
 
-// Causal attention of each span of one layout over its own slots. It is planned once, and used by every layer.
-class Attention {
- public:
-  // Whatever else backward() needs.
-  using Kept = std::vector<at::Tensor>;
-
-  virtual ~Attention() = default;
-  virtual Kept forward(const QueriesKeysValues& in, const at::Tensor& out) const = 0;
-  virtual void backward(const QueriesKeysValues& in, const at::Tensor& out, const Kept& kept, const at::Tensor& d_out,
-                        const QueriesKeysValues& d_in) const = 0;
+// A layer's queries, keys and values, and what makes them.
+struct Projected {
+  // Before the norms of the queries and keys. Without such norms they are `heads` themselves.
+  QueriesKeysValues raw, heads;
+  // RoPE's, as fp32 [tokens, dim / 2].
+  at::Tensor cos, sin;
+  double epsilon;
 };
 
-// The arithmetic of the decoder, each operation with its derivative. Activations are contiguous, have the model's
-// compute type and a row for each token, and belong to the caller. Weights keep their checkpoint's type. A backward
+// Where a replica keeps a layer's keys and values, and each token's place there.
+struct CacheSlots {
+  at::Tensor keys, values, slots;
+};
+
+// The arithmetic of the decoder, each operation with its derivative. Activations have the model's compute type and a
+// row for each token, and belong to the caller. They are contiguous, except as take_outputs() lays them out. A backward
 // call also adds to the gradient of each parameter that has one.
 class Kernels {
  public:
@@ -38,43 +49,70 @@ class Kernels {
     // In the backward pass, its gradient.
     const at::Tensor& out;
   };
+  using Projections = std::initializer_list<Projection>;
+  struct Norm {
+    const Parameter& weight;
+    double epsilon;
+    const at::Tensor& out;
+  };
   struct SoftmaxStats {
     at::Tensor log_normalizer, entropy;
+  };
+  // Tokens with their rows in rising order. Each row has some, and `starts` says where they start and end.
+  struct Targets {
+    at::Tensor rows, tokens, starts;
   };
 
   virtual ~Kernels() = default;
 
-  // Layers that read the same input, with their biases and adapters. `residual` is added if it is defined, and may be
-  // the output itself.
-  virtual void linear(const at::Tensor& x, std::initializer_list<Projection> projections,
-                      std::span<const AdapterRange> adapters, const at::Tensor& residual) const = 0;
-  // One adapter, or none if it is null, covers all rows.
-  virtual void linear_backward(const at::Tensor& x, std::initializer_list<Projection> projections,
-                               const Adapter* adapter, const at::Tensor& d_x) const = 0;
+  // Room for the outputs of layers that read the same input.
+  virtual std::vector<at::Tensor> take_outputs(Arena& arena, std::int64_t rows, at::IntArrayRef widths,
+                                               at::ScalarType type) const;
+  virtual AdapterRows plan_adapters(std::vector<AdapterRange> ranges, std::int64_t rows, at::Device device) const;
+  // Whether the outputs of the norms and of SwiGLU cost less to keep for the backward pass than to compute again.
+  virtual bool keeps_linear_inputs() const = 0;
 
-  // Over the last dimension. The backward pass adds to `d_x`, or replaces it if it is `d_out`.
-  virtual void rms_norm(const at::Tensor& x, const Parameter& weight, double epsilon, const at::Tensor& out) const = 0;
-  virtual void rms_norm_backward(const at::Tensor& x, const Parameter& weight, double epsilon, const at::Tensor& d_out,
-                                 const at::Tensor& d_x) const = 0;
+  // Layers that read the same input, with their biases and adapters. The outputs may also be fp32.
+  virtual Kept linear(const at::Tensor& x, Projections projections, const AdapterRows& adapters) const = 0;
+  // One adapter, or none, covers all rows. What the forward pass kept serves once, and may be left out.
+  virtual void linear_backward(const at::Tensor& x, Projections projections, const AdapterRows& adapters,
+                               const Kept& kept, const at::Tensor& d_x) const = 0;
+  // The end of a block and the start of the next: out = residual + linear(x), and then its norm if there is one.
+  virtual Kept add_linear(const at::Tensor& x, Projection projection, const AdapterRows& adapters,
+                          const at::Tensor& residual, const Norm* next) const = 0;
 
-  // RoPE in place on x[tokens, heads, dim], by cos and sin[tokens, dim / 2]. The derivative is the opposite rotation.
-  virtual void rotate(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin) const = 0;
-  // to[slots[i]] = x[i]
-  virtual void put_rows(const at::Tensor& x, const at::Tensor& slots, const at::Tensor& to) const = 0;
+  // Over the last dimension. The backward pass takes `norm.out` as the output's gradient, and adds to `d_x`, or
+  // replaces it if it is that tensor.
+  virtual void rms_norm(const at::Tensor& x, const Norm& norm) const = 0;
+  virtual void rms_norm_backward(const at::Tensor& x, const Norm& norm, const at::Tensor& d_x) const = 0;
+
+  // The three projections, the norms of the heads and RoPE. The keys and values also go to the cache if there is one.
+  virtual Kept project_heads(const at::Tensor& x, const Layer& layer, const AdapterRows& adapters, const Projected& out,
+                             const CacheSlots* cache) const;
+  // `d` has the forward pass's raw values, and as its `heads` their gradients, which become those of the raw ones.
+  virtual void heads_backward(const Layer& layer, const Projected& d) const;
 
   // The backward pass overwrites `gate` and `up` with their gradients.
   virtual void swiglu(const at::Tensor& gate, const at::Tensor& up, const at::Tensor& out) const = 0;
   virtual void swiglu_backward(const at::Tensor& gate, const at::Tensor& up, const at::Tensor& d_out) const = 0;
 
-  // The layout must outlive the result. With `decoding` it has no backward pass.
-  virtual std::unique_ptr<Attention> attention(const Model& model, const Layout& layout, bool decoding) const = 0;
+  // The spans must outlive the result.
+  virtual std::unique_ptr<Attention> attention(const HeadShape& shape, std::span<const AttentionSpan> spans,
+                                               Attention::Use use) const = 0;
 
-  // Replaces each fp32 row by softmax(scale * row).
-  virtual SoftmaxStats softmax(const at::Tensor& rows, double scale) const = 0;
+  // Of softmax(scale * row), for each row of an fp32 table. Only softmax_backward() may read the table afterwards.
+  virtual SoftmaxStats softmax(const at::Tensor& table, double scale) const = 0;
+  // The derivative of the weighted sum of the targets' logprobs by the scaled table, in that type.
+  virtual at::Tensor softmax_backward(const at::Tensor& table, double scale, const SoftmaxStats& stats,
+                                      const Targets& targets, const at::Tensor& weights, at::ScalarType type) const;
+
+ protected:
+  // RoPE in place on x[tokens, heads, dim]. The derivative is the opposite rotation.
+  virtual void rotate(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin, bool opposite) const = 0;
+  // to[slots[i]] = x[i]
+  virtual void put_rows(const at::Tensor& x, const at::Tensor& slots, const at::Tensor& to) const = 0;
 };
 
-// ATen operations only, for any device. None of them waits for the device.
-const Kernels& portable_kernels();
 // Highway kernels, for fp32 activations on the CPU. `bf16` needs bf16 weights, and rounds what meets them if this CPU
 // multiplies faster that way.
 const Kernels& vector_kernels(bool bf16);

@@ -7,6 +7,9 @@
 
 namespace noria::model {
 
+// A KV cache gives a sequence its slots in aligned runs of this many.
+inline constexpr std::int64_t kPageSlots = 16;
+
 // A run of consecutive tokens of one sequence. `slots` says where the keys and values of that sequence lie, from its
 // first token to the last of this run, so sequences share a prefix by listing the same slots.
 struct AttentionSpan {

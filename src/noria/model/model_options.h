@@ -5,14 +5,16 @@
 
 namespace noria::model {
 
+// The last two are the kernels of other devices, which lets them be tested without those devices.
+enum class CpuKernels { kVector, kPortable, kEmulated };
+
 struct ModelOptions {
   // A torch device, such as "cpu" or "cuda:1".
   std::string device = "cpu";
-  // Whether activations meet the weights in bf16 rather than fp32. Absent: on any device but the CPU, if the weights
-  // are bf16.
+  // Whether activations meet the weights in bf16 rather than fp32. Absent: on a GPU that multiplies in bf16, and on
+  // any other device but the CPU if the weights are bf16.
   std::optional<bool> bf16;
-  // Use the kernels of the other devices on the CPU too, which lets them be tested without those devices.
-  bool portable_kernels = false;
+  CpuKernels cpu_kernels = CpuKernels::kVector;
 };
 
 }  // namespace noria::model

@@ -1,29 +1,23 @@
 #pragma once
 
-#include <memory>
+#include <deque>
 #include <vector>
 
 #include "noria/base/time.h"
 #include "noria/model/arena.h"
-#include "noria/model/kernels.h"
 #include "noria/model/kv_store.h"
+#include "noria/model/pass_inputs.h"
 
 namespace noria::model {
 
-// The tokens whose next token matters, in rising order. The ranges count within them.
-struct Outputs {
-  std::vector<std::int64_t> tokens;
-  std::vector<AdapterRange> adapters;
-};
-
-// One pass of the decoder over a layout: the same code trains and serves. Its arguments must outlive it. Results are
-// the outputs' hidden states before the final norm, which belongs to Head, and are valid while the pass lives.
+// One pass of the decoder over a layout: the same code trains and serves. The model and arena must outlive it. Results
+// are the outputs' hidden states before the final norm, which belongs to Head, and are valid while the pass lives.
 class Pass {
  public:
   // What a forward pass leaves for the backward pass: nothing, each layer's input, or each layer's activations.
   enum class Keep { kNothing, kInputs, kActivations };
 
-  Pass(const Model& model, const Layout& layout, std::vector<AdapterRange> adapters, Outputs outputs, Arena& arena);
+  Pass(const Model& model, PassInputs inputs, Arena& arena);
 
   // The memory that a pass takes for each token, backward pass included.
   static std::int64_t token_bytes(const Model& model, Keep keep);
@@ -38,38 +32,38 @@ class Pass {
   Seconds backward(const at::Tensor& d_outputs);
 
  private:
-  // The outputs of the norms and of SwiGLU are not among them: those cost less to compute again than to keep.
   struct Activations {
-    at::Tensor raw_q, raw_k;
-    QueriesKeysValues heads;
-    Attention::Kept attention;
+    // All layers share these unless Kernels::keeps_linear_inputs().
+    at::Tensor normed, mlp_normed, gated;
+    QueriesKeysValues raw, heads;
     at::Tensor attended, middle, gate, up;
+    Kept qkv_kept, attention_kept, o_kept, gate_up_kept, down_kept;
   };
 
   // What a layer does after attention, where tokens no longer meet. In the last layer it is done for the outputs alone.
   struct Rest {
-    std::span<const AdapterRange> adapters;
+    const AdapterRows& adapters;
     at::Tensor input, attended, middle, normed, gate, up, gated;
   };
 
   at::Tensor rows(std::int64_t width) const;
   QueriesKeysValues new_heads() const;
-  Activations new_activations() const;
+  Activations& new_activations();
+  bool selects_outputs(std::size_t index) const;
+  Kernels::Norm norm(const Parameter* weight, const at::Tensor& out) const;
   Rest rest_of(std::size_t index, const at::Tensor& input, const Activations& a) const;
   Rest activate(std::size_t index, const at::Tensor& input, Activations& a) const;
 
   const Model& model_;
   const Kernels& kernels_;
-  const Layout& layout_;
-  std::vector<AdapterRange> adapters_, output_adapters_;
+  PassInputs in_;
   Arena& arena_;
   Arena::Scope scope_;
-  at::Tensor outputs_, tokens_, own_slots_, cos_, sin_, normed_, gated_;
-  std::unique_ptr<Attention> attention_;
+  at::Tensor cos_, sin_;
   const KvStore* store_ = nullptr;
   // One for each layer, or one that all layers use in turn.
   std::vector<at::Tensor> inputs_;
-  std::vector<Activations> activations_;
+  std::deque<Activations> activations_;
 };
 
 // The final norm and the output layer, on the rows whose next token matters. Results are valid while it lives.
@@ -77,14 +71,15 @@ class Head {
  public:
   Head(const Model& model, at::Tensor hidden, std::vector<AdapterRange> adapters, Arena& arena);
 
-  // In fp32.
+  // In fp32, which keeps a logprob from moving by the 0.06 that a logit of 20 loses in bf16.
   at::Tensor logits() const;
-  // Returns the gradient of the hidden rows.
+  void write_logits(const at::Tensor& out) const;
+  // From a gradient in the compute type, returns that of the hidden rows.
   at::Tensor backward(const at::Tensor& d_logits) const;
 
  private:
   const Model& model_;
-  std::vector<AdapterRange> adapters_;
+  AdapterRows adapters_;
   Arena& arena_;
   Arena::Scope scope_;
   at::Tensor hidden_, normed_;

@@ -111,7 +111,8 @@ Adapter from_peft(const Files& files, const Model& model) {
     adapter.options.target_modules.push_back(linear.name);
     // PEFT stores the frozen head beside an adapted one.
     const std::string frozen = fmt::format("base_model.model.{}.base_layer.weight", linear.name);
-    if (weights.find(frozen) != nullptr && !take(frozen, weight.sizes().vec()).equal(weight.to(at::kFloat))) {
+    if (weights.find(frozen) != nullptr &&
+        !take(frozen, weight.sizes().vec()).cpu().equal(linear.weight->stored().to(at::kCPU, at::kFloat))) {
       throw BadInput("{} differs from this model's weight", frozen);
     }
   }
@@ -119,6 +120,7 @@ Adapter from_peft(const Files& files, const Model& model) {
     if (!used.contains(view.name)) throw BadInput("{} is not a LoRA factor of a linear layer of this model", view.name);
   }
   if (used.empty()) throw BadInput("the adapter doesn't contain tensors");
+  adapter.cast(model);
   return adapter;
 }
 

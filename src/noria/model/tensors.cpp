@@ -17,9 +17,15 @@ constexpr std::array kTypes{TypePair{Dtype::kF32, at::kFloat}, TypePair{Dtype::k
 
 // From pinned memory, a copy to a GPU does not wait for the work before it.
 template <class T>
-at::Tensor send(std::span<const T> values, at::Device device) {
-  const at::Tensor host = at::empty({std::ssize(values)}, at::dtype<T>().pinned_memory(device.is_cuda()));
+at::Tensor stage(std::span<const T> values, at::Device device) {
+  at::Tensor host = at::empty({std::ssize(values)}, at::dtype<T>().pinned_memory(device.is_cuda()));
   copy_in(std::as_bytes(values), host);
+  return host;
+}
+
+template <class T>
+at::Tensor send(std::span<const T> values, at::Device device) {
+  const at::Tensor host = stage(values, device);
   return host.to(device, host.scalar_type(), /*non_blocking=*/device.is_cuda());
 }
 
@@ -27,6 +33,11 @@ at::Tensor send(std::span<const T> values, at::Device device) {
 
 at::Tensor to_tensor(std::span<const std::int64_t> values, at::Device device) { return send(values, device); }
 at::Tensor to_tensor(std::span<const float> values, at::Device device) { return send(values, device); }
+at::Tensor to_tensor(std::span<const double> values, at::Device device) { return send(values, device); }
+
+void send_to(std::span<const std::int64_t> values, const at::Tensor& vector) {
+  vector.narrow(0, 0, std::ssize(values)).copy_(stage(values, vector.device()), /*non_blocking=*/vector.is_cuda());
+}
 
 at::Tensor to_tensor(const TensorView& view, at::Device device) {
   at::Tensor tensor = at::empty(view.shape, at::dtype(scalar_type(view)).device(device));

@@ -13,7 +13,10 @@ namespace noria::model {
 // Copies.
 at::Tensor to_tensor(std::span<const std::int64_t> values, at::Device device);
 at::Tensor to_tensor(std::span<const float> values, at::Device device);
+at::Tensor to_tensor(std::span<const double> values, at::Device device);
 at::Tensor to_tensor(const TensorView& view, at::Device device);
+// Into the start of a vector that exists, without waiting for its device.
+void send_to(std::span<const std::int64_t> values, const at::Tensor& vector);
 // Throws BadInput unless the type is F32, BF16 or F16.
 at::ScalarType scalar_type(const TensorView& view);
 // Fills a contiguous tensor of the same size, on any device.

@@ -45,9 +45,10 @@ const float* widened(const Tensor& weight) {
 
 class BundledAttention final : public Attention {
  public:
-  BundledAttention(const Layout& layout, bool decoding) : bundles_(cpu::plan_attention(layout.spans, decoding)) {}
+  BundledAttention(std::span<const AttentionSpan> spans, Use use)
+      : bundles_(cpu::plan_attention(spans, use != Use::kTraining)) {}
 
-  Kept forward(const QueriesKeysValues& in, const Tensor& out) const override {
+  Kept forward(const QueriesKeysValues& in, Tensor& out) const override {
     cpu::attend(input(in), floats(out));
     return {};
   }
@@ -78,33 +79,40 @@ class VectorKernels final : public Kernels {
  public:
   explicit VectorKernels(Products products) : products_(products) {}
 
-  void linear(const Tensor& x, std::initializer_list<Projection> projections, std::span<const AdapterRange> adapters,
-              const Tensor& residual) const override {
-    for (const Projection& projection : projections) {
-      if (!residual.defined() || residual.is_same(projection.out)) continue;
-      for_rows(residual, [from = floats(residual), to = floats(projection.out)](int64_t row, int64_t n) {
-        std::copy_n(from + row * n, n, to + row * n);
-      });
-    }
-    vector_linear(x, projections, adapters, residual.defined(), products_);
+  bool keeps_linear_inputs() const override { return false; }
+
+  Kept linear(const Tensor& x, Projections projections, const AdapterRows& adapters) const override {
+    vector_linear(x, projections, adapters.ranges, false, products_);
+    return {};
   }
 
-  void linear_backward(const Tensor& x, std::initializer_list<Projection> projections, const Adapter* adapter,
+  void linear_backward(const Tensor& x, Projections projections, const AdapterRows& adapters, const Kept& /*kept*/,
                        const Tensor& d_x) const override {
-    vector_linear_backward(x, projections, adapter, d_x, products_);
+    vector_linear_backward(x, projections, adapters.only(), d_x, products_);
   }
 
-  void rms_norm(const Tensor& x, const Parameter& weight, double epsilon, const Tensor& out) const override {
+  Kept add_linear(const Tensor& x, Projection projection, const AdapterRows& adapters, const Tensor& residual,
+                  const Norm* next) const override {
+    for_rows(residual, [from = floats(residual), to = floats(projection.out)](int64_t row, int64_t n) {
+      std::copy_n(from + row * n, n, to + row * n);
+    });
+    vector_linear(x, {&projection, 1}, adapters.ranges, true, products_);
+    if (next != nullptr) rms_norm(projection.out, *next);
+    return {};
+  }
+
+  void rms_norm(const Tensor& x, const Norm& norm) const override {
+    const auto& [weight, epsilon, out] = norm;
     for_rows(x, [epsilon, in = floats(x), w = widened(weight.value), to = floats(out)](int64_t row, int64_t n) {
       cpu::rms_norm(n, in + row * n, w, static_cast<float>(epsilon), to + row * n);
     });
   }
 
-  void rms_norm_backward(const Tensor& x, const Parameter& weight, double epsilon, const Tensor& d_out,
-                         const Tensor& d_x) const override {
+  void rms_norm_backward(const Tensor& x, const Norm& norm, const Tensor& d_x) const override {
+    const auto& [weight, epsilon, d_out] = norm;
     if (weight.grad.defined()) {
       const Tensor unit = at::empty(x.sizes(), x.options());
-      rms_norm(x, {weight.grad.new_ones(weight.grad.sizes()), {}}, epsilon, unit);
+      rms_norm(x, {{weight.grad.new_ones(weight.grad.sizes())}, epsilon, unit});
       weight.grad.add_(unit.mul_(d_out).view({-1, x.size(-1)}).sum(0));
     }
     for_rows(x, [epsilon, in = floats(x), w = widened(weight.value), d = floats(d_out), to = floats(d_x)](int64_t row,
@@ -113,8 +121,9 @@ class VectorKernels final : public Kernels {
     });
   }
 
-  void rotate(const Tensor& x, const Tensor& cos, const Tensor& sin) const override {
-    for_rows(x, [heads = x.size(1), data = floats(x), c = floats(cos), s = floats(sin)](int64_t row, int64_t n) {
+  void rotate(const Tensor& x, const Tensor& cos, const Tensor& sin, bool opposite) const override {
+    const Tensor turn = opposite ? sin.neg() : sin;
+    for_rows(x, [heads = x.size(1), data = floats(x), c = floats(cos), s = floats(turn)](int64_t row, int64_t n) {
       const int64_t angles = row / heads * (n / 2);
       cpu::rotate(n / 2, c + angles, s + angles, data + row * n);
     });
@@ -140,8 +149,9 @@ class VectorKernels final : public Kernels {
     });
   }
 
-  std::unique_ptr<Attention> attention(const Model& /*model*/, const Layout& layout, bool decoding) const override {
-    return std::make_unique<BundledAttention>(layout, decoding);
+  std::unique_ptr<Attention> attention(const HeadShape& /*shape*/, std::span<const AttentionSpan> spans,
+                                       Attention::Use use) const override {
+    return std::make_unique<BundledAttention>(spans, use);
   }
 
   SoftmaxStats softmax(const Tensor& rows, double scale) const override {

@@ -10,10 +10,11 @@
 #include <vector>
 
 #include "noria/base/types.h"
+#include "noria/model/layout.h"
 
 namespace noria::serve {
 
-inline constexpr std::int64_t kBlockTokens = 16;
+inline constexpr std::int64_t kBlockTokens = model::kPageSlots;
 
 // Cached keys and values are shared only within one scope. `weights` is never reused for other weights.
 struct Scope {

@@ -67,8 +67,9 @@ Footprint footprint_of(const model::Model& model) {
   for (const auto& [name, parameter] : model.parameters()) {
     footprint.weight_bytes += static_cast<std::int64_t>(parameter.value.nbytes());
   }
+  // In fp32, and cast to bf16.
   for (const model::Linear& linear : model.linears()) {
-    footprint.rank_bytes += kFloat * (linear.weight->value.size(0) + linear.weight->value.size(1));
+    footprint.rank_bytes += (kFloat + kFloat / 2) * (linear.weight->value.size(0) + linear.weight->value.size(1));
   }
   return footprint;
 }

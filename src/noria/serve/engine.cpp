@@ -6,9 +6,9 @@
 #include <future>
 
 #include "noria/base/error.h"
-#include "noria/base/parallel.h"
 #include "noria/base/time.h"
-#include "noria/model/pass.h"
+#include "noria/serve/batch_sampler.h"
+#include "noria/serve/step_runner.h"
 
 namespace noria::serve {
 namespace {
@@ -29,8 +29,7 @@ Engine::Engine(const model::Model& model, const Options& options)
     : model_(model),
       limits_(plan_capacity(options, model)),
       max_open_(options.max_open_completions),
-      store_(std::make_unique<model::KvStore>(model, limits_.blocks * kBlockTokens)),
-      arena_(std::make_unique<model::Arena>(model.device())),
+      runner_(std::make_unique<StepRunner>(model, limits_)),
       scheduler_(limits_),
       thread_([this](const std::stop_token& stop) { run(stop); }) {}
 
@@ -167,23 +166,17 @@ void Engine::step(const Plan& plan) {
     outputs.tokens.push_back(span.first_query + span.queries - 1);
     sampling.push_back(plan.entries[i].id);
   }
-  for (const SlotCopy& copy : plan.copies) store_->copy(copy.from, copy.to, copy.count);
-  model::Pass pass(model_, plan.layout, std::move(token_adapters), outputs, *arena_);
-  const at::Tensor hidden = pass.serve(*store_);
+  const at::Tensor logits = runner_->run(plan, std::move(token_adapters), outputs);
   scheduler_.complete(plan);
   if (sampling.empty()) return;
 
-  const model::Head head(model_, hidden, std::move(outputs.adapters), *arena_);
-  const at::Tensor logits = head.logits().cpu();
-  const std::span<float> table(logits.data_ptr<float>(), logits.numel());
-  const std::size_t vocabulary = logits.size(1);
-  std::vector<std::optional<Sampled>> sampled(sampling.size());
-  parallel_for(sampling.size(), [&](std::size_t i) {
-    const auto& [job, generated] = jobs_.at(sampling[i]);
+  std::vector<SampleRequest> requests;
+  for (const SequenceId id : sampling) {
+    const auto& [job, generated] = jobs_.at(id);
     const auto banned = std::span(job.stop_tokens).first(generated < job.min_tokens ? job.stop_tokens.size() : 0);
-    sampled[i] =
-        sample(table.subspan(i * vocabulary, vocabulary), job.sampling, scheduler_.tokens(sampling[i]), banned);
-  });
+    requests.push_back({job.sampling, scheduler_.tokens(id), banned});
+  }
+  std::vector<std::optional<Sampled>> sampled = sample_batch(model_, logits, requests);
   for (std::size_t i = 0; i < sampling.size(); ++i) advance(sampling[i], std::move(sampled[i]));
 }
 

@@ -15,12 +15,12 @@
 #include "noria/serve/scheduler.h"
 
 namespace noria::model {
-class Arena;
-class KvStore;
 class Model;
 }  // namespace noria::model
 
 namespace noria::serve {
+
+class StepRunner;
 
 enum class PauseMode { kAbort, kWait, kKeep };
 
@@ -87,8 +87,7 @@ class Engine {
   std::atomic<Version> base_version_ = 0;
 
   // The engine's thread alone.
-  std::unique_ptr<model::KvStore> store_;
-  std::unique_ptr<model::Arena> arena_;
+  std::unique_ptr<StepRunner> runner_;
   Scheduler scheduler_;
   std::map<SequenceId, Open> jobs_;
   State state_ = State::kRunning;

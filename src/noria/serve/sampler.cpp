@@ -13,7 +13,6 @@ namespace noria::serve {
 namespace {
 
 constexpr float kLogprobFloor = -9999;
-constexpr double kGreedyBelow = 1e-5;
 
 float logprob_of(float probability) { return std::max(kLogprobFloor, std::log(probability)); }
 
@@ -44,14 +43,6 @@ void truncate(std::span<float> probabilities, const Sampling& sampling) {
   for (const auto& [token, p] : std::span(kept).first(size)) probabilities[token] = static_cast<float>(p / mass);
 }
 
-double uniform(std::uint64_t seed, std::size_t position) {
-  std::seed_seq mixer{static_cast<std::uint32_t>(seed), static_cast<std::uint32_t>(seed >> 32),
-                      static_cast<std::uint32_t>(position)};
-  std::uint32_t words[4];
-  mixer.generate(std::begin(words), std::end(words));
-  return std::ldexp(static_cast<double>((std::uint64_t{words[0]} << 21) | (words[1] >> 11)), -53);
-}
-
 // Skips whole runs by their vector sums. If rounding leaves a remainder, the last possible token takes it.
 Token draw(std::span<const float> probabilities, double remaining) {
   constexpr std::int64_t kRun = 256;
@@ -69,6 +60,14 @@ Token draw(std::span<const float> probabilities, double remaining) {
 
 }  // namespace
 
+double uniform(std::uint64_t seed, std::size_t position) {
+  std::seed_seq mixer{static_cast<std::uint32_t>(seed), static_cast<std::uint32_t>(seed >> 32),
+                      static_cast<std::uint32_t>(position)};
+  std::uint32_t words[4];
+  mixer.generate(std::begin(words), std::end(words));
+  return std::ldexp(static_cast<double>((std::uint64_t{words[0]} << 21) | (words[1] >> 11)), -53);
+}
+
 std::optional<Sampled> sample(std::span<float> logits, const Sampling& sampling, std::span<const Token> history,
                               std::span<const Token> banned) {
   if (!std::isfinite(model::cpu::sum(std::ssize(logits), logits.data()))) return std::nullopt;
@@ -80,7 +79,7 @@ std::optional<Sampled> sample(std::span<float> logits, const Sampling& sampling,
   }
   for (const Token token : banned) logits[token] = std::numeric_limits<float>::lowest();
 
-  const bool greedy = sampling.temperature < kGreedyBelow;
+  const bool greedy = sampling.is_greedy();
   const auto stats = model::cpu::softmax(std::ssize(logits),
                                          greedy ? 1.0F : static_cast<float>(1 / sampling.temperature), logits.data());
   if (!std::isfinite(stats.entropy)) return std::nullopt;
@@ -89,7 +88,7 @@ std::optional<Sampled> sample(std::span<float> logits, const Sampling& sampling,
   if (greedy) {
     result.token = static_cast<Token>(std::ranges::max_element(probabilities) - probabilities.begin());
   } else {
-    if (sampling.top_k > 0 || sampling.top_p < 1 || sampling.min_p > 0) truncate(probabilities, sampling);
+    if (sampling.truncates()) truncate(probabilities, sampling);
     result.token = draw(probabilities, uniform(sampling.seed, history.size()));
   }
   result.logprob = logprob_of(probabilities[result.token]);

@@ -20,6 +20,9 @@ struct Sampling {
   std::uint64_t seed = 0;
   // How many of the likeliest tokens to report.
   std::int64_t logprobs = 0;
+
+  bool is_greedy() const { return temperature < 1e-5; }
+  bool truncates() const { return !is_greedy() && (top_k > 0 || top_p < 1 || min_p > 0); }
 };
 
 struct Sampled {
@@ -27,6 +30,9 @@ struct Sampled {
   float logprob = 0;
   std::vector<std::pair<Token, float>> top;
 };
+
+// The random number of a draw, from 0 to below 1.
+double uniform(std::uint64_t seed, std::size_t position);
 
 // Draws the token that follows `history`, never one of `banned`, and overwrites the logits. Logprobs are those of the
 // distribution drawn from, after temperature and truncation; greedy decoding reports them at temperature 1.

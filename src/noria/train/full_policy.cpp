@@ -33,12 +33,14 @@ class FullPolicy final : public Policy {
     trainables_.give_owners(ranks.count());
     for (std::size_t i = 0; i < parameters.size(); ++i) {
       Trained& trained = trainables_.tensors[i];
-      if (trained.owner == ranks.rank()) trained.value = parameters[i]->value.to(at::kFloat, false, /*copy=*/true);
+      if (trained.owner != ranks.rank()) continue;
+      trained.value = parameters[i]->stored().to(model.device(), at::kFloat, false, /*copy=*/true);
     }
     for (std::size_t place = 0; const auto& [name, parameter] : model.parameters()) {
       const auto source = std::ranges::find(parameters, model.source_of(name));
       if (source != parameters.end()) {
-        stored_.push_back({place, parameter.value, trainables_.tensors[source - parameters.begin()]});
+        stored_.push_back({place, parameter.value, parameter.stored().scalar_type(),
+                           trainables_.tensors[source - parameters.begin()]});
       }
       ++place;
     }
@@ -52,17 +54,17 @@ class FullPolicy final : public Policy {
   }
 
   void apply_update() override {
-    for (const auto& [place, live, master] : stored_) {
+    for (const auto& [place, live, type, master] : stored_) {
       Tensor values = master.value;
       if (ranks_.count() > 1) {
-        values = values.defined() ? values.to(live.scalar_type()) : at::empty_like(live);
+        values = values.defined() ? values.to(type) : at::empty_like(live, type);
         ranks_.broadcast(values, master.owner.value());
       }
       if (host_ && !host_->is_copy()) {
-        write_whole(place, values, live.scalar_type());
+        write_whole(place, values, type);
         continue;
       }
-      values = values.to(live.scalar_type());
+      values = values.to(type);
       if (host_) write_changes(place, live, values);
       live.copy_(values);
     }
@@ -97,6 +99,8 @@ class FullPolicy final : public Policy {
   struct Stored {
     std::size_t place;
     Tensor live;
+    // In the checkpoint. The live tensor may be its rounding.
+    at::ScalarType type;
     Trained master;
   };
 
@@ -116,8 +120,9 @@ class FullPolicy final : public Policy {
 
   // Compares on the device, so that only what has changed crosses to the host.
   void write_changes(std::size_t place, const Tensor& before, const Tensor& after) {
-    const Tensor changed = bits_of(before).ne(bits_of(after)).nonzero().view(-1);
-    if (!publisher_ || changed.numel() > after.numel() / 8) return write_whole(place, after.cpu(), after.scalar_type());
+    const bool comparable = publisher_ && before.scalar_type() == after.scalar_type();
+    const Tensor changed = comparable ? bits_of(before).ne(bits_of(after)).nonzero().view(-1) : Tensor();
+    if (!comparable || changed.numel() > after.numel() / 8) return write_whole(place, after.cpu(), after.scalar_type());
     const Tensor positions = changed.cpu().contiguous(), values = after.take(changed).cpu();
     publisher_->write_at(place, std::span(positions.const_data_ptr<std::int64_t>(), positions.numel()),
                          model::to_view("", values).data);

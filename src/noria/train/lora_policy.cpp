@@ -25,9 +25,8 @@ class LoraPolicy final : public Policy {
   const model::Adapter* adapter() const override { return &adapter_; }
   const Trainables& trainables() const override { return trainables_; }
 
-  // The forward pass reads the optimizer's own tensors.
   void prepare_update() override {}
-  void apply_update() override {}
+  void apply_update() override { adapter_.cast(model_); }
 
   void save(const std::filesystem::path& folder) const override {
     for (const auto& [name, content] : files()) write_file(folder / name, content);

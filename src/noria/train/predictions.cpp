@@ -2,15 +2,27 @@
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/cat.h>
-#include <ATen/ops/zeros_like.h>
-
-#include <utility>
 
 #include "noria/model/tensors.h"
 
 namespace noria::train {
 
 using at::Tensor;
+
+namespace {
+
+model::Kernels::Targets on_device(std::span<const Target> targets, at::Device device) {
+  std::vector<std::int64_t> rows, tokens, starts;
+  for (std::size_t i = 0; i < targets.size(); ++i) {
+    if (i == 0 || targets[i].position != targets[i - 1].position) starts.push_back(std::ssize(rows));
+    rows.push_back(std::ssize(starts) - 1);
+    tokens.push_back(targets[i].token);
+  }
+  starts.push_back(std::ssize(rows));
+  return {model::to_tensor(rows, device), model::to_tensor(tokens, device), model::to_tensor(starts, device)};
+}
+
+}  // namespace
 
 std::vector<Chunk> Predictor::chunks(std::span<const Target> targets) const {
   std::vector<std::size_t> starts;
@@ -33,34 +45,20 @@ Tensor Predictor::logprobs(const Tensor& hidden, std::span<const Target> targets
   return at::cat(parts);
 }
 
-Predictions::Places Predictions::places_of(const model::Model& model, std::span<const Target> targets) {
-  std::vector<std::int64_t> rows, cells;
-  for (std::int64_t row = -1, position = -1; const Target& target : targets) {
-    if (std::exchange(position, target.position) != target.position) ++row;
-    rows.push_back(row);
-    cells.push_back(row * model.config().vocab_size + target.token);
-  }
-  const at::Device device = model.device();
-  return {model::to_tensor(rows, device), model::to_tensor(cells, device)};
-}
-
 Predictions::Predictions(const Predictor& predictor, const Tensor& hidden, const Chunk& chunk)
-    : scale_(1 / predictor.temperature),
-      places_(places_of(predictor.model, chunk.targets)),
-      head_(predictor.model, chunk.of(hidden), model::all_rows(predictor.adapter, chunk.positions), predictor.arena),
+    : model_(predictor.model),
+      scale_(1 / predictor.temperature),
+      targets_(on_device(chunk.targets, model_.device())),
+      head_(model_, chunk.of(hidden), model::all_rows(predictor.adapter, chunk.positions), predictor.arena),
       table_(head_.logits()) {
-  const Tensor logits = table_.take(places_.cells) * scale_;
-  const auto [log_normalizer, entropy] = predictor.model.kernels().softmax(table_, scale_);
-  logprobs_ = logits - log_normalizer.take(places_.rows);
-  entropy_ = entropy;
+  const Tensor logits = table_.take(targets_.tokens.add(targets_.rows, table_.size(1))) * scale_;
+  stats_ = model_.kernels().softmax(table_, scale_);
+  logprobs_ = logits - stats_.log_normalizer.take(targets_.rows);
 }
 
-// The derivative of a logprob by the scaled logits is onehot - probabilities.
 Tensor Predictions::backward(const Tensor& d_logprobs) const {
-  const Tensor weights = d_logprobs * scale_;
-  table_.mul_(at::zeros_like(entropy_).index_add_(0, places_.rows, weights, -1).unsqueeze(1));
-  table_.view(-1).index_add_(0, places_.cells, weights);
-  return head_.backward(table_);
+  return head_.backward(
+      model_.kernels().softmax_backward(table_, scale_, stats_, targets_, d_logprobs * scale_, model_.compute_type()));
 }
 
 }  // namespace noria::train

@@ -38,23 +38,17 @@ class Predictions {
 
   // One value for each target.
   const at::Tensor& logprobs() const { return logprobs_; }
-  at::Tensor entropies() const { return entropy_.take(places_.rows); }
+  at::Tensor entropies() const { return stats_.entropy.take(targets_.rows); }
   // Returns the gradient of the chunk's hidden states. Call it once.
   at::Tensor backward(const at::Tensor& d_logprobs) const;
 
  private:
-  // For each target, its row and its cell in the table.
-  struct Places {
-    at::Tensor rows, cells;
-  };
-  static Places places_of(const model::Model& model, std::span<const Target> targets);
-
+  const model::Model& model_;
   double scale_;
-  Places places_;
+  model::Kernels::Targets targets_;
   model::Head head_;
-  // The logits, then the probabilities, then the gradient of the logits.
-  at::Tensor table_;
-  at::Tensor logprobs_, entropy_;
+  at::Tensor table_, logprobs_;
+  model::Kernels::SoftmaxStats stats_;
 };
 
 }  // namespace noria::train

@@ -9,6 +9,7 @@ namespace noria::train {
 namespace {
 
 using Keep = model::Pass::Keep;
+using Use = model::Attention::Use;
 
 constexpr double kGib = 1 << 30;
 
@@ -70,7 +71,7 @@ RowLimits RowRunner::measure_limits(int ranks) const {
 
 at::Tensor RowRunner::reference_logprobs(const Row& row) {
   if (options_.loss.beta == 0) return {};
-  model::Pass pass(reference_, row.layout, {}, {row.positions, {}}, arena_);
+  model::Pass pass(reference_, pass_inputs(reference_, row.layout, {}, {row.positions, {}}, Use::kScoring), arena_);
   return Predictor{reference_, nullptr, policy_.temperature, arena_}.logprobs(pass.forward(Keep::kNothing),
                                                                               row.targets);
 }
@@ -87,8 +88,11 @@ RowRunner::Tally RowRunner::run(std::span<const rollout::Group> groups, Forest f
     const at::Tensor reference = reference_logprobs(row);
     const std::int64_t tokens = std::ssize(row.layout.tokens);
     const Stopwatch forward;
-    model::Pass pass(policy_.model, row.layout, model::all_rows(policy_.adapter, tokens),
-                     {row.positions, model::all_rows(policy_.adapter, std::ssize(row.positions))}, arena_);
+    const model::Outputs outputs{row.positions, model::all_rows(policy_.adapter, std::ssize(row.positions))};
+    model::Pass pass(
+        policy_.model,
+        pass_inputs(policy_.model, row.layout, model::all_rows(policy_.adapter, tokens), outputs, Use::kTraining),
+        arena_);
     const at::Tensor hidden = pass.forward(plan.checkpoints(row) ? Keep::kInputs : Keep::kActivations);
     tally[kForwardS] += forward.seconds();
     tally[kRecomputeS] += pass.backward(loss.backward(hidden, row, reference)).count();

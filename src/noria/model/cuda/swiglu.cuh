@@ -1,0 +1,54 @@
+#pragma once
+
+#include "noria/model/cuda/simt.cuh"
+
+namespace noria::model::cuda {
+
+// A thread takes 8 columns of one row.
+struct Elementwise {
+  static constexpr int kMostThreads = 128;
+  using Shared = NoShared;
+
+  struct Place {
+    int row, column;
+  };
+
+  template <class Args>
+  static Grid grid(const Args& a) {
+    return {a.rows * divide_up(a.width, 8 * kMostThreads), kMostThreads};
+  }
+
+  static NORIA_DEVICE Place place(int width) {
+    int row = block_index();
+    const int band = peel(row, divide_up(width, 8 * kMostThreads));
+    return {row, (band * kMostThreads + thread_index()) * 8};
+  }
+};
+
+NORIA_DEVICE Floats sigmoid(const Floats& x) {
+  return each([&](int i) { return fast_divide(1, 1 + fast_exp(-x.at[i])); });
+}
+
+template <>
+struct Kernel<Swiglu> : Elementwise {
+  static NORIA_DEVICE void run(const Swiglu& a, Shared& /*shared*/) {
+    const auto [row, column] = place(a.width);
+    if (column >= a.width) return;
+    const Floats gate = load(a.gate[row] + column), up = load(a.up[row] + column);
+    store(gate * sigmoid(gate) * up, a.out[row] + column);
+  }
+};
+
+template <>
+struct Kernel<SwigluBackward> : Elementwise {
+  static NORIA_DEVICE void run(const SwigluBackward& a, Shared& /*shared*/) {
+    const auto [row, column] = place(a.width);
+    if (column >= a.width) return;
+    const Floats gate = load(a.gate[row] + column), up = load(a.up[row] + column), d_out = load(a.d_out[row] + column);
+    const Floats open = sigmoid(gate), silu = gate * open;
+    store(d_out * up * (open + silu - silu * open), a.gate[row] + column);
+    store(d_out * silu, a.up[row] + column);
+  }
+};
+
+}  // namespace noria::model::cuda
