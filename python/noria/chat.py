@@ -23,7 +23,7 @@ def read_prompt(value: Any, columnar: bool = False) -> str | Messages:
 
     A columnar format gives each nested object the keys of all the others, with None where it had none.
     """
-    value = _builtin(value)
+    value = value if type(value) is str else _builtin(value)
     if isinstance(value, str) and _EXPORTED.fullmatch(value):
         value = _parse_exported(value)
     if isinstance(value, str) and value:

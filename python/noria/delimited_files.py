@@ -58,7 +58,7 @@ def _unquoted_records(path: Path) -> Iterator[Record]:
 
 
 def _is_content(line: int, values: list[str]) -> bool:
-    return any(value.strip() for value in values) and not (line == 1 and _SEP_LINE.fullmatch(",".join([*values, ""])))
+    return any(map(str.strip, values)) and not (line == 1 and _SEP_LINE.fullmatch(",".join([*values, ""])))
 
 
 def _quotes_are_text(path: Path, known_column: str) -> bool:

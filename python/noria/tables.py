@@ -22,6 +22,8 @@ def has_column(values: Iterable[str], name: str) -> bool:
 
 def fits(values: list[str], header: list[str]) -> bool:
     """Whether there is a value for each named column, and none beyond the header."""
+    if len(values) == len(header):
+        return True
     reaches = not any(name.strip() for name in header[len(values) :])
     return reaches and not any(value.strip() for value in values[len(header) :])
 
@@ -45,9 +47,12 @@ def table_rows(
     not_data += [[_FENCE]] if any(values[0].startswith(_FENCE) for _, values in titles) else []
     by_spelling = {name.casefold(): name for name in names}
     columns = _spelling(names)
+    # Most rows are cleared by their first value alone.
+    suspects = {"", *columns, *itertools.chain(*not_data)}
     line, values = header_line, header
     for line, values in records:
-        spelling = _spelling(values)
+        is_plain = line > header_line + 1 and values[0].strip().casefold() not in suspects
+        spelling = [] if is_plain else _spelling(values)
         if spelling == columns and len(set(columns)) == len(columns):
             names = [by_spelling.get(value.strip().casefold(), "") for value in values]
         elif spelling in not_data or (line == header_line + 1 and all(map(_RULE.fullmatch, spelling))):
