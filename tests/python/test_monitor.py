@@ -80,7 +80,7 @@ def test_a_failed_run_ends_with_its_verdict_too(tiny, tmp_path, capsys):
         return lower_half(**keywords)
 
     with pytest.raises(noria.Error, match="the judge is down"):
-        noria.train(settings(tiny, tmp_path, max_steps=1000), dataset=ROWS, reward_funcs=failing)
+        noria.train(settings(tiny, tmp_path, max_steps=1000, reward_timeout=2), dataset=ROWS, reward_funcs=failing)
     assert "bottleneck: " in capsys.readouterr().out
 
 
