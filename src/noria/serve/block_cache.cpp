@@ -14,6 +14,18 @@ Tokens block_at(std::span<const Token> tokens, std::int64_t block) {
 
 }  // namespace
 
+std::vector<std::int64_t> BlockCache::Chain::slots(std::int64_t tokens) const {
+  // By whole blocks, which the compiler fills with vectors. Every step does this for every sequence's context.
+  std::vector<std::int64_t> all((tokens + kBlockTokens - 1) / kBlockTokens * kBlockTokens);
+  for (std::size_t block = 0; block < all.size() / kBlockTokens; ++block) {
+    const std::int64_t first = blocks[block] * kBlockTokens;
+    std::int64_t* own = &all[block * kBlockTokens];
+    for (std::int64_t i = 0; i < kBlockTokens; ++i) own[i] = first + i;
+  }
+  all.resize(tokens);
+  return all;
+}
+
 BlockCache::BlockCache(std::int64_t blocks) : blocks_(blocks) {
   for (std::int64_t i = 0; i < blocks; ++i) blocks_[i].place_when_unused = unused_.insert(unused_.end(), i);
 }
@@ -47,7 +59,7 @@ std::optional<BlockCache::Chain> BlockCache::claim(Match match, std::int64_t tok
   // Even if the source was just taken, its content lasts until the forward pass, and copies run in order before that.
   if (match.partial_tokens > 0 && chain.blocks[chain.sealed] != match.partial_block) {
     copies.push_back(
-        {match.partial_block * kBlockTokens, chain.slot(chain.sealed * kBlockTokens), match.partial_tokens});
+        {match.partial_block * kBlockTokens, chain.blocks[chain.sealed] * kBlockTokens, match.partial_tokens});
   }
   return std::move(chain);
 }

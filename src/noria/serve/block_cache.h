@@ -43,9 +43,8 @@ class BlockCache {
     std::int64_t sealed = 0;
     std::uint64_t parent = 0;
 
-    std::int64_t slot(std::int64_t position) const {
-      return blocks[position / kBlockTokens] * kBlockTokens + position % kBlockTokens;
-    }
+    // Of its first tokens.
+    std::vector<std::int64_t> slots(std::int64_t tokens) const;
   };
 
   struct Match {

@@ -137,6 +137,7 @@ void Engine::run(const std::stop_token& stop) {
 
     const Plan plan = state_ == State::kPaused ? Plan{} : scheduler_.plan(state_ == State::kRunning);
     busy = !plan.entries.empty();
+    if (!busy) report_all();
     if (state_ == State::kDraining && !busy) state_ = State::kPaused;
     publish_stats();
     try {
@@ -167,22 +168,26 @@ void Engine::step(const Plan& plan) {
     sampling.push_back(plan.entries[i].id);
   }
   const at::Tensor logits = runner_->run(plan, std::move(token_adapters), outputs);
+  // A device is busy now. Between two steps it would idle for the callbacks.
+  report_all();
   scheduler_.complete(plan);
   if (sampling.empty()) return;
 
   std::vector<SampleRequest> requests;
   for (const SequenceId id : sampling) {
-    const auto& [job, generated] = jobs_.at(id);
+    const auto& [job, generated, unreported] = jobs_.at(id);
     const auto banned = std::span(job.stop_tokens).first(generated < job.min_tokens ? job.stop_tokens.size() : 0);
     requests.push_back({job.sampling, scheduler_.tokens(id), banned});
   }
   std::vector<std::optional<Sampled>> sampled = sample_batch(model_, logits, requests);
   for (std::size_t i = 0; i < sampling.size(); ++i) advance(sampling[i], std::move(sampled[i]));
+  advanced_ = std::move(sampling);
+  if (model_.portable() == nullptr) report_all();
 }
 
 void Engine::advance(SequenceId id, std::optional<Sampled> sampled) {
   if (!sampled) return finish(id, {.finish = Finish::kError, .error = "the model's logits are not finite"});
-  auto& [job, generated] = jobs_.at(id);
+  auto& [job, generated, unreported] = jobs_.at(id);
   const Token token = sampled->token;
   Progress progress{std::move(sampled), job.adapter ? job.adapter->version : base_version_.load()};
   ++generated_tokens_;
@@ -190,10 +195,21 @@ void Engine::advance(SequenceId id, std::optional<Sampled> sampled) {
   if (std::ranges::find(job.stop_tokens, token) != job.stop_tokens.end()) progress.finish = Finish::kStop;
   if (progress.finish != Finish::kNotYet) return finish(id, std::move(progress));
   scheduler_.append(id, token);
-  job.on_progress(id, std::move(progress));
+  unreported = std::move(progress);
+}
+
+void Engine::report(SequenceId id) {
+  const auto open = jobs_.find(id);
+  if (open == jobs_.end() || !open->second.unreported) return;
+  open->second.job.on_progress(id, *std::exchange(open->second.unreported, std::nullopt));
+}
+
+void Engine::report_all() {
+  for (const SequenceId id : std::exchange(advanced_, {})) report(id);
 }
 
 void Engine::finish(SequenceId id, Progress progress) {
+  report(id);
   progress.cached_tokens = scheduler_.cached_tokens(id);
   scheduler_.remove(id);
   --open_;

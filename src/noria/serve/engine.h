@@ -71,6 +71,7 @@ class Engine {
   struct Open {
     Job job;
     std::int64_t generated = 0;
+    std::optional<Progress> unreported{};
   };
   enum class State { kRunning, kDraining, kPaused };
 
@@ -78,6 +79,8 @@ class Engine {
   void run(const std::stop_token& stop);
   void step(const Plan& plan);
   void advance(SequenceId id, std::optional<Sampled> sampled);
+  void report(SequenceId id);
+  void report_all();
   void finish(SequenceId id, Progress progress);
   void publish_stats();
 
@@ -90,6 +93,8 @@ class Engine {
   std::unique_ptr<StepRunner> runner_;
   Scheduler scheduler_;
   std::map<SequenceId, Open> jobs_;
+  // The jobs that the last step advanced.
+  std::vector<SequenceId> advanced_;
   State state_ = State::kRunning;
   std::vector<std::function<void()>> on_drained_;
   std::int64_t generated_tokens_ = 0;

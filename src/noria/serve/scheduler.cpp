@@ -94,9 +94,7 @@ Plan Scheduler::plan(bool admit_new) {
 
   std::ranges::stable_sort(work, {}, [](const Work& item) { return item.sequence->chain.scope.weights; });
   for (const auto& [id, sequence, count] : work) {
-    model::AttentionSpan span{std::ssize(plan.layout.tokens), count,
-                              std::vector<std::int64_t>(sequence->computed + count)};
-    for (std::int64_t i = 0; i < std::ssize(span.slots); ++i) span.slots[i] = sequence->chain.slot(i);
+    model::AttentionSpan span{std::ssize(plan.layout.tokens), count, sequence->chain.slots(sequence->computed + count)};
     const auto first = sequence->tokens.begin() + sequence->computed;
     plan.layout.tokens.insert(plan.layout.tokens.end(), first, first + count);
     plan.layout.spans.push_back(std::move(span));
