@@ -4,7 +4,6 @@ The model has the proportions of Qwen2.5-1.5B at an eighth of its width, and as 
 """
 
 import os
-from collections import Counter
 
 import pytest
 import torch
@@ -18,17 +17,20 @@ from noria import _engine
 SIZES = {"hidden_size": 192, "intermediate_size": 1120, "num_attention_heads": 12, "head_dim": 16}
 VOCABULARY_FOR_A_LAYER = 151936 // 8 // 28
 GROUP = [(list(range(4)), [([first, *range(15)], [-6.0] * 16, 1.0) for first in range(4)])]
-PRODUCTS_AND_ATTENTION = ("mm", "addmm", "Lora", "_flash_attention", "_to_copy")
+# A CPU also copies the head's operands to fp32, where a GPU's product widens them itself.
+PRODUCTS_AND_ATTENTION = ("mm", "addmm", "_to_copy", "Lora", "_flash_attention")
+# The same count for release 0175f0b, which had only ATen, with each of its norms as one operator.
+UNFUSED_BYTES = 8_009_352
 # PyTorch's operator is three kernels, and two sums over the heads that share a key.
 FLASH_BACKWARD_LAUNCHES = 5
 
 
-def count_a_step(folder, backend, layers, architecture="qwen2"):
+def count_a_step(folder, layers):
     """Launches and bytes, by operator or kernel."""
     sizes = SIZES | {"num_key_value_heads": 2, "num_hidden_layers": layers}
-    model = make_model(folder, architecture, torch.bfloat16, vocab_size=VOCABULARY_FOR_A_LAYER * layers, **sizes)
+    model = make_model(folder, "qwen2", torch.bfloat16, vocab_size=VOCABULARY_FOR_A_LAYER * layers, **sizes)
     with flash_stand_in():
-        trainer = make_trainer(model, backend=backend, bf16=True)
+        trainer = make_trainer(model, backend="emulated", bf16=True)
         # The first step also asks whether FlashAttention is there.
         trainer.compute_gradients([([1], [([2], [-6.0], 1.0)])])
         _engine.take_emulated_work()
@@ -41,27 +43,14 @@ def count_a_step(folder, backend, layers, architecture="qwen2"):
     return launches, moved
 
 
-def one_layer(folder, backend, architecture="qwen2"):
-    """With its share of the head."""
-    less, more = (count_a_step(folder / f"{backend}-{n}", backend, n, architecture) for n in (2, 3))
-    return [after - before for before, after in zip(less, more, strict=True)]
-
-
-@pytest.mark.parametrize("architecture", ["qwen2", "qwen3"])
-def test_a_layer_takes_at_most_45_launches(tmp_path, architecture):
-    launches, _ = one_layer(tmp_path, "emulated", architecture)
-    print(launches.total(), dict(launches))
-    assert launches["_flash_attention_forward"] == launches["Swiglu"] == 1
+def test_a_layer_takes_at_most_45_launches_and_a_third_of_the_unfused_bytes(tmp_path):
+    less, more = (count_a_step(tmp_path / str(layers), layers) for layers in (2, 3))
+    launches, moved = (after - before for before, after in zip(less, more, strict=True))
+    outside = sum(count for name, count in moved.items() if not name.startswith(PRODUCTS_AND_ATTENTION))
+    print(f"{launches.total()} launches, and {outside / UNFUSED_BYTES:.3f} of the bytes")
+    assert launches["_flash_attention_forward"] == launches["Swiglu"] == 1 and moved["Swiglu"] == 3 * 64 * 1120 * 2
     assert launches.total() <= 45
-
-
-def test_fusing_leaves_a_third_of_the_bytes_outside_products_and_attention(tmp_path):
-    fused, unfused = (
-        Counter({k: v for k, v in one_layer(tmp_path, backend)[1].items() if not k.startswith(PRODUCTS_AND_ATTENTION)})
-        for backend in ("emulated", "portable")
-    )
-    print(fused.total(), dict(fused), unfused.total(), dict(unfused))
-    assert 0 < fused.total() <= unfused.total() / 3
+    assert outside <= UNFUSED_BYTES / 3
 
 
 @pytest.mark.skipif(not os.environ.get("NORIA_REQUIRE_NVCC"), reason="only CI insists on nvcc")

@@ -58,7 +58,7 @@ class Trial {
     if (!type) strides[0] += 8;
     if (spreads_ && sizes[0] > 2) strides[0] += ((int64_t{1} << 31) / (sizes[0] - 2) + 7) / 8 * 8;
     const int64_t size = (sizes[0] - 1) * strides[0] + width;
-    const at::TensorOptions options = type ? options_.dtype(*type) : options_;
+    const at::TensorOptions options = type ? options_.dtype(type) : options_;
     // Only the pages of an arena that are written take memory.
     const Tensor memory =
         spreads_ ? Arena(options.device()).take({size}, options.dtype().toScalarType()) : at::empty({size}, options);
@@ -179,8 +179,8 @@ class Trial {
   }
 
   void gather() {
-    std::vector<int64_t> slots;
-    for (int64_t i = 0; i < 2 * s_.rows; ++i) slots.push_back(i * i % s_.rows);
+    std::vector<int64_t> slots(2 * s_.rows);
+    for (int64_t i = 0; i < 2 * s_.rows; ++i) slots[i] = i * i % s_.rows;
     const KeyCopies copies = KeyCopies::of(slots, s_.rows, options_.device());
     const QueriesKeysValues in = heads(s_.rows, s_.rows), gathered = kernels_.gather(in, copies);
     kernels_.gather_backward(heads(s_.rows, std::ssize(slots)), copies, in);
