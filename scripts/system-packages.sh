@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the missing Debian or Ubuntu packages of one set: build (the default), test, lint, fuzz or bench.
+# Installs the missing Debian or Ubuntu packages of one of these sets.
 set -euo pipefail
 
 case "${1:-build}" in
@@ -10,12 +10,14 @@ case "${1:-build}" in
     # Debian 12's default Boost is too old for Beast's coroutines.
     if grep -qs bookworm /etc/os-release; then packages+=(libboost1.81-dev); else packages+=(libboost-dev); fi
     ;;
+  venv) packages=(ca-certificates python3-venv) ;;
   # Only CI installs these by itself, because they bring services. Without them their tests skip and say why.
   test) packages=(chromium iproute2 munge slurm-client slurmctld slurmd) ;;
   lint) packages=(clang-format-22 clang-tidy-22) ;;
   bench) packages=(nginx wrk) ;;
   fuzz) packages=(clang libclang-rt-dev) ;;
-  *) echo "usage: $0 [build|test|lint|fuzz|bench]" >&2; exit 2 ;;
+  roots) packages=(debootstrap iproute2) ;;
+  *) echo "usage: $0 [build|venv|test|lint|fuzz|roots|bench]" >&2; exit 2 ;;
 esac
 
 if ! command -v apt-get >/dev/null; then

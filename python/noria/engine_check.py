@@ -20,5 +20,6 @@ def check_engine() -> None:
     if installed.split(".")[:2] != built_for.split("."):
         raise BadInput(
             f"Noria's engine was built for torch {built_for}, and this is torch {installed}. Either "
-            f"pip install 'torch=={built_for}.*', or rebuild it in Noria's source folder: {_REBUILD}"
+            f"pip install 'torch=={built_for}.*', install a wheel of Noria for this torch, or rebuild it in Noria's "
+            f"source folder: {_REBUILD}"
         )

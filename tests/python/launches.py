@@ -103,10 +103,10 @@ class CheapCommands:
 
 
 class Launcher:
-    def __init__(self, log, env, *arguments):
+    def __init__(self, log, env, *arguments, python=sys.executable):
         self._log = log
         with log.open("w") as file:
-            command = [sys.executable, "-m", "noria", "launch", *map(str, arguments)]
+            command = [python, "-m", "noria", "launch", *map(str, arguments)]
             self.process = subprocess.Popen(command, env=os.environ | env, stdout=file, stderr=file, cwd=log.parent)
 
     @property

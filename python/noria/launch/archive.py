@@ -1,10 +1,10 @@
-"""launch.zip: the plan, the user's files and Noria's source, as a program that Python runs."""
+"""launch.zip: the plan, the user's files, and Noria's source and wheels, as a program that Python runs."""
 
 import subprocess
 import sys
 import tempfile
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from noria._core import BadInput
@@ -24,12 +24,14 @@ def refuse_secrets(plan: Plan, files: Mapping[str, Path], secrets: Mapping[str, 
             raise BadInput(f"{file or '--set'} holds the value of {name}; have the job read it from its environment")
 
 
-def write_archive(path: Path, plan: Plan, files: Mapping[str, Path]) -> None:
+def write_archive(path: Path, plan: Plan, files: Mapping[str, Path], wheels: Sequence[Path]) -> None:
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False) as archive:
         archive.write(boot.__file__, "__main__.py")
         archive.writestr(PLAN_FILE, plan.model_dump_json())
         for name, file in source_files().items():
             archive.write(file, f"source/{name}")
+        for wheel in wheels:
+            archive.write(wheel, f"wheels/{wheel.name}", zipfile.ZIP_STORED)
         for name, file in files.items():
             archive.write(file, name)
 

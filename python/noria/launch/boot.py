@@ -5,8 +5,10 @@ This is the archive's __main__. It runs before anything is installed, so it uses
 
 from __future__ import annotations
 
+import importlib.util
 import json
 import os
+import re
 import shlex
 import shutil
 import site
@@ -39,19 +41,20 @@ def unpack(archive: Path, work: Path) -> Path:
     return shipped
 
 
-def prepare_python(plan: dict[str, Any], name: str, source: Path, folder: Path) -> Path:
+def prepare_python(plan: dict[str, Any], name: str, shipped: Path, folder: Path) -> Path:
     """A Python with the plan's Noria: this one if it will do, or else one in `folder`. This one is never changed."""
-    beside_vllm = name != "trainer" and _runs_vllm(plan, source)
+    beside_vllm = name != "trainer" and _runs_vllm(plan, shipped / "source")
     packages = plan["packages"] if name == "trainer" else []
     has_noria = _has_noria(Path(sys.executable), plan["fingerprint"], beside_vllm)
     if has_noria and not packages:
         return Path(sys.executable)
 
-    if not has_noria and plan["on"] == "hf-jobs":
-        _run("bash", source / "scripts/system-packages.sh", "build")
     # Laid out like a checkout, so that ccache knows the files from any earlier build on this machine.
     shutil.rmtree(folder, ignore_errors=True)
-    shutil.copytree(source, folder)
+    shutil.copytree(shipped / "source", folder)
+    owns_system = plan["on"] == "hf-jobs"
+    if owns_system and not importlib.util.find_spec("ensurepip"):
+        _run("bash", folder / "scripts/system-packages.sh", "venv")
     env = folder / ".venv"
     _run(sys.executable, "-m", "venv", env)
     python = env / "bin/python"
@@ -62,21 +65,22 @@ def prepare_python(plan: dict[str, Any], name: str, source: Path, folder: Path) 
         _run(*install, "--", *packages)
         return python
 
-    import tomllib
-
-    project = tomllib.loads((source / "pyproject.toml").read_text(encoding="utf-8"))
-    needs = project["dependency-groups"]["build"]
+    wheel = choose_wheel(python, shipped / "wheels")
     if beside_vllm:
         _run(*install, *_BESIDE_VLLM)
     else:
         # uv fetches torch's gigabytes much sooner, but does not see the packages of an environment underneath.
         _run(*install, "uv")
         install = [env / "bin/uv", "pip", "install", "--quiet", "--system-certs", "--python", python]
-        needs += [*project["project"]["dependencies"], *packages]
-    _run(*install, "--constraint", "constraints.txt", "--", *needs, folder=folder)
-    # Without isolation, so that the engine is built against the very torch that it will run with.
-    options = ["-Cbuild-dir=build/dev", f"-Ccmake.define.NORIA_ENGINE={'OFF' if beside_vllm else 'ON'}"]
-    _run(*install, "--no-deps", "--no-build-isolation", *options, ".", folder=folder)
+    if wheel:
+        installed = _install_wheel(install, folder, wheel, packages, beside_vllm)
+        if installed and _has_noria(python, plan["fingerprint"], beside_vllm):
+            return python
+        print(f"noria launch: {wheel.name} does not work here, so the source is built", flush=True)
+
+    if owns_system:
+        _run("bash", folder / "scripts/system-packages.sh", "build")
+    _build(install, folder, packages, beside_vllm)
     if not _has_noria(python, plan["fingerprint"], beside_vllm):
         sys.exit(f"noria launch: {python} does not import the Noria that was just built")
     return python
@@ -96,11 +100,45 @@ def _runs_vllm(plan: dict[str, Any], source: Path) -> bool:
     return bool(json.loads(subprocess.run(probe, env=granted | os.environ, capture_output=True).stdout or "[]"))
 
 
+def choose_wheel(python: Path, folder: Path) -> Path | None:
+    """Of the wheels that pip takes for this Python and system, the one for the newest torch."""
+    wheels = sorted(folder.glob("*.whl"), key=lambda wheel: [int(number) for number in re.findall(r"\d+", wheel.name)])
+    trial = [str(python), "-m", "pip", "install", "--dry-run", "--ignore-installed", "--no-index", "--no-deps"]
+    for wheel in reversed(wheels):
+        if subprocess.run([*trial, wheel.name], cwd=folder, capture_output=True).returncode == 0:
+            return wheel
+        print(f"noria launch: {wheel.name} is for another Python or system", flush=True)
+    return None
+
+
+def _install_wheel(install: list[str | Path], source: Path, wheel: Path, packages: list[str], core_only: bool) -> bool:
+    # Named without its folder, since a requirement gives a meaning to characters that a path may hold.
+    shutil.copy(wheel, source)
+    if core_only:
+        return _succeeds(*install, "--no-deps", f"./{wheel.name}", folder=source)
+    # The tested releases, except torch's: the wheel pins its own.
+    pins = (source / "constraints.txt").read_text(encoding="utf-8")
+    (source / "pins.txt").write_text(re.sub(r"(?m)^torch==.*", "", pins), encoding="utf-8")
+    return _succeeds(*install, "--constraint", "pins.txt", "--", f"./{wheel.name}[engine]", *packages, folder=source)
+
+
+def _build(install: list[str | Path], source: Path, packages: list[str], core_only: bool) -> None:
+    import tomllib
+
+    project = tomllib.loads((source / "pyproject.toml").read_text(encoding="utf-8"))
+    needs = project["dependency-groups"]["build"]
+    if not core_only:
+        needs += [*project["project"]["dependencies"], *packages]
+    _run(*install, "--constraint", "constraints.txt", "--", *needs, folder=source)
+    # Without isolation, so that the engine is built against the very torch that it will run with.
+    options = ["-Cbuild-dir=build/dev", f"-Ccmake.define.NORIA_ENGINE={'OFF' if core_only else 'ON'}"]
+    _run(*install, "--no-deps", "--no-build-isolation", *options, ".", folder=source)
+
+
 def _has_noria(python: Path, fingerprint: str, core_is_enough: bool) -> bool:
-    probe = (
-        "import importlib.util as u, noria.launch.source as s;"
-        f"assert s.fingerprint() == {fingerprint!r} and ({core_is_enough} or u.find_spec('noria._engine'))"
-    )
+    probe = f"import noria.launch.source as s; assert s.fingerprint() == {fingerprint!r}"
+    if not core_is_enough:
+        probe += "; import noria.engine_check as e; e.check_engine()"
     environment = os.environ | {"PYTHONOPTIMIZE": ""}
     return subprocess.run([python, "-P", "-c", probe], env=environment, capture_output=True).returncode == 0
 
@@ -116,10 +154,14 @@ def _extend_this_python(env: Path) -> None:
         (env / "bin/vllm").chmod(0o755)
 
 
-def _run(*command: str | Path, folder: Path | None = None) -> None:
+def _succeeds(*command: str | Path, folder: Path | None = None) -> bool:
     print(f"noria launch: {shlex.join(map(str, command))}", flush=True)
-    if status := subprocess.run(command, stdin=subprocess.DEVNULL, cwd=folder).returncode:
-        sys.exit(f"noria launch: that step of the install failed with status {status}")
+    return subprocess.run(command, stdin=subprocess.DEVNULL, cwd=folder).returncode == 0
+
+
+def _run(*command: str | Path, folder: Path | None = None) -> None:
+    if not _succeeds(*command, folder=folder):
+        sys.exit("noria launch: that step of the install failed")
 
 
 def main(archive: str, work: str, name: str, *more: str) -> None:
@@ -130,7 +172,7 @@ def main(archive: str, work: str, name: str, *more: str) -> None:
     os.environ.update(plan["env"], PYTHONUNBUFFERED="1")
     # A container sees every core of its host, and has the memory for only a few compilers.
     os.environ.setdefault("CMAKE_BUILD_PARALLEL_LEVEL", str(min(8, len(os.sched_getaffinity(0)))))
-    python = prepare_python(plan, name, shipped / "source", Path(work, f"{name}-install"))
+    python = prepare_python(plan, name, shipped, Path(work, f"{name}-install"))
     os.execv(python, [str(python), "-P", "-m", "noria.launch.job", work, name, *more])
 
 

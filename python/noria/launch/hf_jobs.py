@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import math
 import os
+import sys
 import threading
 import time
 from collections.abc import Iterator, Mapping
@@ -18,7 +19,8 @@ from noria.config import Config
 from noria.launch.plan import ARCHIVE_FILE, TRAINER, Plan
 from noria.launch.scheduler import Job, Scheduler, State
 
-_PYTHON_IMAGE = "python:3.12-bookworm"
+# The launcher's Python, which is the one that its wheel is for.
+_PYTHON_IMAGE = f"python:3.{sys.version_info.minor}-bookworm"
 # The default tag is Ubuntu 22.04, whose Boost and libcurl are too old.
 _VLLM_IMAGE = "vllm/vllm-openai:v0.32.0-ubuntu2404"
 _TIMEOUT_S = 24 * 3600

@@ -24,10 +24,12 @@ from noria.launch.results import fetch_results
 from noria.launch.scheduler import Scheduler, open_scheduler
 from noria.launch.source import fingerprint
 from noria.launch.user_files import UserFiles, find_user_files, unlisted_packages
+from noria.launch.wheels import find_wheels
 from noria.run_folder import RunFolder
 from noria.task import Given, check_required
 
 _FILES_SHOWN = 30
+_NO_WHEEL = "none of this source (`make wheel` builds one), so a job that lacks this Noria compiles it"
 
 
 def launch(run_file: Path, overrides: Sequence[str], on: str, *, resume: bool, dry_run: bool) -> int:
@@ -53,9 +55,10 @@ def launch(run_file: Path, overrides: Sequence[str], on: str, *, resume: bool, d
 
     with tempfile.TemporaryDirectory(prefix="noria-") as scratch:
         archive = Path(scratch, ARCHIVE_FILE)
-        write_archive(archive, plan, shipment.files)
+        wheels = find_wheels(Path(scratch))
+        write_archive(archive, plan, shipment.files, wheels)
         notes = [*credentials.missing, rehearse(archive), *(unlisted_packages(shipment, config) if remote else [])]
-        print(_describe(plan, config, shipment, jobs, credentials, notes), flush=True)
+        print(_describe(plan, config, shipment, wheels, jobs, credentials, notes), flush=True)
         if dry_run:
             return 0
         _check_bucket(config, resume, run_id)
@@ -113,7 +116,13 @@ def _optional_packages(config: Config) -> list[str]:
 
 
 def _describe(
-    plan: Plan, config: Config, shipment: UserFiles, jobs: dict[str, str], credentials: Credentials, notes: list[str]
+    plan: Plan,
+    config: Config,
+    shipment: UserFiles,
+    wheels: list[Path],
+    jobs: dict[str, str],
+    credentials: Credentials,
+    notes: list[str],
 ) -> str:
     files = list(shipment.files.values())
     lines = [
@@ -122,6 +131,7 @@ def _describe(
         f"ships Noria {version('noria')} (source {plan.fingerprint}) and {sum(map(os.path.getsize, files)):,} bytes:",
         *(f"    {file}" for file in files[:_FILES_SHOWN]),
         *([f"    and {len(files) - _FILES_SHOWN} more"] if len(files) > _FILES_SHOWN else []),
+        f"wheels: {', '.join(wheel.name for wheel in wheels) or _NO_WHEEL}",
         *([f"the trainer also installs: {', '.join(plan.packages)}"] if plan.packages else []),
         f"secrets: {', '.join([*credentials.shared, *credentials.for_trainer]) or 'none to pass'}",
     ]
