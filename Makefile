@@ -45,7 +45,7 @@ interop: install
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) scripts/interop-env.sh
 	$(BIN)/pytest -rP --show-capture=stdout tests/interop
 
-.PHONY: wheel gpu-kit
+.PHONY: wheel gpu-kit root-test
 wheel: .venv/ready
 	$(call wheel,$(WHEEL_ENV),dist)
 
@@ -64,12 +64,17 @@ build/kit/ready: tests/kit/host.txt tests/kit/carried.txt | .venv/ready
 		-r tests/kit/carried.txt
 	touch $@
 
-package-test: .venv/ready
+package-test: wheel
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) scripts/package-test.sh
 
-# Jobs that build Noria from the source that a launch ships.
-launch-test: install
-	$(BIN)/pytest tests/install
+# Jobs that install Noria from the wheel or the source that a launch ships.
+launch-test: install wheel
+	scripts/seaweedfs.sh
+	$(BIN)/pytest tests/install/test_launch_install.py
+
+root-test: install wheel gpu-kit
+	scripts/system-packages.sh roots
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(BIN)/pytest tests/install/test_clean_roots.py
 
 install: .venv/ready
 	$(call build,OFF)

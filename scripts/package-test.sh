@@ -20,10 +20,10 @@ train_with() {
 }
 
 echo "== A wheel"
-"$uv" build --quiet --system-certs --wheel --no-build-isolation --python "$source/.venv/bin/python" \
-  -Cbuild-dir=build/wheel --out-dir dist "$source"
+# The newest, which `make package-test` has just built.
+wheel=$(ls -t "$source"/dist/noria-*.whl | head -n 1)
 new_environment wheel
-install wheel "$(echo dist/noria-*.whl)[engine]"
+install wheel "$wheel[engine]"
 train_with wheel
 
 echo "== pip install git+file://"
@@ -32,11 +32,12 @@ install git pip
 # The folder has the depth of the checkout's own, so that ccache knows the files that need neither torch nor Python.
 git/bin/pip install --quiet --no-compile --config-settings build-dir=build/git "noria[engine] @ git+file://$work/clone"
 train_with git
+rm -rf git
 
 echo "== Beside another torch, which must stay"
 new_environment other
 install other torch==2.13.0
-install other dist/noria-*.whl
+install other "$wheel"
 other/bin/python -c 'import torch; assert torch.__version__.startswith("2.13.0")'
 other/bin/noria pull wheel-run/bucket -o pulled
 status=0
