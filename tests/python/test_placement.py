@@ -1,5 +1,6 @@
 """Where a run's replicas go, and which engine they run, on imagined GPUs."""
 
+import importlib.metadata
 import itertools
 import json
 import subprocess
@@ -104,6 +105,12 @@ def test_auto_says_why_it_passes_over_a_vllm(machine, tmp_path, caplog):
     machine.install_vllm()
     machine.install_package("noria", "0.0.1")
     assert "has Noria 0.0.1" in obstacle()
+
+
+def test_vllm_may_have_the_wheel_for_any_torch(machine):
+    machine.install_vllm()
+    machine.install_package("noria", importlib.metadata.version("noria").partition("+")[0] + "+torch2.11")
+    assert has_vllm_for_a_gpu()
 
 
 def test_auto_starts_vllm_on_each_card_one_at_a_time(machine, tiny, tmp_path):

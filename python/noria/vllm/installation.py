@@ -50,7 +50,8 @@ def _obstacle(program: Path) -> str | None:
         cause = "".join(probe.stderr.splitlines()[-1:])
         return f"its environment needs vLLM and the half of Noria that needs no torch ({cause}); see docs/vllm.md"
     vllm, noria = json.loads(probe.stdout.splitlines()[-1])
-    if noria != version("noria"):
+    # A wheel's version ends with the torch of its engine, which vLLM does not use.
+    if noria.partition("+")[0] != version("noria").partition("+")[0]:
         return f"its environment has Noria {noria}, and this is {version('noria')}"
     return f"vLLM {vllm} is built for the CPU" if "+cpu" in vllm else None
 
