@@ -58,7 +58,8 @@ gpu-kit: build/kit/ready
 build/kit/ready: tests/kit/host.txt tests/kit/carried.txt | .venv/ready
 	test -x build/kit/python/bin/python || micromamba create --yes --quiet --prefix $(CURDIR)/build/kit/python \
 		--override-channels --channel conda-forge python=3.12 pip
-	$(BIN)/uv pip install --quiet --system-certs --python build/kit/python/bin/python --group build -r tests/kit/host.txt
+	$(BIN)/uv pip install --quiet --system-certs --python build/kit/python/bin/python --group build --group cuda \
+		-r tests/kit/host.txt
 	rm -rf build/kit/wheels
 	build/kit/python/bin/python -m pip download --quiet --no-deps --only-binary=:all: --dest build/kit/wheels \
 		-r tests/kit/carried.txt
@@ -85,7 +86,7 @@ build: .venv/ready
 .venv/ready: pyproject.toml constraints.txt scripts/system-packages.sh
 	scripts/system-packages.sh build
 	test -x $(BIN)/uv || { $(PYTHON) -m venv .venv && $(BIN)/pip install --quiet uv; }
-	$(INSTALL) --compile-bytecode --requirements pyproject.toml --group build --group dev
+	$(INSTALL) --compile-bytecode --requirements pyproject.toml --group build --group cuda --group dev
 	touch $@
 
 lint: build

@@ -5,7 +5,10 @@ from pathlib import Path
 
 from noria._core import BadInput
 
-_REBUILD = "pip install scikit-build-core nanobind && pip install --no-build-isolation --no-deps --force-reinstall ."
+_REBUILD = (
+    "pip install scikit-build-core nanobind 'cuda-toolkit[nvcc,cccl]' && "
+    "pip install --no-build-isolation --no-deps --force-reinstall ."
+)
 
 
 def check_engine() -> None:

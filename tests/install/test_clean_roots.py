@@ -11,7 +11,6 @@ from pathlib import Path
 
 import pytest
 import trustme
-from noria.launch.source import source_files
 from noria.launch.wheels import current_wheels
 
 pytestmark = pytest.mark.timeout(3600)
@@ -108,22 +107,22 @@ def test_the_wheel_trusts_the_authorities_where_red_hat_keeps_them(run_in_root, 
     assert (tmp_path / "unknown.txt").read_text().splitlines() == ["bucket: refused", "router: refused"]
 
 
-def test_the_source_builds_and_trains_on_debian_13(run_in_root, tmp_path):
-    for name, file in source_files().items():
+def test_the_source_builds_with_its_cuda_kernels_and_trains_on_debian_13(run_in_root, tmp_path):
+    for name in output_of("git", "-C", ROOT, "ls-files").splitlines():
         (tmp_path / "source" / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(file, tmp_path / "source" / name)
-    nvcc = shutil.which("nvcc")
-    toolkit = [Path(nvcc).resolve().parents[1]] if nvcc and Path(nvcc).resolve().parent != Path("/usr/bin") else []
+        shutil.copy(ROOT / name, tmp_path / "source" / name)
     script = f"""
-        PATH=$PATH{"".join(f":{folder}/bin" for folder in toolkit)}
         # At the same place in every run, so that ccache knows it.
         cp -r source uv /opt && cd /opt
         source/scripts/system-packages.sh build
         python3 -m venv env
         {INSTALL} -c source/constraints.txt -r source/pyproject.toml --group source/pyproject.toml:build
-        env/bin/pip install --verbose --no-deps --no-build-isolation -Cbuild-dir=build/dev ./source
+        # nvcc looks for its parts beside its real file.
+        {INSTALL.replace("symlink", "copy")} --group source/pyproject.toml:cuda
+        options="-Cbuild-dir=build/dev -Ccmake.define.NORIA_CUDA=ON"
+        env/bin/pip install --verbose --no-deps --no-build-isolation $options ./source
         cd - && ln -s /opt/env env
         {TRAIN}
     """
-    run_in_root(DEBIAN_13, script, output_of("ccache", "--get-config", "cache_dir"), *toolkit)
+    run_in_root(DEBIAN_13, script, output_of("ccache", "--get-config", "cache_dir"))
     assert_trained(tmp_path)

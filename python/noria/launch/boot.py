@@ -128,7 +128,7 @@ def _build(install: list[str | Path], source: Path, packages: list[str], core_on
     project = tomllib.loads((source / "pyproject.toml").read_text(encoding="utf-8"))
     needs = project["dependency-groups"]["build"]
     if not core_only:
-        needs += [*project["project"]["dependencies"], *packages]
+        needs += [*project["dependency-groups"]["cuda"], *project["project"]["dependencies"], *packages]
     _run(*install, "--constraint", "constraints.txt", "--", *needs, folder=source)
     # Without isolation, so that the engine is built against the very torch that it will run with.
     options = ["-Cbuild-dir=build/dev", f"-Ccmake.define.NORIA_ENGINE={'OFF' if core_only else 'ON'}"]
