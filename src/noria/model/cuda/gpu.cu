@@ -1,7 +1,5 @@
 #include <cuda_runtime.h>
 
-#include <cstdlib>
-
 #include "noria/model/cuda/backends.h"
 #include "noria/model/cuda/kernels.cuh"
 
@@ -45,11 +43,9 @@ const char* run_on_gpu(const Launch& launch, int device, void* stream) {
   int major = 0;
   cudaError_t status = cudaSetDevice(device);
   if (status == cudaSuccess) status = cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device);
-  static const bool tuning_off = std::getenv("NORIA_TUNE_NO_PDL") != nullptr;
   if (status == cudaSuccess) {
-    status = std::visit(
-        [&](const auto& args) { return start(args, major >= 9 && !tuning_off, static_cast<cudaStream_t>(stream)); },
-        launch);
+    status = std::visit([&](const auto& args) { return start(args, major >= 9, static_cast<cudaStream_t>(stream)); },
+                        launch);
   }
   return status == cudaSuccess ? nullptr : cudaGetErrorString(cudaGetLastError());
 }

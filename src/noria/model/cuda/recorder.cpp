@@ -31,13 +31,13 @@ class Recorder::Pool {
   }
 
   std::function<void()> record(const std::function<void()>& work) {
-    // As under compute-sanitizer. Each temporary is then freed by the driver, which a capture forbids.
-    if (c10::utils::check_env("PYTORCH_NO_CUDA_MEMORY_CACHING") == true) return work;
     streams_.getStream(device_).synchronize();
     const c10::StreamGuard guard(stream_);
     // cuBLAS sets itself up for a stream and a shape at their first use.
     work();
     stream_.synchronize();
+    // As under compute-sanitizer. Each temporary is then freed by the driver, which a capture forbids.
+    if (c10::utils::check_env("PYTORCH_NO_CUDA_MEMORY_CACHING") == true) return work;
     cudaGraphExec_t made = nullptr;
     check(cudaGraphInstantiate(&made, capture(work).get()));
     return [this, graph = std::shared_ptr<CUgraphExec_st>(made, &cudaGraphExecDestroy)] {

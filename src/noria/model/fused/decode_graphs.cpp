@@ -5,6 +5,7 @@
 
 #include <bit>
 
+#include "noria/base/error.h"
 #include "noria/model/fused/fused_kernels.h"
 #include "noria/model/fused/lora.h"
 #include "noria/model/fused/paged_attention.h"
@@ -78,26 +79,34 @@ DecodeGraphs::Shape DecodeGraphs::shape_of(int64_t rows, const std::vector<Adapt
   return shape;
 }
 
+void DecodeGraphs::run(const Shape& shape) const {
+  // On the host, the kernels look only at an adapter's rank and layers.
+  Adapter outline{{.r = shape.rank}, std::vector<std::optional<LoraFactors>>(shape.adapted.size())};
+  for (std::size_t i = 0; i < shape.adapted.size(); ++i) {
+    if (shape.adapted[i]) outline.factors[i].emplace();
+  }
+  std::vector<int64_t> sizes = part_sizes(shape.rows);
+  sizes.push_back(words_.size(0) - c10::sum_integers(sizes));
+  const std::vector<Tensor> parts = words_.split_with_sizes(sizes);
+  PassInputs inputs{.tokens = parts[0],
+                    .positions = parts[1],
+                    .slots = parts[2],
+                    .adapters = {all_rows(&outline, shape.rows), parts[4]},
+                    .attention = fused::paged_attention(model_.head_shape(), parts[3], parts[5])};
+  Arena arena(model_.device());
+  Pass pass(model_, std::move(inputs), arena);
+  Head(model_, pass.serve(store_), {}, arena).write_logits(logits_.narrow(0, 0, shape.rows));
+}
+
+// A step writes the same keys and values each time, so it can be run until its graph is known to be right.
 std::function<void()> DecodeGraphs::record(const Shape& shape) {
-  return recorder_.record([this, shape] {
-    // On the host, the kernels look only at an adapter's rank and layers.
-    Adapter outline{{.r = shape.rank}, std::vector<std::optional<LoraFactors>>(shape.adapted.size())};
-    for (std::size_t i = 0; i < shape.adapted.size(); ++i) {
-      if (shape.adapted[i]) outline.factors[i].emplace();
-    }
-    std::vector<int64_t> sizes = part_sizes(shape.rows);
-    sizes.push_back(words_.size(0) - c10::sum_integers(sizes));
-    const std::vector<Tensor> parts = words_.split_with_sizes(sizes);
-    Arena arena(model_.device());
-    Pass pass(model_,
-              {parts[0],
-               parts[1],
-               parts[2],
-               {all_rows(&outline, shape.rows), parts[4]},
-               fused::paged_attention(model_.head_shape(), parts[3], parts[5])},
-              arena);
-    Head(model_, pass.serve(store_), {}, arena).write_logits(logits_.narrow(0, 0, shape.rows));
-  });
+  std::function<void()> replay = recorder_.record([this, shape] { run(shape); });
+  if (model_.device().is_cpu()) return replay;
+  const Tensor logits = logits_.narrow(0, 0, shape.rows), expected = logits.clone();
+  logits.zero_();
+  replay();
+  if (!logits.equal(expected)) throw Error("its logits are not those of the step itself");
+  return replay;
 }
 
 Tensor DecodeGraphs::logits(const Layout& layout, const std::vector<AdapterRange>& adapters) {

@@ -36,6 +36,7 @@ class DecodeGraphs {
   };
 
   Shape shape_of(std::int64_t rows, const std::vector<AdapterRange>& adapters) const;
+  void run(const Shape& shape) const;
   std::function<void()> record(const Shape& shape);
 
   const Model& model_;

@@ -4,7 +4,6 @@
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "noria/model/cuda/runtime.h"
 #include "noria/model/fused/arguments.h"
@@ -37,9 +36,7 @@ class Paged final : public ForwardOnly {
  public:
   Paged(const HeadShape& shape, Tensor queries, Tensor pages) : queries_(std::move(queries)), pages_(std::move(pages)) {
     // A few rounds of a large GPU's multiprocessors, so that uneven lengths even out.
-    static const int64_t kEnoughBlocks =
-        std::getenv("NORIA_TUNE_BLOCKS") ? std::atoi(std::getenv("NORIA_TUNE_BLOCKS")) : 768;
-    constexpr int64_t kMostSplits = 32;
+    constexpr int64_t kEnoughBlocks = 768, kMostSplits = 32;
     const int64_t count = queries_.size(0) / PageTable::kQueryWords;
     const int64_t splits = std::clamp<int64_t>(kEnoughBlocks / (count * shape.kv_heads), 1, kMostSplits);
     partials_ =
