@@ -99,7 +99,7 @@ check-style:
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
-	printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | xargs -P $(JOBS) -n 1 clang-tidy-22 --quiet -p build/dev
+	$(BIN)/python scripts/tidy.py --jobs $(JOBS) $(filter %.cpp,$(CXX_FILES))
 
 format: install
 	scripts/system-packages.sh lint

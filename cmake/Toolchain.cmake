@@ -7,6 +7,12 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 add_compile_options(-Wall -Wextra -fno-semantic-interposition)
 
+# Parsing the same headers for every file is most of the build, so each target compiles as one file.
+option(CMAKE_UNITY_BUILD "OFF makes the first build slower, and the one after a small change faster" ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+# GCC takes each included source for a header.
+add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+
 find_program(CCACHE ccache)
 if(CCACHE)
   set(CMAKE_CXX_COMPILER_LAUNCHER
@@ -16,9 +22,4 @@ endif()
 if(NORIA_SANITIZE)
   add_compile_options(-fsanitize=${NORIA_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -g1)
   add_link_options(-fsanitize=${NORIA_SANITIZE})
-  # Instrumenting the same templates in every file is most of the build, so each folder compiles as one file.
-  set(CMAKE_UNITY_BUILD ON)
-  set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
-  # GCC takes each included source for a header.
-  add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
 endif()

@@ -13,7 +13,7 @@ namespace {
 using namespace nb::literals;
 
 bool put(Bucket& bucket, const std::string& key, const nb::bytes& content) {
-  const Bytes bytes = bytes_of({content.c_str(), content.size()});
+  const Bytes bytes = noria::bytes_of({content.c_str(), content.size()});
   const nb::gil_scoped_release release;
   return bucket.put(key, source_of(bytes));
 }

@@ -15,3 +15,7 @@ set_source_files_properties(cpu/attention.cpp PROPERTIES COMPILE_OPTIONS -O3)
 noria_add_cuda(noria_model cuda/gpu.cu cuda/recorder.cpp cuda/runtime.cpp)
 # As a GPU does, the kernels read memory in whatever width suits them.
 set_source_files_properties(cuda/emulated.cpp PROPERTIES COMPILE_OPTIONS -fno-strict-aliasing)
+# These include themselves once for each instruction set.
+set_source_files_properties(cpu/blocks.cpp cpu/rows.cpp cpu/slots.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+# A test replaces it by a sanitized copy.
+set_source_files_properties(cuda/emulator.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

@@ -26,14 +26,14 @@ bool extend(Tensor& first, const Tensor& next, int dim) {
 }
 
 // As a matrix. Unlike flatten(), it keeps the stride of a single row.
-Tensor matrix(const Tensor& x) {
+Tensor flat(const Tensor& x) {
   return x.dim() == 2 ? x : x.as_strided({x.size(0), x.size(1) * x.size(2)}, {x.stride(0), 1});
 }
 
 std::vector<Product> joined(Kernels::Projections projections) {
   std::vector<Product> products;
   for (const auto& [layer, out] : projections) {
-    Product next{layer.weight->value, matrix(out)};
+    Product next{layer.weight->value, flat(out)};
     Product both = products.empty() ? Product{} : products.back();
     if (!products.empty() && extend(both.weight, next.weight, 0) && extend(both.out, next.out, 1)) {
       products.back() = std::move(both);
@@ -59,17 +59,17 @@ void multiply(const Tensor& left, const Tensor& right, const Tensor& out, bool a
 }
 
 void weight_products(const Tensor& x, Kernels::Projections projections, bool accumulate) {
-  for (const auto& [weight, out] : joined(projections)) multiply(matrix(x), weight.t(), out, accumulate);
+  for (const auto& [weight, out] : joined(projections)) multiply(flat(x), weight.t(), out, accumulate);
 }
 
 void weight_products_backward(const Tensor& x, Kernels::Projections projections, const Tensor& d_x, bool accumulate) {
   for (const auto& [weight, d_out] : joined(projections)) {
-    multiply(d_out, weight, matrix(d_x), std::exchange(accumulate, true));
+    multiply(d_out, weight, flat(d_x), std::exchange(accumulate, true));
   }
   for (const auto& [layer, d_out] : projections) {
-    if (layer.weight->grad.defined()) multiply(matrix(d_out).t(), matrix(x), layer.weight->grad, true);
+    if (layer.weight->grad.defined()) multiply(flat(d_out).t(), flat(x), layer.weight->grad, true);
     if (layer.bias != nullptr && layer.bias->grad.defined()) {
-      layer.bias->grad.add_(matrix(d_out).sum(0, false, at::kFloat));
+      layer.bias->grad.add_(flat(d_out).sum(0, false, at::kFloat));
     }
   }
 }
@@ -80,8 +80,8 @@ Kept adapter_products(const Tensor& x, Kernels::Projections projections, std::sp
     for (const auto& [adapter, first, rows] : adapters) {
       const auto& factors = adapter->factors[layer.index];
       if (!factors) continue;
-      const Tensor& low = kept.emplace_back(matrix(x).narrow(0, first, rows).mm(factors->cast_a.t()));
-      multiply(low, factors->cast_b, matrix(out).narrow(0, first, rows), true, adapter->scale());
+      const Tensor& low = kept.emplace_back(flat(x).narrow(0, first, rows).mm(factors->cast_a.t()));
+      multiply(low, factors->cast_b, flat(out).narrow(0, first, rows), true, adapter->scale());
     }
   }
   return kept;
@@ -92,13 +92,13 @@ void adapter_products_backward(const Tensor& x, Kernels::Projections projections
   for (std::size_t next = 0; const auto& [layer, d_out] : projections) {
     const auto& factors = adapter.factors[layer.index];
     if (!factors) continue;
-    const Tensor low = kept.empty() ? matrix(x).mm(factors->cast_a.t()) : kept[next++];
-    const Tensor d_low = matrix(d_out).mm(factors->cast_b.t());
-    multiply(d_low, factors->cast_a, matrix(d_x), true, adapter.scale());
+    const Tensor low = kept.empty() ? flat(x).mm(factors->cast_a.t()) : kept[next++];
+    const Tensor d_low = flat(d_out).mm(factors->cast_b.t());
+    multiply(d_low, factors->cast_a, flat(d_x), true, adapter.scale());
     if (!factors->a.grad.defined()) continue;
     const auto unpadded = [&](const Tensor& narrow) { return narrow.narrow(1, 0, adapter.options.r).t(); };
-    multiply(unpadded(d_low), matrix(x), factors->a.grad, true, adapter.scale());
-    multiply(unpadded(low), matrix(d_out), factors->b_transposed.grad, true, adapter.scale());
+    multiply(unpadded(d_low), flat(x), factors->a.grad, true, adapter.scale());
+    multiply(unpadded(low), flat(d_out), factors->b_transposed.grad, true, adapter.scale());
   }
 }
 

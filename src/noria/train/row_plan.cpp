@@ -8,7 +8,7 @@ namespace {
 
 constexpr std::int64_t kEndless = std::numeric_limits<std::int64_t>::max();
 // Checkpointing adds a forward pass to LoRA's two passes, or to full training's three.
-constexpr double kCheckpointed = 1.4;
+constexpr double kCheckpointedCost = 1.4;
 // A saving smaller than this is not worth more memory.
 constexpr double kWorthwhile = 1.03;
 
@@ -16,7 +16,7 @@ RowPlan plan_with(const Forest& forest, std::int64_t budget, std::int64_t most_p
   RowPlan plan{pack(forest, budget), budget, most_plain};
   for (const Row& row : plan.rows) {
     for (const model::AttentionSpan& span : row.layout.spans) {
-      plan.cost += cost.of_run(span.queries, std::ssize(span.slots)) * (plan.checkpoints(row) ? kCheckpointed : 1);
+      plan.cost += cost.of_run(span.queries, std::ssize(span.slots)) * (plan.checkpoints(row) ? kCheckpointedCost : 1);
     }
     plan.cost += cost.target * static_cast<double>(row.targets.size());
   }
