@@ -40,4 +40,6 @@ enter() {
   done
   exec chroot "$root" env PATH=/usr/sbin:/usr/bin "$@"
 }
-unshare "${namespaces[@]}" bash -ec "$(declare -p binds offline; declare -f enter); enter \"\$@\"" enter "$root" "$@"
+# So that nothing outlives this script, even when that is killed.
+setpriv --pdeathsig KILL unshare "${namespaces[@]}" \
+  bash -ec "$(declare -p binds offline; declare -f enter); enter \"\$@\"" enter "$root" "$@"

@@ -103,6 +103,8 @@ for part in "${parts[@]}"; do
   echo "== $part, for at most $((deadline_s - SECONDS)) s"
   "run_$part" >"$out/$part.log" 2>&1
   status=$?
+  # One that Ctrl-C did not end has been killed.
+  ((status == 137 && SECONDS >= deadline_s)) && status=124
   case $status in
     0) verdict=passed ;;
     124) verdict="RAN OUT OF TIME" failed=1 ;;
