@@ -15,6 +15,7 @@ from gpu_machine import GIB, GpuMachine
 from noria.cards import Card, find_cards
 from noria.config_file import make_config
 from noria.fleet import Fleet
+from noria.fleet.local import start_timeout_s
 from noria.fleet.placement import Place, place_replicas
 from noria.launch import boot
 from noria.vllm.command import share_that_is_free
@@ -138,6 +139,12 @@ def test_auto_falls_back_if_vllm_does_not_start(machine, tmp_path, monkeypatch, 
         with pytest.raises(noria.Error, match=cause), Fleet(config, absent):
             pass
     assert "because vLLM did not start: replica-0 exited with status 1: the driver is too old" in caplog.text
+
+
+def test_vllm_gets_time_to_compile_unless_the_run_sets_a_limit():
+    run = {"model": "m", "output_dir": "o", "max_steps": 1}
+    assert [start_timeout_s(make_config(run), engine) for engine in ("builtin", "vllm")] == [240, 1200]
+    assert start_timeout_s(make_config(run | {"server_timeout": 30.0}), "vllm") == 30
 
 
 def test_serve_with_auto_becomes_vllm_only_for_a_gpu(machine, tiny):

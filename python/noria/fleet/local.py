@@ -18,6 +18,9 @@ from noria.vllm.installation import has_vllm_for_a_gpu, suits_vllm
 
 _logger = logging.getLogger("noria")
 
+# Its first start compiles the model.
+_VLLM_START_S = 1200.0
+
 
 def serve_arguments(config: Config, model: str, engine: str, device: str) -> list[str]:
     """The `noria serve` command that this run needs, without an address."""
@@ -42,6 +45,11 @@ def engine_wanted(config: Config) -> str:
     """`auto` is left only where the machine decides."""
     is_open = config.replica_engine != "auto" or suits_vllm(config.device, config.bf16)
     return config.replica_engine if is_open else "builtin"
+
+
+def start_timeout_s(config: Config, engine: str) -> float:
+    is_default = "server_timeout" not in config.model_fields_set
+    return _VLLM_START_S if engine == "vllm" and is_default else config.server_timeout
 
 
 class LocalReplicas:
@@ -76,18 +84,16 @@ class LocalReplicas:
             self.processes.pop().close()
 
     def _start_all(self, engine: str, places: list[Place]) -> None:
-        config = self._config
+        config, timeout_s = self._config, start_timeout_s(self._config, engine)
         urls: list[str] = []
         waves = _waves(places) if engine == "vllm" else [places]
         for wave in waves:
-            deadline = time.monotonic() + config.server_timeout
+            deadline = time.monotonic() + timeout_s
             for place in wave:
                 name = f"replica-{len(self.processes)}"
                 arguments = functools.partial(self._arguments, engine, place)
                 log = config.output_dir / "logs" / f"{name}.log"
-                self.processes.append(
-                    ServerProcess(name, arguments, log, config.server_timeout, {"NORIA_API_KEY": self._key})
-                )
+                self.processes.append(ServerProcess(name, arguments, log, timeout_s, {"NORIA_API_KEY": self._key}))
             urls += [process.wait_for_url(deadline) for process in self.processes[len(urls) :]]
         self.context = min(
             Endpoint(url, self._key).get("/v1/models").json()["data"][0]["max_model_len"] for url in urls
