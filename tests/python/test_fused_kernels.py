@@ -109,6 +109,14 @@ def test_the_device_draws_the_tokens_that_the_host_would(tmp_path, backend, temp
     assert_same(on_device["logprobs"]["token_logprobs"], on_host["logprobs"]["token_logprobs"])
 
 
+def test_a_certain_token_has_a_logprob_of_zero_in_one_replica_after_another(tmp_path, backend, capfd):
+    folder = fusable(tmp_path)
+    for _ in range(3):
+        with replica(folder, backend, bf16=True) as server:
+            assert server.choice(PROMPT[:3], max_tokens=4, temperature=3e-5)["logprobs"]["token_logprobs"] == [0] * 4
+    assert "without a graph" not in "".join(capfd.readouterr())
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_any_checkpoint_is_fused_and_its_deltas_stay_exact(tmp_path, backend, dtype):
     base, bucket = fusable(tmp_path, dtype=dtype), str(tmp_path / "bucket")

@@ -85,7 +85,7 @@ struct Kernel<DrawPick> {
     const int token = first + run + pick(shared.tokens + run, kRun, remaining);
     const bool finite = mass >= 1;
     a.results[2 * row] = finite ? token : -1;
-    a.results[2 * row + 1] = finite ? a.logits[row][token] * scale - peak - logf(mass) : 0;
+    a.results[2 * row + 1] = finite ? rounded_product(a.logits[row][token], scale) - peak - logf(mass) : 0;
   }
 };
 

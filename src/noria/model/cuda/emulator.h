@@ -64,6 +64,12 @@ inline std::uint32_t round_pair(float low, float high) {
   return round(low) | round(high) << 16;
 }
 
+// Never fused with a sum that follows, so that subtracting the same product gives exactly zero.
+inline float rounded_product(float a, float b) {
+  const volatile float product = a * b;
+  return product;
+}
+
 inline float fast_exp(float x) { return std::exp(x); }
 inline float fast_divide(float a, float b) { return a / b; }
 inline float inverse_root(float x) { return 1 / std::sqrt(x); }

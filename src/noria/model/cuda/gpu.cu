@@ -26,10 +26,14 @@ __global__ void __launch_bounds__(Kernel<Args>::kMostThreads, kLeastBlocks<Kerne
 }
 
 template <class Args>
-cudaError_t start(const Args& args, bool overlaps, cudaStream_t stream) {
+cudaError_t start(const Args& args, cudaStream_t stream) {
   const Grid grid = Kernel<Args>::grid(args);
   if (grid.blocks == 0) return cudaSuccess;
   if (grid.blocks > INT_MAX) return cudaErrorInvalidConfiguration;
+  // Only code for sm_90 or later has the wait, and a newer GPU may be running older code.
+  cudaFuncAttributes compiled{};
+  if (const cudaError_t status = cudaFuncGetAttributes(&compiled, kernel<Args>); status != cudaSuccess) return status;
+  const bool overlaps = compiled.ptxVersion >= 90;
   cudaLaunchAttribute early{};
   early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   early.val.programmaticStreamSerializationAllowed = 1;
@@ -40,14 +44,14 @@ cudaError_t start(const Args& args, bool overlaps, cudaStream_t stream) {
 }  // namespace
 
 const char* run_on_gpu(const Launch& launch, int device, void* stream) {
-  int major = 0;
   cudaError_t status = cudaSetDevice(device);
-  if (status == cudaSuccess) status = cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device);
   if (status == cudaSuccess) {
-    status = std::visit([&](const auto& args) { return start(args, major >= 9, static_cast<cudaStream_t>(stream)); },
-                        launch);
+    status = std::visit([&](const auto& args) { return start(args, static_cast<cudaStream_t>(stream)); }, launch);
   }
-  return status == cudaSuccess ? nullptr : cudaGetErrorString(cudaGetLastError());
+  if (status == cudaSuccess) return nullptr;
+  // Clears it.
+  cudaGetLastError();
+  return cudaGetErrorString(status);
 }
 
 }  // namespace noria::model::cuda

@@ -57,6 +57,7 @@ NORIA_DEVICE std::uint32_t round_pair(float low, float high) {
   return pair;
 }
 
+NORIA_DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
 NORIA_DEVICE float fast_exp(float x) { return __expf(x); }
 NORIA_DEVICE float fast_divide(float a, float b) { return __fdividef(a, b); }
 NORIA_DEVICE float inverse_root(float x) { return rsqrtf(x); }

@@ -6,6 +6,8 @@
 #include <c10/util/ScopeExit.h>
 #include <c10/util/env.h>
 
+#include <atomic>
+
 #include "noria/base/error.h"
 #endif
 
@@ -22,8 +24,7 @@ class Recorder::Pool {
         stream_(streams_.getNewStream(device)),
         allocator_(
             static_cast<c10::cuda::CUDACachingAllocator::CUDAAllocator&>(*c10::getDeviceAllocator(device.type()))),
-        // Torch numbers its own pools from 1.
-        id_{reinterpret_cast<std::uintptr_t>(this), 0} {}
+        id_{next_id++, 0} {}
   Pool(const Pool&) = delete;
   Pool& operator=(const Pool&) = delete;
   ~Pool() {
@@ -47,6 +48,9 @@ class Recorder::Pool {
   }
 
  private:
+  // Far from those that torch gives out, which count from 1. The id of a released pool cannot be used again.
+  static inline std::atomic<std::uint64_t> next_id = std::uint64_t{1} << 62;
+
   using Graph = std::unique_ptr<CUgraph_st, cudaError_t (*)(cudaGraph_t)>;
 
   static cudaStream_t handle(const c10::Stream& stream) { return static_cast<cudaStream_t>(stream.native_handle()); }

@@ -34,8 +34,8 @@ class Recorder {
   explicit Recorder(c10::Device device);
   ~Recorder();
 
-  // On a GPU, runs `work` and returns what repeats the device's part of it. It must not wait for the device. For the CPU
-  // the result is `work` itself.
+  // On a GPU, runs `work` and returns what repeats the device's part of it. It must not wait for the device. For the
+  // CPU the result is `work` itself.
   std::function<void()> record(std::function<void()> work);
 
  private:

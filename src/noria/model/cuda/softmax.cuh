@@ -21,7 +21,7 @@ NORIA_DEVICE Floats load_scaled(const float* logits, int first, int step, int en
   return each([&](int i) {
     if (first + i * step >= end) return kLowest;
     count_bytes(sizeof(float));
-    return logits[first + i * step] * scale;
+    return rounded_product(logits[first + i * step], scale);
   });
 }
 
@@ -96,7 +96,9 @@ struct Kernel<SoftmaxBackward> : BlockForEachRow {
         own += a.weights[other];
         is_first = is_first && other >= target;
       }
-      if (is_first) a.d_logits[row][token] = round_one(own - total * expf(logits[token] * a.scale - log_normalizer));
+      if (is_first)
+        a.d_logits[row][token] =
+            round_one(own - total * expf(rounded_product(logits[token], a.scale) - log_normalizer));
     }
   }
 };

@@ -102,7 +102,8 @@ void DecodeGraphs::run(const Shape& shape) const {
 std::function<void()> DecodeGraphs::record(const Shape& shape) {
   std::function<void()> replay = recorder_.record([this, shape] { run(shape); });
   if (model_.device().is_cpu()) return replay;
-  const Tensor logits = logits_.narrow(0, 0, shape.rows), expected = logits.clone();
+  // As bits, since a diverged adapter gives NaN.
+  const Tensor logits = logits_.narrow(0, 0, shape.rows).view(at::kInt), expected = logits.clone();
   logits.zero_();
   replay();
   if (!logits.equal(expected)) throw Error("its logits are not those of the step itself");
