@@ -81,7 +81,7 @@ run_sanitize() {
 }
 
 run_bench() {
-  local flags=(--device "$device") status=0 end_s=$deadline_s
+  local flags=(--device "$device" --model-dir "$scratch/model") status=0 end_s=$deadline_s
   [[ $device == cuda ]] || flags+=(--small)
   deadline_s=$((end_s - (end_s - SECONDS) / 3))
   limited "$python" benchmarks/train_on_gpu.py "${flags[@]}" --json "$out/train.json" || status=$?
