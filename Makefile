@@ -11,7 +11,7 @@ CXX_FILES = $(shell git ls-files --cached --others --exclude-standard '*.cpp' '*
 
 # $(1) is ON to build the C++ tests too.
 define build
-	@echo "Building. The first build takes about eight minutes on two cores."
+	@echo "Building. The first build takes about four minutes on two cores."
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(INSTALL) --no-deps --no-build-isolation --reinstall --editable . \
 		-Cbuild-dir=build/dev -Ccmake.define.NORIA_ENGINE=$(ENGINE) -Ccmake.define.NORIA_TESTS=$(1)
 	cp build/dev/bindings/*.pyi python/noria/
