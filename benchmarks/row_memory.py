@@ -9,7 +9,7 @@ ROWS = (512, 1024, 2048, 4096)
 
 def peak_gib(tokens: int, checkpointing: bool) -> float:
     """The row is one group, half prompt and half completions, so its attention grows with the square of its tokens."""
-    from noria.hub import model_folder
+    from noria.store.hub import model_folder
 
     from noria import _core, engine
 

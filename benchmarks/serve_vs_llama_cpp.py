@@ -104,7 +104,7 @@ def convert(folder: Path, file: Path, dtype: str) -> None:
 
 
 def main() -> None:
-    from noria.hub import model_folder
+    from noria.store.hub import model_folder
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--llama-server", default="build/llama-native/bin/llama-server")

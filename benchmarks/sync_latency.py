@@ -116,7 +116,7 @@ def transfer(s3: S3Server, round_trip_s: float, size: int) -> dict[str, dict[str
     """One large object up and down, beside boto3's transfer manager with the same parts and concurrency."""
     import boto3
     from boto3.s3.transfer import TransferConfig
-    from noria.buckets import open_bucket
+    from noria.store.buckets import open_bucket
 
     endpoint = DelayProxy(s3.port, round_trip_s).url
     os.environ.update(aws_environment(endpoint))

@@ -30,7 +30,7 @@ WORKLOADS = {"short": Workload(64, 24), "long_prompt": Workload(256, 24), "long_
 
 def endless_model(folder: Path) -> Path:
     """The model with an end token that it never samples."""
-    from noria.hub import model_folder
+    from noria.store.hub import model_folder
 
     source = model_folder(MODEL)
     token = "<jupyter_script>"

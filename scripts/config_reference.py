@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from noria.config import Config
+from noria.config.settings import Config
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
@@ -11,7 +11,7 @@ PAGE = Path(__file__).parents[1] / "docs/config.md"
 INTRODUCTION = """\
 # Config
 
-<!-- Generated from python/noria/config.py by `make format`. -->
+<!-- Generated from python/noria/config/settings.py by `make format`. -->
 
 A run is one TOML file. Keys have TRL's name and meaning where TRL has one. Paths in the file are relative to the file.
 `--set KEY=VALUE` replaces a key; its value is TOML or a bare string, and its paths are relative to the working

@@ -33,15 +33,15 @@ def train(
         BadInput: A setting, file or row is wrong. Nothing has been written.
         Error: The run failed. Its last step, if any, is saved as a checkpoint.
     """
-    from noria import torchrun
-    from noria.config_file import load_config, make_config
-    from noria.inputs import open_inputs
-    from noria.run_folder import RunFolder
-    from noria.task import Given
+    from noria.config.file import load_config, make_config
+    from noria.machine import torchrun
+    from noria.run.folder import RunFolder
+    from noria.task.inputs import open_inputs
+    from noria.task.task import Given
 
     settings = make_config(config) if isinstance(config, Mapping) else load_config(Path(config))
     if torchrun.rank() > 0:
-        from noria.ranks import assist
+        from noria.run.ranks import assist
 
         assist(settings)
         return settings.weights_folder
@@ -49,6 +49,6 @@ def train(
     folder = RunFolder(settings, resume)
     inputs = open_inputs(settings, Given(dataset, eval_dataset, reward_funcs, environment_factory, tools))
 
-    from noria.run import run
+    from noria.run.run import run
 
     return run(inputs, folder)

@@ -8,7 +8,7 @@ import sys
 import urllib.parse
 
 from backends import choose_backend
-from noria.serving_text import text_codec
+from noria.replica.text import text_codec
 
 from noria import _core, engine
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from noria.buckets import open_bucket
+from noria.store.buckets import open_bucket
 from s3_server import aws_environment
 from stand_ins import Gateway, Hub, LaxS3, S3Proxy
 
@@ -42,7 +42,7 @@ def make_place(kind: str, request, tmp_path, monkeypatch):
     elif kind == "hub":
         with Hub("user/runs") as hub:
             set_environment(monkeypatch, hub.environment(tmp_path / "hf"))
-            monkeypatch.setattr("noria.buckets._RELAY_PART_BYTES", PART_BYTES)
+            monkeypatch.setattr("noria.store.buckets._RELAY_PART_BYTES", PART_BYTES)
             yield Place(
                 "hf://buckets/user/runs/one",
                 lambda key: hub.files[f"one/{key}"],

@@ -5,7 +5,7 @@ from decimal import Decimal
 
 import numpy
 import pytest
-from noria.builtin_rewards import NAMES, BuiltinReward
+from noria.task.builtin_rewards import NAMES, BuiltinReward
 
 GSM8K = "She has 16 - 7 = <<16-7=9>>9 eggs, at $2 each, and $5 more.\n#### "
 

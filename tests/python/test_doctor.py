@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from commands import attempt, fail, succeed
-from noria.run_log import _OTHER_NAMES
+from noria.report.run_log import _OTHER_NAMES
 from trl_logs import (
     BACKPRESSURE,
     COMPUTE,

@@ -12,14 +12,14 @@ from pathlib import Path
 
 import pytest
 import trl
-from noria.config_file import load_config, make_config
-from noria.data import Example
-from noria.episodes.environments import Environments
-from noria.episodes.game import Game
-from noria.episodes.rounds import play_in_rounds
-from noria.hub import model_folder
-from noria.text import Text
-from noria.user_code import UserCode
+from noria.config.file import load_config, make_config
+from noria.store.hub import model_folder
+from noria.task.data import Example
+from noria.task.episodes.environments import Environments
+from noria.task.episodes.rounds import play_in_rounds
+from noria.task.episodes.setup import EpisodeSetup
+from noria.task.text import Text
+from noria.task.user_code import UserCode
 from ports import free_port
 from runs import read_metrics, settings
 from tiny import QUICKSTART_MODEL
@@ -202,7 +202,7 @@ async def look_up(name: str) -> str:
 
 def game_of(folder, factory=Counter, tools=(), **changes):
     config = make_config(settings(folder, "unused", max_completion_length=64) | changes)
-    return Game(config, Text(folder, config, 4096), Environments(factory), tools)
+    return EpisodeSetup(config, Text(folder, config, 4096), Environments(factory), tools)
 
 
 def scripted(game, answers, example=QUESTION):

@@ -8,9 +8,9 @@ from unittest import mock
 import psutil
 import pytest
 from clients import Client, replica
-from noria.config_file import make_config
-from noria.fleet import Fleet
+from noria.config.file import make_config
 from noria.fleet.checks import complaints
+from noria.fleet.fleet import Fleet
 from noria.fleet.process import RestartBudget
 from runs import ROWS, lower_half, read_metrics, settings
 from tiny import load

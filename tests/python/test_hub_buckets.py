@@ -6,7 +6,7 @@ import numpy as np
 import psutil
 import pytest
 from commands import fail
-from noria.buckets import bucket_environment
+from noria.store.buckets import bucket_environment
 from places import PART_BYTES, make_place
 from stand_ins import Hub, Response
 from waiting import wait_until

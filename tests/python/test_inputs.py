@@ -14,14 +14,14 @@ import pytest
 import typer
 from clients import NORIA
 from commands import fail, succeed
-from noria.config import Config
-from noria.config_file import load_config, make_config
-from noria.data import open_dataset
+from noria.config.file import load_config, make_config
+from noria.config.settings import Config
 from noria.engine_check import check_engine
-from noria.inputs import open_inputs
-from noria.prompts import PromptOrder
-from noria.task import Given, import_code
-from noria.text import Text
+from noria.task.data import open_dataset
+from noria.task.inputs import open_inputs
+from noria.task.prompts import PromptOrder
+from noria.task.task import Given, import_code
+from noria.task.text import Text
 from runs import settings
 from tiny import QUICKSTART_MODEL
 

@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 from commands import fail, succeed
 from launches import AWKWARD, Task
-from noria.config_file import load_config
+from noria.config.file import load_config
 from noria.launch import source, user_files
 from noria.launch.scheduler import Job, State
 from noria.launch.source import source_files
 from noria.launch.watch import TrainerWatch
-from noria.task import Given, import_code
+from noria.task.task import Given, import_code
 from s3_server import WRITER, aws_environment
 
 from noria import _core

@@ -5,7 +5,7 @@ import pytest
 import torch
 import trl
 from backends import BACKENDS
-from noria.config_file import make_config
+from noria.config.file import make_config
 from runs import ROWS, lower_half, read_metrics, settings
 from tiny import load, logprobs, make_adapter, make_tokenizer
 from torch.nn.utils.rnn import pad_sequence

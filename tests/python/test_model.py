@@ -4,7 +4,7 @@ import shutil
 import pytest
 import torch
 from backends import BACKENDS, choose_backend
-from noria.hub import model_folder
+from noria.store.hub import model_folder
 from safetensors.torch import load_file, save_file
 from tiny import ARCHITECTURES, LLAMA3_ROPE, QUICKSTART_MODEL, VOCABULARY, assert_same, load, make_model
 

@@ -7,12 +7,12 @@ import sys
 
 import pytest
 from commands import succeed
-from noria.config_file import make_config
-from noria.data import Example
-from noria.rewards import Answers
-from noria.samples import Samples, read_samples
-from noria.scoring import Scores
-from noria.trackers import Tracker
+from noria.config.file import make_config
+from noria.monitor.samples import Samples, read_samples
+from noria.monitor.trackers import Tracker
+from noria.task.data import Example
+from noria.task.rewards import Answers
+from noria.task.scoring import Scores
 from runs import ROWS, lower_half, read_metrics, settings
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

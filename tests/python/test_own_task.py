@@ -10,14 +10,14 @@ import datasets
 import pytest
 import torch
 from commands import fail, succeed
-from noria.builtin_rewards import BuiltinReward
-from noria.data import PromptForm, open_dataset
-from noria.merge import merge_adapter
+from noria.run import estimates
+from noria.store.merge import merge_adapter
+from noria.task.builtin_rewards import BuiltinReward
+from noria.task.data import PromptForm, open_dataset
 from runs import ROWS, read_metrics, write_run
 from tiny import assert_same, load, make_adapter
 
 import noria
-from noria import estimates
 
 QUESTIONS = PromptForm("question")
 TABLE = [("Où est-il, Bond?", "007"), ('Say "a;b"\ntwice', "2024-01-02"), ("1e3", "NA"), ("Blank", "")]
@@ -87,8 +87,8 @@ def test_memory_does_not_follow_a_datasets_size(tmp_path):
         file.writelines(["prompt,answer\n", *(f"{'word ' * 200}{i},{i}\n" for i in range(100_000))])
     probe = """
 import psutil, sys
-from noria.data import open_dataset
-from noria.prompts import PromptOrder
+from noria.task.data import open_dataset
+from noria.task.prompts import PromptOrder
 before = psutil.Process().memory_info().rss
 order = PromptOrder(open_dataset(sys.argv[1], "train"), 1)
 assert order[0].prompt.endswith(order[0].columns["answer"])

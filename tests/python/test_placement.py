@@ -12,12 +12,12 @@ import torch
 from clients import Client, server_process
 from commands import fail, succeed
 from gpu_machine import GIB, GpuMachine
-from noria.cards import Card, find_cards
-from noria.config_file import make_config
-from noria.fleet import Fleet
+from noria.config.file import make_config
+from noria.fleet.fleet import Fleet
 from noria.fleet.local import start_timeout_s
 from noria.fleet.placement import Place, place_replicas
 from noria.launch import boot
+from noria.machine.cards import Card, find_cards
 from noria.vllm.command import share_that_is_free
 from noria.vllm.installation import has_vllm_for_a_gpu
 from runs import settings, write_run

@@ -8,10 +8,10 @@ import pytest
 import tokenizers
 import transformers
 import trl
-from noria.config_file import make_config
-from noria.data import Dataset, open_dataset
-from noria.serving_text import text_codec
-from noria.text import Text
+from noria.config.file import make_config
+from noria.replica.text import text_codec
+from noria.task.data import Dataset, open_dataset
+from noria.task.text import Text
 from runs import ROWS, read_metrics, settings
 from tiny import make_tokenizer
 

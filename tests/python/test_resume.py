@@ -11,11 +11,11 @@ import pytest
 import torch
 from clients import server_process
 from commands import succeed
-from noria.buckets import open_bucket
-from noria.config_file import make_config
-from noria.data import Dataset
-from noria.options import publisher_options, trainer_options
-from noria.prompts import PromptOrder
+from noria.config.file import make_config
+from noria.config.options import publisher_options, trainer_options
+from noria.store.buckets import open_bucket
+from noria.task.data import Dataset
+from noria.task.prompts import PromptOrder
 from processes import PROCESSES
 from runs import ROWS, last_record, lower_half, read_metrics, settings
 from safetensors.torch import load_file

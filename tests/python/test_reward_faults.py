@@ -16,11 +16,11 @@ from pathlib import Path
 
 import math_verify
 import pytest
-from noria.buckets import open_bucket
-from noria.data import Example
-from noria.reward_health import Failures, Silence
-from noria.rewards import Answers, name_rewards
-from noria.scoring import Scorer
+from noria.store.buckets import open_bucket
+from noria.task.data import Example
+from noria.task.reward_health import Failures, Silence
+from noria.task.rewards import Answers, name_rewards
+from noria.task.scoring import Scorer
 from runs import ROWS, lower_half, read_metrics, settings
 
 import noria
@@ -127,7 +127,7 @@ def test_off_the_main_thread_hung_calls_are_abandoned_up_to_a_cap(monkeypatch):
         try:
             scores = other.submit(score, reward, 3).result()
             assert [bool(each.failure) for each in scores] == [False, True, False]
-            monkeypatch.setattr("noria.scoring._MAX_ABANDONED_CALLS", 2)
+            monkeypatch.setattr("noria.task.scoring._MAX_ABANDONED_CALLS", 2)
             with pytest.raises(noria.Error, match="over 2 reward calls that were given up are still running"):
                 other.submit(score, reward, 8).result()
         finally:

@@ -7,9 +7,9 @@ import numpy
 import pytest
 import torch
 import trl.rewards
-from noria.data import Example
-from noria.rewards import Answers, name_rewards
-from noria.scoring import Scorer
+from noria.task.data import Example
+from noria.task.rewards import Answers, name_rewards
+from noria.task.scoring import Scorer
 
 import noria
 

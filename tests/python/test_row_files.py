@@ -10,10 +10,10 @@ import lzma
 import datasets
 import openpyxl
 import pytest
-from noria.config_file import load_config
-from noria.data import Dataset, PromptForm, open_dataset
-from noria.rewards import Answers, name_rewards
-from noria.user_code import fit_keywords
+from noria.config.file import load_config
+from noria.task.data import Dataset, PromptForm, open_dataset
+from noria.task.rewards import Answers, name_rewards
+from noria.task.user_code import fit_keywords
 
 import noria
 

@@ -15,7 +15,7 @@ import pytest
 import trustme
 from botocore.credentials import Credentials
 from commands import fail
-from noria.buckets import bucket_environment
+from noria.store.buckets import bucket_environment
 from places import PART_BYTES, make_place, set_environment
 from s3_server import READER, WRITER, aws_environment
 from stand_ins import Response, S3Proxy, s3_error

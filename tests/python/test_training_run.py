@@ -13,7 +13,7 @@ import psutil
 import pytest
 import torch
 from clients import NORIA
-from noria.buckets import open_bucket
+from noria.store.buckets import open_bucket
 from runs import ROWS, last_record, lower_half, read_metrics, settings, write_run
 from tiny import EOS, load, make_model, make_tokenizer
 from waiting import wait_until

@@ -4,8 +4,8 @@ import dataclasses
 
 import pytest
 import trl
-from noria.config import Config
-from noria.config_file import make_config
+from noria.config.file import make_config
+from noria.config.settings import Config
 from runs import settings
 
 import noria

@@ -4,8 +4,8 @@ import random
 
 import torch
 from backends import choose_backend
-from noria.config_file import make_config
-from noria.options import trainer_options
+from noria.config.file import make_config
+from noria.config.options import trainer_options
 from tiny import VOCABULARY, assert_same, load, logprobs
 
 from noria import engine

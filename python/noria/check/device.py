@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 
 from noria import _core
-from noria.devices import choose_device
+from noria.machine.devices import choose_device
 
 # By the name that the driver reports: dense bf16 TFLOP/s with fp32 sums, and GB/s of memory bandwidth.
 _DATASHEETS = {

@@ -6,11 +6,11 @@ from datetime import timedelta
 from pathlib import Path
 
 from noria import _core
-from noria.calls import Endpoint
 from noria.check.device import Device
 from noria.check.figure import Figure, Figures, share, worst_of_each
 from noria.check.random_model import RandomModel
 from noria.check.roles import BASE, Group, make_trainer, serving
+from noria.fleet.calls import Endpoint
 
 _STEPS, _GROUPS = 4, 2
 _PATIENCE = timedelta(seconds=30)

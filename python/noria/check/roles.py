@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from noria import _core, engine
-from noria.calls import Endpoint
 from noria.check.device import Device
+from noria.fleet.calls import Endpoint
 
 BASE, ADAPTER = "base", "adapter"
 # A prompt and its samples, each as tokens, their logprobs when sampled, and an advantage.

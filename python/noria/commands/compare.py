@@ -14,7 +14,7 @@ from rich.table import Table
 from noria import _core
 from noria._core import BadInput
 from noria.commands.doctor import MOST, AsJson
-from noria.run_log import RunLog, read_run
+from noria.report.run_log import RunLog, read_run
 
 # The settings that change what is learned, and not only how fast.
 _RECIPE = (

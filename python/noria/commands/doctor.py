@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from noria.run_log import read_run
-from noria.verdict import as_text, diagnose
+from noria.report.run_log import read_run
+from noria.report.verdict import as_text, diagnose
 
 MOST = 2**31
 Run = Annotated[

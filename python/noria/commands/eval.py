@@ -27,8 +27,8 @@ def evaluate(
 
     Example: noria eval examples/quickstart/run.toml --samples 8
     """
-    from noria.config_file import load_config
-    from noria.inputs import open_inputs
+    from noria.config.file import load_config
+    from noria.task.inputs import open_inputs
 
     config = load_config(run_file, overrides or ())
     if not config.eval_dataset:
@@ -40,9 +40,9 @@ def evaluate(
     inputs = open_inputs(config.model_copy(update=unused))
     print(*(f"{note}\n" for note in inputs.notes if "held-out" in note), sep="", end="", file=sys.stderr)
 
-    from noria.exam import sit_exam, summarize
+    from noria.run.evaluate import evaluate_version, summarize
 
-    version, results = sit_exam(inputs, version, samples, temperature)
+    version, results = evaluate_version(inputs, version, samples, temperature)
     summary = summarize(results, samples, threshold)
     if as_json:
         print(json.dumps({"version": version, "temperature": temperature} | summary, indent=2))

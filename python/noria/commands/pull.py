@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from noria import _core
-from noria.buckets import open_bucket
-from noria.hub import base_resolver
+from noria.store.buckets import open_bucket
+from noria.store.hub import base_resolver
 
 Bucket = Annotated[str, typer.Argument(metavar="BUCKET", help="The bucket of a run.")]
 Base = Annotated[
@@ -30,7 +30,7 @@ def pull(
     """
     pulled = _core.pull(open_bucket(bucket), version, output, base_resolver(base))
     if merge and (adapter_config := output / "adapter_config.json").exists():
-        from noria.merge import merge_adapter
+        from noria.store.merge import merge_adapter
 
         try:
             merge_adapter(

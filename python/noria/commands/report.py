@@ -8,7 +8,7 @@ import typer
 
 from noria._core import BadInput
 from noria.commands.doctor import MaxInflight, QueueMaxsize, Replicas, Run
-from noria.run_log import read_run
+from noria.report.run_log import read_run
 
 
 def report(

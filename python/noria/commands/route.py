@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from noria._core import BadInput, Router, RouterOptions
-from noria.calls import router_options_with_secrets
 from noria.commands.listening import announce_and_wait
+from noria.fleet.calls import router_options_with_secrets
 
 _DEFAULTS = RouterOptions()
 

@@ -7,11 +7,11 @@ from typing import Annotated
 import typer
 
 from noria import _core
-from noria.buckets import open_bucket
-from noria.cards import find_cards
 from noria.commands.listening import announce_and_wait
-from noria.devices import choose_device
-from noria.hub import model_folder
+from noria.machine.cards import find_cards
+from noria.machine.devices import choose_device
+from noria.store.buckets import open_bucket
+from noria.store.hub import model_folder
 
 _DEFAULT = _core.ServeOptions()
 
@@ -111,10 +111,10 @@ def _best_engine(device: str, bf16: bool | None) -> Engine:
 
 
 def _run_builtin(model: str, options: _core.ServeOptions, bucket: _core.Bucket | None, threads: int | None) -> None:
-    folder = model_folder(model, _check_config)
+    folder = model_folder(model, check=_check_config)
 
     from noria import engine
-    from noria.serving_text import text_codec
+    from noria.replica.text import text_codec
 
     engine.use_threads(threads)
     options.model.device = choose_device(options.model.device)

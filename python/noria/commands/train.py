@@ -26,14 +26,14 @@ def train(
 
     On four GPUs: torchrun --nproc-per-node 4 -m noria train run.toml
     """
-    from noria import torchrun
-    from noria.config_file import load_config
-    from noria.inputs import open_inputs
-    from noria.run_folder import RunFolder, resolved
+    from noria.config.file import load_config
+    from noria.machine import torchrun
+    from noria.run.folder import RunFolder, resolved
+    from noria.task.inputs import open_inputs
 
     config = load_config(run_file, overrides or ())
     if torchrun.rank() > 0:
-        from noria.ranks import assist
+        from noria.run.ranks import assist
 
         if not dry_run:
             # Rank 0 gets the signal too, and needs this rank's share of the checkpoint.
@@ -48,7 +48,7 @@ def train(
         print(json.dumps(resolved(inputs.config), indent=2))
         return
 
-    from noria.run import run
+    from noria.run.run import run
 
     signal.signal(signal.SIGTERM, _stop)
     run(inputs, folder)

@@ -2,9 +2,9 @@
 
 from noria import _core
 from noria._core import Corrupt, NotFound
-from noria.buckets import open_bucket
 from noria.commands.pull import Base, Bucket
-from noria.hub import base_resolver
+from noria.store.buckets import open_bucket
+from noria.store.hub import base_resolver
 
 
 def verify(bucket: Bucket, base: Base = None) -> None:

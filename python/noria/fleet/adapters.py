@@ -7,10 +7,10 @@ import time
 
 from noria import _core
 from noria._core import Error, Retryable
-from noria.buckets import open_bucket
-from noria.calls import Endpoint
-from noria.config import Config
+from noria.config.settings import Config
+from noria.fleet.calls import Endpoint
 from noria.fleet.checks import VERSION_NAME, objects_folder
+from noria.store.buckets import open_bucket
 
 _logger = logging.getLogger("noria")
 

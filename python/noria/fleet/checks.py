@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
-from noria.config import Config
+from noria.config.settings import Config
 from noria.vllm.command import supported_rank
 
 Json = Mapping[str, Any]

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from noria._core import Error
-from noria.calls import Endpoint
-from noria.cards import Card, find_cards
-from noria.config import Config
-from noria.devices import card_index, choose_device
+from noria.config.settings import Config
+from noria.fleet.calls import Endpoint
 from noria.fleet.placement import Place, place_replicas
 from noria.fleet.process import ServerProcess
+from noria.machine.cards import Card, find_cards
+from noria.machine.devices import card_index, choose_device
 from noria.vllm.installation import has_vllm_for_a_gpu, suits_vllm
 
 _logger = logging.getLogger("noria")

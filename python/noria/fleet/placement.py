@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from noria import _core
-from noria.cards import Card
-from noria.devices import card_index
+from noria.machine.cards import Card
+from noria.machine.devices import card_index
 
 _FULL_SHARE = _core.ServeOptions().gpu_memory_utilization
 # What a replica needs beside its weights, for a step and a small cache.

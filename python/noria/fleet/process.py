@@ -12,8 +12,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from noria import torchrun
 from noria._core import Error
+from noria.machine import torchrun
 
 _logger = logging.getLogger("noria")
 

@@ -12,10 +12,11 @@ from urllib.parse import urlsplit
 
 from noria import _core
 from noria._core import BadInput, Error, Retryable
-from noria.buckets import open_bucket
-from noria.calls import Endpoint, Reply, replica_url, upstream_token
-from noria.config import Config
+from noria.config.settings import Config
+from noria.config.urls import replica_url
+from noria.fleet.calls import Endpoint, Reply, upstream_token
 from noria.fleet.checks import VERSION_NAME, complaints
+from noria.store.buckets import open_bucket
 
 _logger = logging.getLogger("noria")
 

@@ -96,7 +96,7 @@ def _runs_vllm(plan: dict[str, Any], source: Path) -> bool:
     except metadata.PackageNotFoundError:
         return False
     granted = {} if plan["on"] == "hf-jobs" else {"CUDA_VISIBLE_DEVICES": ""}
-    probe = [sys.executable, "-I", str(source / "python/noria/cards.py")]
+    probe = [sys.executable, "-I", str(source / "python/noria/machine/cards.py")]
     return bool(json.loads(subprocess.run(probe, env=granted | os.environ, capture_output=True).stdout or "[]"))
 
 

@@ -4,9 +4,9 @@ import os
 from dataclasses import dataclass, field
 
 from noria._core import BadInput
-from noria.buckets import bucket_environment
-from noria.config import Config
-from noria.launch_settings import SECRET_NAME
+from noria.config.launch import SECRET_NAME
+from noria.config.settings import Config
+from noria.store.buckets import bucket_environment
 
 
 @dataclass

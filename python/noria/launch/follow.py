@@ -9,10 +9,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from noria._core import Error
+from noria.config.launch import LaunchSettings
 from noria.launch.plan import STATUS_LINE, TRAINER
 from noria.launch.scheduler import Job, Scheduler, State
 from noria.launch.watch import SUBMISSION_S, TrainerWatch
-from noria.launch_settings import LaunchSettings
 
 _TICK_S = 0.2
 _LAST_WORDS = 15

@@ -15,7 +15,7 @@ from huggingface_hub import HfApi, get_session, get_token
 from huggingface_hub.errors import HfHubHTTPError
 
 from noria._core import BadInput, Error
-from noria.config import Config
+from noria.config.settings import Config
 from noria.launch.plan import ARCHIVE_FILE, TRAINER, Plan
 from noria.launch.scheduler import Job, Scheduler, State
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from noria._core import Error, Retryable
-from noria.calls import Endpoint
+from noria.fleet.calls import Endpoint
 from noria.launch.plan import HF_JOBS, STATUS_LINE, TRAINER, Plan, serve_command, shown
 from noria.launch.scheduler import Job, open_scheduler
 from noria.launch.watch import TrainerWatch

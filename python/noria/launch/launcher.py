@@ -12,9 +12,8 @@ from pathlib import Path
 
 from noria import _core
 from noria._core import BadInput, Error
-from noria.buckets import open_bucket
-from noria.config import Config
-from noria.config_file import load_config
+from noria.config.file import load_config
+from noria.config.settings import Config
 from noria.fleet.local import engine_wanted
 from noria.launch.archive import refuse_secrets, rehearse, write_archive
 from noria.launch.credentials import Credentials, find_credentials
@@ -25,8 +24,9 @@ from noria.launch.scheduler import Scheduler, open_scheduler
 from noria.launch.source import fingerprint
 from noria.launch.user_files import UserFiles, find_user_files, unlisted_packages
 from noria.launch.wheels import find_wheels
-from noria.run_folder import RunFolder
-from noria.task import Given, check_required
+from noria.run.folder import RunFolder
+from noria.store.buckets import open_bucket
+from noria.task.task import Given, check_required
 
 _FILES_SHOWN = 30
 _NO_WHEEL = "none of this source (`make wheel` builds one), so a job that lacks this Noria compiles it"

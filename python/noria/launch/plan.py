@@ -9,8 +9,8 @@ from typing import Literal, Self
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from noria._core import BadInput
-from noria.config import Config
-from noria.config_file import load_config
+from noria.config.file import load_config
+from noria.config.settings import Config
 from noria.fleet.local import engine_wanted, serve_arguments
 
 # The scheduler whose jobs cannot see the launcher's files.

@@ -8,9 +8,9 @@ import sys
 from pathlib import Path
 
 from noria._core import BadInput
-from noria.data import open_dataset
 from noria.launch.plan import Plan
-from noria.task import Given, fit_rewards, import_code, prompt_form
+from noria.task.data import open_dataset
+from noria.task.task import Given, fit_rewards, import_code, prompt_form
 
 
 def _rehearse(shipped: Path) -> str:

@@ -6,11 +6,11 @@ import tempfile
 from pathlib import Path
 
 from noria import _core
-from noria.buckets import open_bucket
-from noria.config import Config
-from noria.hub import base_resolver
+from noria.config.settings import Config
 from noria.launch.follow import say
-from noria.run_folder import RunFolder, write_logs
+from noria.run.folder import RunFolder, write_logs
+from noria.store.buckets import open_bucket
+from noria.store.hub import base_resolver
 
 
 def fetch_results(config: Config, bucket_url: str, finished: bool) -> None:

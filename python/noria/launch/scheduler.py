@@ -7,7 +7,7 @@ from enum import Enum, auto
 from pathlib import Path
 
 from noria._core import Error
-from noria.config import Config
+from noria.config.settings import Config
 from noria.launch.plan import HF_JOBS, TRAINER, Plan
 
 

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Mapping, Sequence
 
 from noria._core import BadInput, Error
-from noria.config import Config
+from noria.config.settings import Config
 from noria.launch.plan import ARCHIVE_FILE, TRAINER
 from noria.launch.scheduler import Job, Scheduler, State
 

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
-from noria import builtin_rewards
 from noria._core import BadInput
-from noria.config import Config
+from noria.config.settings import Config
 from noria.launch.plan import override
-from noria.user_code import split_reference
+from noria.task import builtin_rewards
+from noria.task.user_code import split_reference
 
 MAX_BYTES = 1 << 30
 MAX_FILES = 10_000

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from noria.run_log import RunLog
+from noria.report.run_log import RunLog
 
 _MOST_POINTS = 600
 _MOST_IN_LEGEND = 8

@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from noria._core import Error
 from noria.report.page import content, page
-from noria.run_log import RunLog
+from noria.report.run_log import RunLog
 
 
 def serve(read: Callable[[], RunLog], port: int) -> None:

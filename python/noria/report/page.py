@@ -7,9 +7,8 @@ import jinja2
 from plotly.offline import get_plotlyjs
 
 from noria.report.charts import sections
-from noria.run_log import RunLog
-from noria.samples import read_samples
-from noria.verdict import Verdict, diagnose, judged_steps
+from noria.report.run_log import RunLog, read_samples
+from noria.report.verdict import Verdict, diagnose, judged_steps
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("noria.report", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Self
 
 from noria import _core
 from noria._core import BadInput
-from noria.buckets import open_bucket
-from noria.hub import model_folder
+from noria.store.buckets import open_bucket
+from noria.store.hub import model_folder
 from noria.sync import tensors
 
 if TYPE_CHECKING:

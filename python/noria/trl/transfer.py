@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from noria import _core
 from noria._core import Error, Retryable
-from noria.calls import Endpoint
-from noria.hub import model_folder
+from noria.fleet.calls import Endpoint
+from noria.store.hub import model_folder
 from noria.sync import Publisher, tensors
 
 if TYPE_CHECKING:

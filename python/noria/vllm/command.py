@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 from noria._core import BadInput, ServeOptions
-from noria.cards import find_cards
-from noria.devices import card_index
+from noria.machine.cards import find_cards
+from noria.machine.devices import card_index
 from noria.vllm.installation import find_vllm
 
 BUCKET_VARIABLE = "NORIA_BUCKET"

@@ -14,8 +14,8 @@ from typing import Any
 
 from noria import _core
 from noria._core import BadInput, Error
-from noria.buckets import open_bucket
-from noria.hub import model_folder
+from noria.store.buckets import open_bucket
+from noria.store.hub import model_folder
 from noria.vllm.adapters import Adapters
 from noria.vllm.mirror import Mirror, path_for_workers
 

@@ -66,7 +66,7 @@ Kernels::Norm Pass::norm(const Parameter* weight, const Tensor& out) const {
   return {*weight, model_.config().rms_norm_epsilon, out};
 }
 
-Pass::Rest Pass::rest_of(std::size_t index, const Tensor& input, const Activations& a) const {
+Pass::AfterAttention Pass::after_attention(std::size_t index, const Tensor& input, const Activations& a) const {
   if (!selects_outputs(index)) return {in_.adapters, input, a.attended, a.middle, a.mlp_normed, a.gate, a.up, a.gated};
   const auto cut = [&](const Tensor& buffer) { return buffer.narrow(0, 0, in_.outputs.size(0)); };
   return {in_.output_adapters,
@@ -80,7 +80,7 @@ Pass::Rest Pass::rest_of(std::size_t index, const Tensor& input, const Activatio
 }
 
 // Everything between the layer's first norm and SwiGLU.
-Pass::Rest Pass::activate(std::size_t index, const Tensor& input, Activations& a) const {
+Pass::AfterAttention Pass::activate(std::size_t index, const Tensor& input, Activations& a) const {
   const Layer& layer = model_.layers()[index];
   const CacheSlots cache = store_ ? CacheSlots{store_->keys(index), store_->values(index), in_.slots} : CacheSlots{};
   a.qkv_kept =
@@ -88,7 +88,7 @@ Pass::Rest Pass::activate(std::size_t index, const Tensor& input, Activations& a
                              {a.raw, a.heads, cos_, sin_, model_.config().rms_norm_epsilon}, store_ ? &cache : nullptr);
   a.attention_kept =
       in_.attention->forward(store_ ? QueriesKeysValues{a.heads.q, cache.keys, cache.values} : a.heads, a.attended);
-  Rest r = rest_of(index, input, a);
+  AfterAttention r = after_attention(index, input, a);
   if (r.input.size(0) == 0) return r;
   const Kernels::Norm mlp_norm = norm(layer.mlp_norm, r.normed);
   a.o_kept = kernels_.add_linear(r.attended, {layer.o, r.middle}, r.adapters, r.input, &mlp_norm);
@@ -108,7 +108,7 @@ Tensor Pass::forward(Keep keep) {
   kernels_.rms_norm(hidden, norm(layers.front().attention_norm, new_activations().normed));
   for (std::size_t i = 0; i < layers.size(); ++i) {
     Activations& a = activations_.back();
-    const Rest r = activate(i, hidden, a);
+    const AfterAttention r = activate(i, hidden, a);
     if (keep != Keep::kNothing) inputs_.push_back(std::exchange(hidden, rows(model_.config().hidden_size)));
     if (r.input.size(0) < hidden.size(0)) hidden = hidden.narrow(0, 0, r.input.size(0));
     if (r.input.size(0) == 0) break;
@@ -142,7 +142,7 @@ Seconds Pass::backward(const Tensor& d_outputs) {
       recomputing += Seconds(again.seconds());
     }
 
-    const Rest r = rest_of(i, inputs_[i], a);
+    const AfterAttention r = after_attention(i, inputs_[i], a);
     const auto cut = [&](const Tensor& buffer) { return buffer.narrow(0, 0, r.input.size(0)); };
     const Tensor& d_rest = selects ? d_outputs : d_hidden;
     if (recomputes || !kept) kernels_.swiglu(r.gate, r.up, r.gated);

@@ -41,7 +41,7 @@ class Pass {
   };
 
   // What a layer does after attention, where tokens no longer meet. In the last layer it is done for the outputs alone.
-  struct Rest {
+  struct AfterAttention {
     const AdapterRows& adapters;
     at::Tensor input, attended, middle, normed, gate, up, gated;
   };
@@ -51,8 +51,8 @@ class Pass {
   Activations& new_activations();
   bool selects_outputs(std::size_t index) const;
   Kernels::Norm norm(const Parameter* weight, const at::Tensor& out) const;
-  Rest rest_of(std::size_t index, const at::Tensor& input, const Activations& a) const;
-  Rest activate(std::size_t index, const at::Tensor& input, Activations& a) const;
+  AfterAttention after_attention(std::size_t index, const at::Tensor& input, const Activations& a) const;
+  AfterAttention activate(std::size_t index, const at::Tensor& input, Activations& a) const;
 
   const Model& model_;
   const Kernels& kernels_;

@@ -63,7 +63,7 @@ std::map<std::string, std::string> portable_environment(const std::string& url,
 // Whether the AWS variables or profile hold keys for Hugging Face's gateway. No other keys are ever sent there.
 bool has_gateway_keys(const Environment& environment = process_environment);
 
-// For an hf:// URL through the relay of python/noria/hub_relay.py, which listens on `unix_socket`.
+// For an hf:// URL through the relay of python/noria/store/hub_relay.py, which listens on `unix_socket`.
 S3Settings relay_settings(const std::string& url, const std::string& unix_socket, std::size_t part_bytes);
 
 }  // namespace noria::store

@@ -1,0 +1,1 @@
+"""A run's settings: their schema, their file, and what the core gets of them."""

@@ -1,0 +1,60 @@
+"""Everything that watches a run: the terminal, the trackers, the sample of completions and the closing verdict."""
+
+from collections.abc import Mapping
+from typing import Self
+
+from noria._core import Error
+from noria.config.settings import Config
+from noria.monitor.display import Display
+from noria.monitor.samples import Samples
+from noria.monitor.trackers import Tracker
+from noria.report.run_log import read_run
+from noria.report.verdict import as_text, diagnose
+from noria.task.evaluation import Evaluation
+from noria.task.rewards import Answers
+from noria.task.scoring import Scores
+
+
+class Monitor:
+    """Use it as a context manager. Nothing that fails here ends the run."""
+
+    def __init__(self, config: Config, display: Display) -> None:
+        self._config, self._display = config, display
+        self._samples: Samples | None = Samples(config.output_dir, config.max_steps)
+        self._trackers: list[Tracker] = []
+        self._has_stepped = False
+
+    def __enter__(self) -> Self:
+        self._trackers = [Tracker(name, self._config, self._display.say) for name in set(self._config.report_to)]
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            if self._has_stepped:
+                self._display.say(f"\n{as_text(diagnose(read_run(self._config.output_dir)))}\n")
+        except (Error, OSError) as error:
+            self._display.say(f"no verdict: {error}")
+        finally:
+            for tracker in self._trackers:
+                tracker.close()
+
+    def step(self, step: int, record: Mapping[str, float]) -> None:
+        self._has_stepped = True
+        self._display.step(step, record)
+        self._track(step, record)
+
+    def evaluation(self, evaluation: Evaluation, record: Mapping[str, float]) -> None:
+        self._display.evaluation(evaluation)
+        self._track(evaluation.step, record)
+
+    def scored(self, step: int, answers: Answers, scores: Scores) -> None:
+        try:
+            if self._samples:
+                self._samples.offer(step, answers, scores)
+        except OSError as error:
+            self._samples = None
+            self._display.say(f"keeping no more sample completions: {error}")
+
+    def _track(self, step: int, record: Mapping[str, float]) -> None:
+        for tracker in self._trackers:
+            tracker.log(step, record)

@@ -1,0 +1,1 @@
+"""The text and the models of `noria serve`."""

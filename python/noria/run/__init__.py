@@ -1,0 +1,1 @@
+"""A training run from its start to its saved result."""

@@ -1,0 +1,67 @@
+"""Evaluating a published version outside a run, on a replica started for the purpose."""
+
+import itertools
+import math
+import sys
+import tempfile
+from contextlib import ExitStack, closing
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from noria import _core
+from noria.config.options import rollout_options
+from noria.fleet.fleet import Fleet
+from noria.run import estimates
+from noria.store.buckets import open_bucket
+from noria.task.evaluation import Results, answer_held_out, mean_of_scored
+from noria.task.inputs import Inputs
+from noria.task.reward_hooks import TrainerState
+from noria.task.scoring import Scorer
+
+
+def evaluate_version(inputs: Inputs, version: int | None, samples: int, temperature: float) -> tuple[int, Results]:
+    """Returns the version, which by default is the newest. Version 0 is the base model, and needs no bucket."""
+    with ExitStack() as resources:
+        scratch = Path(resources.enter_context(tempfile.TemporaryDirectory(prefix="noria-eval-")))
+        # A replica follows its bucket to the newest version, so it gets a bucket with this version alone.
+        private = {"output_dir": scratch, "bucket": str(scratch / "bucket"), "replicas": 1}
+        model, served = inputs.model_folder, 0
+        if version != 0:
+            bucket, weights = open_bucket(inputs.config.bucket_url), scratch / "weights"
+            version = _core.pull(bucket, version, weights, lambda _: inputs.model_folder)
+            if (weights / "adapter_config.json").exists():
+                _core.publish_adapter(open_bucket(str(scratch / "bucket")), served := 1, weights)
+            else:
+                model = weights
+        config = inputs.config.model_copy(update=private)
+        fleet = resources.enter_context(Fleet(config, model))
+        for note in inputs.fit_to(fleet.context):
+            if "held-out" in note:
+                print(note, file=sys.stderr)
+        options = rollout_options(config, fleet.url, fleet.key)
+        options.start_version = served
+        rollout = _core.Rollout(options)
+        resources.callback(rollout.stop)
+        rounds = itertools.count()
+
+        def generate(prompts: list[list[int]]) -> list[list[int]]:
+            return rollout.generate(prompts, served, temperature, config.max_completion_length, next(rounds))
+
+        scorer = resources.enter_context(closing(Scorer(inputs.rewards, config.reward_timeout)))
+        # An evaluation outside a run is as at the run's end.
+        scorer.state = TrainerState(config.max_steps, config.max_steps)
+        return version or 0, answer_held_out(inputs, generate, scorer, lambda: None, samples)
+
+
+def summarize(results: Results, samples: int, threshold: float) -> dict[str, Any]:
+    """pass@k for each power of two and for `samples`. An answer that has no score does not pass."""
+    rewards = [mean for _, scores in results if not math.isnan(mean := mean_of_scored(scores.totals))]
+    if not rewards:
+        raise _core.Error("the rewards scored none of the answers")
+    passes = [[total >= threshold for total in scores.totals] for _, scores in results]
+    passes = [each + [False] * (samples - len(each)) for each in passes]
+    sizes = sorted({samples, *(2**power for power in range(samples.bit_length()))})
+    return {"prompts": len(results), "samples": samples, "reward": asdict(estimates.mean_of(rewards))} | {
+        f"pass@{k}": asdict(estimates.pass_at(k, passes)) for k in sizes
+    }

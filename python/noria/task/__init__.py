@@ -1,0 +1,1 @@
+"""What a run learns from: data, prompts, rewards and episodes."""

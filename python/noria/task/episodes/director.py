@@ -1,0 +1,114 @@
+"""Plays the episodes that the rollout admits, and holds the finished ones until their group is scored."""
+
+import functools
+import statistics
+import threading
+import time
+from collections.abc import Sequence
+from datetime import timedelta
+
+from noria import _core
+from noria.task.data import Example, as_text
+from noria.task.episodes.episode import Episode
+from noria.task.episodes.setup import EpisodeSetup
+from noria.task.prompts import PromptOrder
+from noria.task.rewards import Answers
+
+_TICK = timedelta(seconds=0.1)
+# While every episode fails, as when their server restarts, prompts are used up no faster than this allows.
+_OUTAGE_PAUSE_S = 1.0
+
+
+class Director:
+    def __init__(self, setup: EpisodeSetup, rollout: _core.Rollout, prompts: PromptOrder) -> None:
+        self._setup, self._rollout, self._prompts = setup, rollout, prompts
+        self._lock = threading.Lock()
+        self._episodes: dict[tuple[int, int], Episode] = {}
+        self._has_worked = False
+        # Since the last episode that ended well.
+        self._failures, self._failing_since = 0, 0.0
+        self._thread = threading.Thread(target=self._direct, name="noria-director", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._rollout.stop()
+        self._thread.join()
+        for episode in self._episodes.values():
+            episode.abandon()
+
+    def take(self, group: _core.UnscoredGroup) -> list[Episode]:
+        """The group's episodes, which the caller releases once they are scored. Empty if it has just been dropped."""
+        with self._lock:
+            keys = [(group.id, index) for index in group.indices]
+            return [self._episodes.pop(key) for key in keys] if all(key in self._episodes for key in keys) else []
+
+    def _direct(self) -> None:
+        try:
+            while not self._rollout.stopped():
+                for turn in self._rollout.take_turns(_TICK):
+                    self._handle(turn)
+                with self._lock:
+                    episodes = list(self._episodes.values())
+                for episode in episodes:
+                    episode.fail_if_overdue()
+                if self._failures > 2 * self._setup.config.num_generations:
+                    time.sleep(_OUTAGE_PAUSE_S)
+        except Exception as error:
+            self._rollout.fail(str(error))
+
+    def _handle(self, turn: _core.Turn) -> None:
+        key = turn.group, turn.index
+        with self._lock:
+            if turn.kind == _core.TurnKind.BEGIN:
+                ask = functools.partial(self._rollout.continue_episode, *key)
+                example = self._prompts[turn.prompt_id]
+                self._episodes[key] = Episode(self._setup, example, ask, functools.partial(self._ended, key))
+                self._episodes[key].start()
+            elif key in self._episodes and turn.kind == _core.TurnKind.SAMPLED:
+                self._episodes[key].answer(turn.tokens)
+            elif key in self._episodes:
+                self._episodes.pop(key).abandon()
+            elif turn.kind == _core.TurnKind.SAMPLED:
+                # It was found overdue just as it asked for this answer, when the rollout could not end it.
+                self._rollout.end_episode(*key, "the environment took longer than environment_timeout")
+
+    def _ended(self, key: tuple[int, int], episode: Episode) -> None:
+        with self._lock:
+            if episode.failure:
+                self._episodes.pop(key, None)
+                self._count_failure(episode.failure)
+            else:
+                self._has_worked, self._failures = True, 0
+        try:
+            self._rollout.end_episode(*key, episode.failure)
+        except _core.Error:
+            # The rollout has failed, and the trainer reports why.
+            return
+
+    def _count_failure(self, cause: str) -> None:
+        config, now = self._setup.config, time.monotonic()
+        self._failures += 1
+        if self._failures == 1:
+            self._failing_since = now
+        # An environment that has never worked is broken, unless an episode is still under way.
+        hopeless = now - self._failing_since >= config.server_timeout or not (self._has_worked or self._episodes)
+        if self._failures > 2 * config.num_generations and hopeless:
+            self._rollout.fail(f"the last {self._failures} episodes have all failed: {cause}")
+
+
+def answers_of(example: Example, episodes: Sequence[Episode]) -> Answers:
+    """Without those that have failed."""
+    transcripts = [episode.transcript for episode in episodes if episode.transcript]
+    texts = [as_text(transcript.completion) for transcript in transcripts]
+    return Answers(example, [episode.sampled for episode in episodes if episode.transcript], texts, transcripts)
+
+
+def metrics_of(episodes: Sequence[Episode]) -> dict[str, float]:
+    calls = sum(episode.tool_calls for episode in episodes)
+    return {
+        "rollout/turns_mean": statistics.fmean(episode.turns for episode in episodes),
+        "tools/call_frequency": calls / len(episodes),
+        "tools/failure_frequency": sum(episode.tool_failures for episode in episodes) / max(calls, 1),
+        "tools/loop_exhausted_frac": statistics.fmean(episode.cut_short for episode in episodes),
+        "env/episode_s": statistics.fmean(episode.environment_s for episode in episodes),
+    }

@@ -1,0 +1,54 @@
+"""What all of a run's episodes share: environments, tools, the way they become tokens, and the limits."""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import Coroutine, Sequence
+from typing import Any
+
+from noria._core import BadInput
+from noria.config.settings import Config
+from noria.task.episodes.dialogue import Dialogue
+from noria.task.episodes.environments import Environments, Tool, tools_of
+from noria.task.text import Text
+
+
+class EpisodeSetup:
+    def __init__(self, config: Config, text: Text, environments: Environments | None, tools: Sequence[Tool]) -> None:
+        """Throws BadInput if the tools or the chat template will not do."""
+        self.config, self.text, self.environments = config, text, environments
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._starting_loop = threading.Lock()
+        self._standalone = list(tools)
+        for tool in tools:
+            if not callable(tool) or not hasattr(tool, "__name__"):
+                raise BadInput(f"a tool must be a function with a name, not {tool!r}")
+        specimens = [pool.specimen for pool in environments.pools.values()] if environments else [None]
+        toolboxes = list(map(self.tools_for, specimens))
+        self.dialogue = Dialogue(text, calls_tools=any(toolboxes) and not config.reply_tool)
+        for offered in toolboxes:
+            if config.reply_tool and config.reply_tool not in offered:
+                raise BadInput(f"reply_tool is {config.reply_tool!r}, but the tools are {list(offered)}")
+            self.dialogue.check(list(offered.values()))
+
+    @property
+    def max_tokens(self) -> int:
+        return min(self.text.context, self.config.max_episode_tokens or self.text.context)
+
+    def tools_for(self, environment: Any) -> dict[str, Tool]:
+        return {tool.__name__: tool for tool in [*self._standalone, *tools_of(environment)]}
+
+    def run_async(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        """On one event loop for all tools, since a client that they share is bound to its loop."""
+        with self._starting_loop:
+            if not self._loop:
+                self._loop = asyncio.new_event_loop()
+                threading.Thread(target=_run_forever, args=[self._loop], name="noria-tools", daemon=True).start()
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
+
+
+def _run_forever(loop: asyncio.AbstractEventLoop) -> None:
+    while True:
+        # A tool that exits has failed, as its task says, and the others go on.
+        with contextlib.suppress(SystemExit):
+            loop.run_forever()

@@ -1,0 +1,96 @@
+"""One version's answers to the held-out prompts, and their scores."""
+
+import itertools
+import math
+import statistics
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from noria._core import Error
+from noria.task.episodes.director import answers_of
+from noria.task.episodes.rounds import Generate, play_in_rounds
+from noria.task.episodes.setup import EpisodeSetup
+from noria.task.inputs import Inputs
+from noria.task.rewards import Answers
+from noria.task.scoring import Scorer, Scores
+
+Results = list[tuple[Answers, Scores]]
+_MAX_OPEN_EPISODES = 256
+
+
+def answer_held_out(
+    inputs: Inputs, generate: Generate, scorer: Scorer, heartbeat: Callable[[], None], samples: int = 1
+) -> Results:
+    """`samples` answers to each prompt. Episodes that fail are left out, and so is a prompt with no other."""
+    if inputs.episodes:
+        return list(_play(inputs, inputs.episodes, generate, scorer, heartbeat, samples))
+    completions = iter(generate([tokens for _, tokens in inputs.held_out for _ in range(samples)]))
+    answers = [inputs.answers(example, list(itertools.islice(completions, samples))) for example, _ in inputs.held_out]
+    return list(zip(answers, scorer.score_all(answers), strict=True))
+
+
+def _play(
+    inputs: Inputs, setup: EpisodeSetup, generate: Generate, scorer: Scorer, heartbeat: Callable[[], None], samples: int
+) -> Iterator[tuple[Answers, Scores]]:
+    at_once = max(1, min(_MAX_OPEN_EPISODES, inputs.config.queue_maxsize) // samples)
+    scored, failure = 0, None
+    for first in range(0, len(inputs.held_out), at_once):
+        examples = [example for example, _ in inputs.held_out[first : first + at_once]]
+        episodes = play_in_rounds(setup, [e for e in examples for _ in range(samples)], generate, heartbeat)
+        failure = next((episode.failure for episode in episodes if episode.failure), failure)
+        groups = [answers_of(e, episodes[i * samples : (i + 1) * samples]) for i, e in enumerate(examples)]
+        answers = [group for group in groups if group.tokens]
+        yield from zip(answers, scorer.score_all(answers), strict=True)
+        scored += len(answers)
+        for episode in episodes:
+            episode.release()
+    if not scored:
+        raise Error(f"every held-out episode has failed: {failure}")
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    step: int
+    # One completion each.
+    results: Results
+
+    @property
+    def reward(self) -> float:
+        return mean_of_scored(scores.totals[0] for _, scores in self.results)
+
+    @property
+    def prompts(self) -> int:
+        """Without those for which a reward has failed."""
+        return sum(not scores.failure for _, scores in self.results)
+
+    def metrics(self) -> dict[str, float]:
+        record = {
+            "eval/reward": self.reward,
+            "eval/prompts": self.prompts,
+            "eval/completions/mean_length": statistics.fmean(len(answers.tokens[0]) for answers, _ in self.results),
+        }
+        each = [scores.by_function for _, scores in self.results]
+        for name in dict.fromkeys(itertools.chain(*each)):
+            record[f"eval/rewards/{name}"] = mean_of_scored(values[name][0] for values in each if name in values)
+        logged = [scores.metrics for _, scores in self.results]
+        for name in dict.fromkeys(itertools.chain(*logged)):
+            record[f"eval/{name}"] = statistics.fmean(values[name] for values in logged if name in values)
+        return record
+
+    def records(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "step": self.step,
+                "prompt": answers.prompt,
+                "completion": answers.texts[0],
+                "reward": None if math.isnan(scores.totals[0]) else scores.totals[0],
+            }
+            | scores.extra_of(0)
+            for answers, scores in self.results
+        ]
+
+
+def mean_of_scored(values: Iterable[float]) -> float:
+    scored = [value for value in values if not math.isnan(value)]
+    return statistics.fmean(scored) if scored else math.nan

@@ -1,0 +1,111 @@
+"""Everything that a run reads, opened and checked before anything starts, the quickest checks first."""
+
+import importlib.util
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from noria._core import BadInput
+from noria.config.settings import Config
+from noria.machine.devices import choose_device
+from noria.store.hub import model_folder
+from noria.task.data import Example
+from noria.task.episodes.setup import EpisodeSetup
+from noria.task.prompts import PromptOrder
+from noria.task.rewards import Answers, Reward
+from noria.task.task import Given, open_task
+from noria.task.text import Text, TooLong
+
+_PROMPTS_CHECKED_AHEAD = 4096
+
+
+@dataclass(frozen=True)
+class Inputs:
+    # With max_steps and the device filled in.
+    config: Config
+    model_folder: Path
+    text: Text
+    rewards: list[Reward]
+    # None for a single-turn task.
+    episodes: EpisodeSetup | None
+    prompts: PromptOrder
+    held_out: list[tuple[Example, list[int]]]
+    # For the user, about prompts that will be skipped.
+    notes: list[str]
+
+    def encode(self, example: Example) -> list[int]:
+        """No tokens for an episode, whose prompt is known only once its environment has been reset."""
+        if not self.episodes:
+            return self.text.encode(example)
+        if self.episodes.environments:
+            self.episodes.environments.pool_for(example)
+        return []
+
+    def fit_to(self, context: int) -> list[str]:
+        """From now on skips what is too long for replicas with this context. Returns notes for the user."""
+        if context >= self.text.context:
+            return []
+        cure = "raise kv_cache_gib" if isinstance(self.config.replicas, int) else "raise their --max-model-len"
+        if context <= (length := self.config.max_completion_length):
+            raise BadInput(
+                f"the replicas' context of {context} tokens cannot hold a prompt and max_completion_length ({length}): "
+                + cure
+            )
+        self.text.context, self.text.context_owner = context, "the replicas'"
+        known = len(self.notes)
+        try:
+            _check_prompts(self, [example for example, _ in self.held_out])
+        except BadInput as error:
+            raise BadInput(f"{error}: {cure}") from None
+        return [f"{note}; to keep them, {cure}" for note in self.notes[known:]]
+
+    def answers(self, example: Example, completions: list[list[int]]) -> Answers:
+        """For a single-turn task."""
+        texts = list(map(self.text.decode, completions))
+        return Answers(example, completions, texts, in_reasoning=self.text.opens_reasoning(example))
+
+
+def open_inputs(config: Config, given: Given | None = None) -> Inputs:
+    for name in config.report_to:
+        if importlib.util.find_spec(name) is None:
+            raise BadInput(f"report_to names {name}, which is not installed; pip install 'noria[{name}]'")
+    task = open_task(config, given or Given())
+    if config.max_steps == -1:
+        steps = math.ceil((config.num_train_epochs or 0) * len(task.dataset) / config.groups_per_step)
+        config = config.model_copy(update={"max_steps": steps})
+
+    from noria import engine
+
+    config = config.model_copy(update={"device": choose_device(config.device)})
+    files = model_folder(config.model, check=engine.read_model_config)
+    text = Text(files, config, engine.read_model_config(files).max_positions)
+    episodes = EpisodeSetup(config, text, task.environments, task.tools) if task.has_episodes else None
+    prompts = PromptOrder(task.dataset, config.seed if config.shuffle_dataset else None)
+    inputs = Inputs(config, files, text, task.rewards, episodes, prompts, [], [])
+    held_out = task.held_out
+    _check_prompts(inputs, [held_out[index] for index in range(len(held_out))] if held_out else [])
+    return inputs
+
+
+def _check_prompts(inputs: Inputs, held_out: list[Example]) -> None:
+    config, prompts = inputs.config, inputs.prompts
+    # More than a short run needs, so that a few long prompts at the start are not taken for all of them.
+    ahead = min(len(prompts.dataset), max(config.max_steps * config.groups_per_step, 256), _PROMPTS_CHECKED_AHEAD)
+    _encode_what_fits(inputs, (prompts[number] for number in range(ahead)), f"the first {ahead} training prompts")
+    if held_out:
+        inputs.held_out[:] = _encode_what_fits(inputs, held_out, f"the {len(held_out)} held-out prompts")
+
+
+def _encode_what_fits(inputs: Inputs, examples: Iterable[Example], which: str) -> list[tuple[Example, list[int]]]:
+    fitting, too_long = [], []
+    for example in examples:
+        try:
+            fitting.append((example, inputs.encode(example)))
+        except TooLong as error:
+            too_long.append(str(error))
+    if not fitting:
+        raise BadInput(f"none of {which} fits: {too_long[0]}")
+    if too_long:
+        inputs.notes.append(f"skipping {len(too_long)} of {which} as too long, such as {too_long[0]}")
+    return fitting

@@ -1,0 +1,106 @@
+"""The user's part of a run: rows, rewards, environments and tools. Opening it needs no model."""
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from noria._core import BadInput
+from noria.config.settings import BUILTIN_REWARDS, Config
+from noria.task import builtin_rewards
+from noria.task.data import Dataset, PromptForm, Row, open_dataset
+from noria.task.episodes.environments import Environments, Factory, Tool
+from noria.task.rewards import Reward, RewardFunc, name_rewards
+from noria.task.user_code import UserCode
+
+
+@dataclass(frozen=True)
+class Given:
+    """Python objects that replace the config's keys of the same names."""
+
+    dataset: Sequence[Row] | None = None
+    eval_dataset: Sequence[Row] | None = None
+    reward_funcs: RewardFunc | Sequence[RewardFunc] | None = None
+    environment_factory: Factory | Mapping[str, Factory] | None = None
+    tools: Sequence[Tool] | None = None
+
+
+@dataclass(frozen=True)
+class Task:
+    dataset: Dataset
+    held_out: Dataset | None
+    rewards: list[Reward]
+    environments: Environments | None
+    tools: list[Tool]
+
+    @property
+    def has_episodes(self) -> bool:
+        return bool(self.environments or self.tools)
+
+
+def check_required(config: Config, given: Given) -> None:
+    """An environment may stand in for both."""
+    for key in ("dataset", "reward_funcs"):
+        if getattr(given, key) is None and not getattr(config, key) and not _has_environment(config, given):
+            raise BadInput(f"{key} is required")
+
+
+def prompt_form(config: Config, given: Given) -> PromptForm:
+    return PromptForm(
+        config.prompt_column, config.prompt_as_chat, config.system_prompt, _has_environment(config, given)
+    )
+
+
+def _has_environment(config: Config, given: Given) -> bool:
+    return bool(given.environment_factory or config.environment_factory)
+
+
+def open_task(config: Config, given: Given) -> Task:
+    check_required(config, given)
+    form = prompt_form(config, given)
+
+    def rows_of(rows: Sequence[Row] | None, key: str, split: str) -> Dataset | None:
+        if rows is not None:
+            return Dataset(rows, key, form)
+        return open_dataset(source, split, form, config.dataset_config) if (source := getattr(config, key)) else None
+
+    dataset = rows_of(given.dataset, "dataset", config.dataset_train_split)
+    held_out = rows_of(given.eval_dataset, "eval_dataset", config.dataset_test_split)
+    dataset = dataset or Dataset([{}], "the environment's own prompt", form)
+
+    functions, factory, tools = import_code(config, given)
+    rewards = fit_rewards(config, functions, filter(None, [dataset, held_out]), bool(factory))
+    environments = Environments(factory) if factory else None
+    if not rewards and not (environments and environments.give_rewards):
+        raise BadInput("reward_funcs is required" + (", or an environment with get_reward" if environments else ""))
+    if config.reply_tool and not (environments or tools):
+        raise BadInput("reply_tool needs an environment_factory or tools")
+    return Task(dataset, held_out, rewards, environments, tools)
+
+
+def fit_rewards(
+    config: Config, functions: list[RewardFunc], datasets: Iterable[Dataset], has_environment: bool
+) -> list[Reward]:
+    rewards = name_rewards(functions, config.reward_weights)
+    for reward, rows in itertools.product(rewards, datasets):
+        reward.check_signature([*rows.columns, *(["environments"] if has_environment else [])])
+    return rewards
+
+
+def import_code(config: Config, given: Given) -> tuple[list[RewardFunc], Any, list[Tool]]:
+    """The rewards, the environment factory or factories, and the tools. None of them is called yet."""
+    code = UserCode()
+
+    def reward(name: str) -> Callable[..., Any]:
+        if name in BUILTIN_REWARDS:
+            return builtin_rewards.BuiltinReward(name, config.answer_column, config.generation_kwargs.stop)
+        return code.find(name, "reward_funcs")  # type: ignore[no-any-return]
+
+    rewards: Any = list(map(reward, config.reward_funcs)) if given.reward_funcs is None else given.reward_funcs
+    factory, named = given.environment_factory, config.environment_factory
+    if factory is None and isinstance(named, dict):
+        factory = {name: code.find(reference, "environment_factory") for name, reference in named.items()}
+    elif factory is None and isinstance(named, str) and named:
+        factory = code.find(named, "environment_factory")
+    tools = [code.find(reference, "tools") for reference in config.tools] if given.tools is None else given.tools
+    return list(rewards) if isinstance(rewards, list | tuple) else [rewards], factory, list(tools)
