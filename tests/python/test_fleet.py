@@ -12,6 +12,7 @@ from noria.config.file import make_config
 from noria.fleet.checks import complaints
 from noria.fleet.fleet import Fleet
 from noria.fleet.process import RestartBudget
+from noria.store.hub import open_model
 from runs import ROWS, lower_half, read_metrics, settings
 from tiny import load
 from trainers import make_trainer
@@ -66,7 +67,9 @@ def test_a_replica_that_restarts_gets_no_request_until_it_has_passed_again(tiny,
 
     with reserved_port() as port, contextlib.ExitStack() as stack:
         with remote(tiny, port=port) as first:
-            fleet = stack.enter_context(Fleet(make_config(settings(tiny, tmp_path, replicas=[first.url])), tiny))
+            fleet = stack.enter_context(
+                Fleet(make_config(settings(tiny, tmp_path, replicas=[first.url])), open_model(str(tiny)))
+            )
             assert routed() == [first.url]
         wait_until(lambda: "going on without a replica" in caplog.text)
         assert not routed() and fleet.failure() is None
@@ -86,7 +89,10 @@ def test_a_replica_that_was_cut_off_loses_the_adapters_that_it_kept_meanwhile(ti
     def is_routed():
         return bool(Client(fleet.url, fleet.key).get("/proxy/upstreams")["upstreams"])
 
-    with remote(tiny) as server, Fleet(config.model_copy(update={"replicas": [server.url]}), tiny) as fleet:
+    with (
+        remote(tiny) as server,
+        Fleet(config.model_copy(update={"replicas": [server.url]}), open_model(str(tiny))) as fleet,
+    ):
         with mock.patch("noria.fleet.remote._expect_health", side_effect=noria.Error("cut off")):
             wait_until(lambda: not is_routed())
             assert server.load(name, adapter)[0] == 200
@@ -220,7 +226,7 @@ def test_dead_servers_return_on_their_ports_until_they_cannot_start(tiny, tmp_pa
                 and Client(fleet.url, fleet.key).post("/v1/completions", {"prompt": [5]})[0] == 200
             )
 
-    with Fleet(make_config(settings(model, tmp_path / "out", replicas=2)), model) as fleet:
+    with Fleet(make_config(settings(model, tmp_path / "out", replicas=2)), open_model(str(model))) as fleet:
         replicas = [each["url"] for each in Client(fleet.url, fleet.key).get("/proxy/upstreams")["upstreams"]]
         for url in (fleet.url, *replicas):
             assert Client(url).post("/v1/completions", {"prompt": [5]})[0] == 401

@@ -18,6 +18,7 @@ from noria.fleet.local import start_timeout_s
 from noria.fleet.placement import Place, place_replicas
 from noria.launch import boot
 from noria.machine.cards import Card, find_cards
+from noria.store.hub import ModelFiles, open_model
 from noria.vllm.command import share_that_is_free
 from noria.vllm.installation import has_vllm_for_a_gpu
 from runs import settings, write_run
@@ -118,7 +119,7 @@ def test_auto_starts_vllm_on_each_card_one_at_a_time(machine, tiny, tmp_path):
     machine.set_cards((70, 80), (80, 80), (80, 80))
     machine.install_vllm()
     config = make_config(settings(tiny, tmp_path / "out", device="cuda", replicas=3, use_peft=False))
-    with Fleet(config, tiny, ranks=1) as fleet:
+    with Fleet(config, open_model(str(tiny)), ranks=1) as fleet:
         assert fleet.context == 300
         assert fleet.notes[1] == "replica-1 runs the vllm engine in 90% of cuda:2"
     for card, shares in {"0": [], "1": ["0.45", "0.45"], "2": ["0.9"]}.items():
@@ -136,7 +137,7 @@ def test_auto_falls_back_if_vllm_does_not_start(machine, tmp_path, monkeypatch, 
     absent = tmp_path / "absent"
     for engine, cause in [("vllm", "the driver is too old"), ("auto", f"{absent} does not exist")]:
         config = make_config(settings(absent, tmp_path / engine, device="cuda", replica_engine=engine))
-        with pytest.raises(noria.Error, match=cause), Fleet(config, absent):
+        with pytest.raises(noria.Error, match=cause), Fleet(config, ModelFiles("absent", absent)):
             pass
     assert "because vLLM did not start: replica-0 exited with status 1: the driver is too old" in caplog.text
 

@@ -5,7 +5,6 @@ import secrets
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from pathlib import Path
 from typing import Self
 
 from noria.config.settings import Config
@@ -14,6 +13,7 @@ from noria.fleet.calls import Endpoint
 from noria.fleet.local import LocalReplicas
 from noria.fleet.process import ServerProcess
 from noria.fleet.remote import RemoteReplicas
+from noria.store.hub import ModelFiles
 
 
 class Fleet:
@@ -22,9 +22,9 @@ class Fleet:
     # The longest prompt and completion that every replica takes.
     context: int
 
-    def __init__(self, config: Config, model_folder: Path, ranks: int = 0) -> None:
+    def __init__(self, config: Config, model: ModelFiles, ranks: int = 0) -> None:
         """`ranks` of the trainer are on this machine, and have loaded their weights."""
-        self._config, self._model_folder, self._ranks = config, model_folder, ranks
+        self._config, self._model, self._ranks = config, model, ranks
         # Other users of this machine can reach its loopback address too.
         self.key = os.environ.get("NORIA_API_KEY", "").strip() or secrets.token_hex(32)
         self._replicas: list[ServerProcess] = []
@@ -66,7 +66,7 @@ class Fleet:
         self.url = router.wait_for_url(time.monotonic() + timeout_s)
 
     def _start_replicas(self, count: int) -> None:
-        local = self._started.enter_context(closing(LocalReplicas(self._config, self._model_folder, self.key)))
+        local = self._started.enter_context(closing(LocalReplicas(self._config, self._model.folder, self.key)))
         local.start(count, self._ranks)
         self._replicas, self.context, self.notes = local.processes, local.context, local.notes
         self._start_router(lambda: [f"--upstream={url}" for url in local.urls], NORIA_UPSTREAM_TOKEN=self.key)

@@ -14,6 +14,7 @@ from noria.config.options import rollout_options
 from noria.fleet.fleet import Fleet
 from noria.run import estimates
 from noria.store.buckets import open_bucket
+from noria.store.hub import ModelFiles
 from noria.task.evaluation import Results, answer_held_out, mean_of_scored
 from noria.task.inputs import Inputs
 from noria.task.reward_hooks import TrainerState
@@ -35,7 +36,7 @@ def evaluate_version(inputs: Inputs, version: int | None, samples: int, temperat
             else:
                 model = weights
         config = inputs.config.model_copy(update=private)
-        fleet = resources.enter_context(Fleet(config, model))
+        fleet = resources.enter_context(Fleet(config, ModelFiles(config.model, model)))
         for note in inputs.fit_to(fleet.context):
             if "held-out" in note:
                 print(note, file=sys.stderr)

@@ -19,6 +19,7 @@ from noria.run.feed import Feed
 from noria.run.folder import RunFolder
 from noria.run.resume import take_charge
 from noria.store.buckets import open_bucket
+from noria.store.hub import ModelFiles
 from noria.task.evaluation import Evaluation, answer_held_out
 from noria.task.inputs import Inputs
 
@@ -66,7 +67,8 @@ class _Run:
         config = inputs.config
         self._inputs, self._folder, self._tenure, self._monitor = inputs, folder, tenure, monitor
         self._step = tenure.trainer.steps
-        self._fleet = resources.enter_context(Fleet(config, inputs.model_folder, torchrun.local_ranks()))
+        model = ModelFiles(config.model, inputs.model_folder)
+        self._fleet = resources.enter_context(Fleet(config, model, torchrun.local_ranks()))
         for note in [*self._fleet.notes, *inputs.fit_to(self._fleet.context)]:
             display.say(note)
         count = config.replicas if isinstance(config.replicas, int) else len(config.replicas)
