@@ -14,7 +14,7 @@ include(cmake/Cuda.cmake)
 include(cmake/Package.cmake)
 
 # Lowest layer first: a folder may link only folders that come before it.
-set(core_folders base metrics net store weights sync resume router rollout)
+set(core_folders base metrics net store weights sync resume router rollout run)
 noria_add_folders(${core_folders})
 if(NORIA_ENGINE)
   noria_add_folders(model train serve)

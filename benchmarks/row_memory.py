@@ -19,7 +19,8 @@ def peak_gib(tokens: int, checkpointing: bool) -> float:
     rng, length = random.Random(0), tokens // 2 // GROUP_SIZE + 1
     samples = [([first, *rng.choices(range(5000), k=length - 1)], [-9.0] * length, 1.0) for first in range(GROUP_SIZE)]
     group = rng.choices(range(5000), k=tokens // 2), samples
-    metrics = engine.Trainer(model_folder(MODEL), options).compute_gradients([group])
+    folder = model_folder(MODEL)
+    metrics = _core.Trainer(engine.NativeLearner(folder, options), folder).compute_gradients([group])
     assert metrics["batch/row_tokens_max"] == tokens
     return metrics["perf/memory_gib"]
 

@@ -1,16 +1,18 @@
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/set.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "areas.h"
 #include "noria/base/files.h"
 #include "noria/resume/checkpoint_writer.h"
+#include "noria/resume/results.h"
 #include "noria/weights/checkpoint.h"
 #include "noria/weights/weights.h"
+#include "options.h"
 
 namespace noria::bindings {
 namespace {
@@ -19,49 +21,97 @@ using namespace nb::literals;
 using namespace resume;
 using Path = std::filesystem::path;
 
+std::pair<std::size_t, std::size_t> weights_size(const Path& path) {
+  const Checkpoint checkpoint = Checkpoint::open(path);
+  std::size_t elements = 0, bytes = 0;
+  for (const TensorView& tensor : checkpoint.tensors()) {
+    elements += tensor.elements();
+    bytes += tensor.data.size();
+  }
+  return {elements, bytes};
+}
+
 void bind_lease(nb::module_& module) {
   nb::class_<LeaseRequest>(module, "LeaseRequest")
       .def(nb::init<>())
       .def_rw("resume", &LeaseRequest::resume)
       .def_rw("run_id", &LeaseRequest::run_id)
       .def_rw("identity", &LeaseRequest::identity)
+      .def_rw("may_change", &LeaseRequest::may_change)
+      .def_rw("settings", &LeaseRequest::settings)
       .def_rw("max_staleness", &LeaseRequest::max_staleness);
   nb::class_<Lease>(module, "Lease")
       .def(nb::init<std::shared_ptr<Bucket>, const LeaseRequest&>(), "bucket"_a, "request"_a, WithoutGil())
       .def_static("check_request", &Lease::check_request, "bucket"_a, "request"_a, WithoutGil())
+      .def_static("settings_of", &Lease::settings_of, "bucket"_a, WithoutGil())
+      .def_prop_ro("bucket", &Lease::bucket)
       .def_prop_ro("run_id", &Lease::run_id)
       .def_prop_ro("generation", &Lease::generation)
+      .def_prop_ro("first_version", &Lease::first_version)
       .def_prop_ro("lost", &Lease::lost)
+      .def("check", &Lease::check, WithoutGil())
       .def("discard_run", &Lease::discard_run, WithoutGil());
   module.def(
       "weights_hash", [](const Path& folder) { return Weights(Checkpoint::open(folder).tensors()).hash().hex(); },
       "folder"_a, WithoutGil());
+  module.def("weights_size", &weights_size, "path"_a, "The elements and the bytes of a checkpoint.");
 }
 
-std::vector<Path> write_logs(const Snapshot& snapshot, const Path& folder) {
-  std::vector<Path> written;
-  for (const auto& [file, content] : snapshot.files) {
-    if (file != kStateFile) write_file(written.emplace_back(folder / file), text_of(content.bytes));
-  }
-  return written;
+// Returns what has cut the log's start off, if anything.
+std::string write_log(const Snapshot& snapshot, const std::string& file, const Path& path) {
+  std::string damage;
+  write_file(path, [&](const ByteSink& sink) {
+    try {
+      snapshot.read_log(file, sink);
+    } catch (const NotFound& error) {
+      damage = error.what();
+    } catch (const Corrupt& error) {
+      damage = error.what();
+    }
+  });
+  return damage;
 }
 
 void bind_checkpoints(nb::module_& module) {
-  nb::class_<CheckpointOptions>(module, "CheckpointOptions")
-      .def(nb::init<>())
-      .def_rw("save_steps", &CheckpointOptions::save_steps)
-      .def_rw("save_total_limit", &CheckpointOptions::save_total_limit)
-      .def_rw("logs", &CheckpointOptions::logs);
+  bind_described<CheckpointOptions>(module, "CheckpointOptions");
   nb::class_<PromptLedger>(module, "PromptLedger")
       .def_ro("next", &PromptLedger::next)
       .def_ro("open", &PromptLedger::open);
   nb::class_<Snapshot>(module, "Snapshot")
       .def_prop_ro("step", [](const Snapshot& self) { return self.progress.step; })
-      .def("write_logs", &write_logs, "folder"_a, WithoutGil());
-  nb::class_<CheckpointId>(module, "CheckpointId").def_ro("step", &CheckpointId::step);
+      .def_prop_ro("logs",
+                   [](const Snapshot& self) {
+                     std::set<std::string> files;
+                     for (const auto& [file, tail] : self.logs) files.insert(file);
+                     return files;
+                   })
+      .def("write_log", &write_log, "file"_a, "path"_a, WithoutGil())
+      .def(
+          "verify_log", [](const Snapshot& self, const std::string& file) { self.read_log(file, [](Bytes) {}); },
+          "file"_a, WithoutGil());
+  nb::class_<CheckpointId>(module, "CheckpointId")
+      .def_ro("generation", &CheckpointId::generation)
+      .def_ro("step", &CheckpointId::step);
   module.def("list_checkpoints", &list_checkpoints, "bucket"_a, WithoutGil());
   module.def("read_checkpoint", &read_checkpoint, "bucket"_a, "id"_a, "with_state"_a = true, WithoutGil());
-  module.def("read_newest_checkpoint", &read_newest_checkpoint, "buckets"_a, "with_state"_a = true, WithoutGil());
+  module.def("read_newest_checkpoint", &read_newest_checkpoint, "buckets"_a, "with_state"_a = true,
+             "step"_a = nb::none(), WithoutGil());
+}
+
+void bind_results(nb::module_& module) {
+  nb::class_<Result>(module, "Result")
+      .def(nb::init<std::string, std::int64_t, std::int64_t, Version, std::optional<double>, std::string>(), "kind"_a,
+           "generation"_a, "step"_a, "version"_a, "reward"_a = nb::none(), "evaluation"_a = "")
+      .def_ro("kind", &Result::kind)
+      .def_ro("generation", &Result::generation)
+      .def_ro("step", &Result::step)
+      .def_ro("version", &Result::version)
+      .def_ro("reward", &Result::reward)
+      .def_ro("evaluation", &Result::evaluation);
+  module.def("write_result", &write_result, "bucket"_a, "result"_a, "folder"_a, WithoutGil());
+  module.def("list_results", &list_results, "bucket"_a, WithoutGil());
+  module.def("read_result", &read_result, "bucket"_a, "result"_a, "folder"_a, WithoutGil());
+  module.def("verify_result", &verify_result, "bucket"_a, "result"_a, WithoutGil());
 }
 
 }  // namespace
@@ -69,6 +119,7 @@ void bind_checkpoints(nb::module_& module) {
 void bind_resume(nb::module_& module) {
   bind_lease(module);
   bind_checkpoints(module);
+  bind_results(module);
 }
 
 }  // namespace noria::bindings

@@ -6,44 +6,12 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "areas.h"
+#include "options.h"
 
 namespace noria::bindings {
 namespace {
 
 using namespace rollout;
-
-void bind_options(nb::module_& module) {
-  nb::class_<Options>(module, "RolloutOptions")
-      .def(nb::init<>())
-      .def_rw("url", &Options::url)
-      .def_rw("api_key", &Options::api_key)
-      .def_rw("num_generations", &Options::num_generations)
-      .def_rw("max_completion_length", &Options::max_completion_length)
-      .def_rw("temperature", &Options::temperature)
-      .def_rw("stop_token_ids", &Options::stop_token_ids)
-      .def_rw("stop", &Options::stop)
-      .def_rw("mask_truncated_completions", &Options::mask_truncated_completions)
-      .def_rw("seed", &Options::seed)
-      .def_rw("scale_rewards", &Options::scale_rewards)
-      .def_rw("episodes", &Options::episodes)
-      .def_rw("groups_per_step", &Options::groups_per_step)
-      .def_rw("max_steps", &Options::max_steps)
-      .def_rw("start_step", &Options::start_step)
-      .def_rw("start_version", &Options::start_version)
-      .def_rw("start_ledger", &Options::start_ledger)
-      .def_rw("weight_sync_steps", &Options::weight_sync_steps)
-      .def_rw("max_staleness", &Options::max_staleness)
-      .def_rw("max_inflight_tasks", &Options::max_inflight_tasks)
-      .def_rw("queue_maxsize", &Options::queue_maxsize)
-      .def_rw("max_retries", &Options::max_retries)
-      .def_rw("retry_delay", &Options::retry_delay)
-      .def_rw("request_timeout", &Options::request_timeout)
-      .def_rw("server_timeout", &Options::server_timeout)
-      .def_rw("stall_timeout", &Options::stall_timeout)
-      .def_rw("version_grace", &Options::version_grace)
-      .def("validate", &Options::validate, "Raises BadInput naming the setting. The URL is not needed yet.");
-}
 
 void bind_data(nb::module_& module) {
   nb::class_<UnscoredGroup>(module, "UnscoredGroup")
@@ -72,7 +40,6 @@ void bind_data(nb::module_& module) {
       .def_ro("prompt_id", &Group::prompt_id)
       .def_ro("prompt", &Group::prompt)
       .def_ro("samples", &Group::samples);
-  nb::class_<Batch>(module, "Batch").def_ro("groups", &Batch::groups).def_ro("metrics", &Batch::metrics);
   nb::class_<Ledger>(module, "Ledger", "Where every token received for training went.")
       .def_rw("generated", &Ledger::generated)
       .def_rw("trained", &Ledger::trained)
@@ -91,7 +58,8 @@ void raise_on_signal() {
 
 void bind_rollout(nb::module_& module) {
   bind_data(module);
-  bind_options(module);
+  bind_described<Options>(module, "RolloutOptions")
+      .def("validate", &Options::validate, "Raises BadInput naming the setting. The URL is not needed yet.");
   nb::class_<Rollout>(module, "Rollout",
                       "Turns prompts into scored batches. After a failure its calls raise the cause.")
       .def(nb::init<Options>(), nb::arg("options"))

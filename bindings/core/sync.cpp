@@ -1,5 +1,6 @@
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/function.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/variant.h>
@@ -8,6 +9,7 @@
 #include "noria/sync/update_slot.h"
 #include "noria/sync/verify.h"
 #include "noria/sync/weight_publisher.h"
+#include "options.h"
 #include "tensors.h"
 
 namespace noria::bindings {
@@ -75,13 +77,7 @@ class HeldFollower {
 
 void bind_publisher(nb::module_& module) {
   using Options = WeightPublisherOptions;
-  nb::class_<Options>(module, "WeightPublisherOptions")
-      .def(nb::init<>())
-      .def_rw("run_id", &Options::run_id)
-      .def_rw("base_model", &Options::base_model)
-      .def_rw("base_folder", &Options::base_folder)
-      .def_rw("keep_versions", &Options::keep_versions)
-      .def_rw("anchor_interval", &Options::anchor_interval);
+  bind_described<Options>(module, "WeightPublisherOptions");
   nb::class_<HeldPublisher>(module, "WeightPublisher")
       .def(nb::init<const BucketOrUrl&, const std::vector<PythonTensor>&, const Options&>(), "bucket"_a,
            "tensors"_a.noconvert(), "options"_a, WithoutGil())
@@ -137,6 +133,7 @@ void bind_sync(nb::module_& module) {
       .def_prop_ro("weights_hash",
                    [](const Verdict& self) { return self.weights_hash ? self.weights_hash->hex() : ""; });
   module.def("check_bucket_url", [](const std::string& bucket) { open_bucket(bucket); }, "bucket"_a);
+  module.def("list_versions", &list_versions, "bucket"_a, WithoutGil());
   module.def(
       "pull",
       [](const BucketOrUrl& bucket, std::optional<Version> version, const std::filesystem::path& folder,

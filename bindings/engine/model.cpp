@@ -10,7 +10,9 @@
 #include "arrays.h"
 #include "noria/model/cuda/runtime.h"
 #include "noria/model/fused/trust.h"
+#include "noria/model/memory.h"
 #include "noria/model/pass.h"
+#include "noria/model/peft.h"
 #include "noria/model/process.h"
 
 namespace noria::bindings {
@@ -53,6 +55,13 @@ void bind_model(nb::module_& module) {
       .def_ro("vocab_size", &model::Config::vocab_size)
       .def_ro("max_positions", &model::Config::max_positions);
   module.def("read_model_config", &model::read_config, "folder"_a);
+  module.def(
+      "check_plain_lora",
+      [](const std::filesystem::path& folder) { model::check_plain_lora(model::read_peft_folder(folder)); },
+      "folder"_a);
+  module.def(
+      "total_memory", [](const std::string& device) { return model::memory_of(at::Device(device)).total; }, "device"_a,
+      "The bytes that this process may use there.");
 
   nb::class_<model::Model>(module, "Model")
       .def(nb::init<const std::filesystem::path&, const model::ModelOptions&>(), "folder"_a, "options"_a, WithoutGil())

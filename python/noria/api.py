@@ -15,10 +15,12 @@ def train(
     environment_factory: Callable[[], Any] | Mapping[str, Callable[[], Any]] | None = None,
     tools: Sequence[Callable[..., Any]] | None = None,
     resume: bool = False,
+    resume_from: int | None = None,
 ) -> Path:
     """Does what `noria train` does, and returns the folder of the trained adapter or model.
 
-    Under torchrun every rank calls it. Only rank 0 reads the data, runs the rewards and writes.
+    Under torchrun every rank calls it. Only rank 0 reads the data, runs the rewards and writes. Called from the
+    main thread of a program that has no handler for SIGTERM, it answers that with a checkpoint and SystemExit.
 
     Args:
         config: A TOML file, or its keys and values.
@@ -28,6 +30,7 @@ def train(
         environment_factory: Makes an environment as in TRL, or maps the `environment` column to such factories.
         tools: Functions that the model may call, with type hints and a docstring.
         resume: Continue the bucket's run from its newest checkpoint, or start it if the bucket is empty.
+        resume_from: Continue it from the checkpoint of this step.
 
     Raises:
         BadInput: A setting, file or row is wrong. Nothing has been written.
@@ -35,8 +38,7 @@ def train(
     """
     from noria.config.file import load_config, make_config
     from noria.machine import torchrun
-    from noria.run.folder import RunFolder
-    from noria.task.inputs import open_inputs
+    from noria.run.start import prepare
     from noria.task.task import Given
 
     settings = make_config(config) if isinstance(config, Mapping) else load_config(Path(config))
@@ -46,9 +48,10 @@ def train(
         assist(settings)
         return settings.weights_folder
 
-    folder = RunFolder(settings, resume)
-    inputs = open_inputs(settings, Given(dataset, eval_dataset, reward_funcs, environment_factory, tools))
+    start = prepare(
+        settings, Given(dataset, eval_dataset, reward_funcs, environment_factory, tools), resume, resume_from
+    )
 
     from noria.run.run import run
 
-    return run(inputs, folder)
+    return run(start)

@@ -13,9 +13,30 @@ check_engine()
 
 import torch
 
-from noria._engine import Loop, Model, Replica, Tenure, TextCodec, Trainer, read_model_config, set_up_process
+from noria._core import set_thread_count
+from noria._engine import (
+    Model,
+    NativeLearner,
+    Replica,
+    TextCodec,
+    check_plain_lora,
+    has_cuda_kernels,
+    read_model_config,
+    set_up_process,
+    total_memory,
+)
 
-__all__ = ["Loop", "Model", "Replica", "Tenure", "TextCodec", "Trainer", "read_model_config", "use_threads"]
+__all__ = [
+    "Model",
+    "NativeLearner",
+    "Replica",
+    "TextCodec",
+    "check_plain_lora",
+    "has_cuda_kernels",
+    "read_model_config",
+    "total_memory",
+    "use_threads",
+]
 
 
 def use_threads(threads: int | None) -> None:
@@ -23,3 +44,4 @@ def use_threads(threads: int | None) -> None:
     threads = threads or len(os.sched_getaffinity(0))
     torch.set_num_threads(threads)
     set_up_process(threads)
+    set_thread_count(threads)

@@ -5,6 +5,7 @@ import shutil
 
 import psutil
 from clients import replica, server_process
+from noria.store.buckets import open_bucket
 from tiny import assert_same, load, logprobs, make_adapter, make_model
 from trainers import make_trainer, publish_next
 from waiting import wait_until
@@ -20,7 +21,7 @@ def test_an_adapter_flips_the_answer_on_every_route(tiny, tmp_path):
     adapter = make_adapter(tiny, tmp_path / "adapter")
     model, bucket = load(tiny, adapter), str(tmp_path / "bucket")
     trainer = make_trainer(tiny, adapter)
-    trainer.connect(bucket, str(tiny), 8)
+    trainer.connect(open_bucket(bucket), str(tiny), 8)
     with contextlib.ExitStack() as stack:
         replicas = [stack.enter_context(replica(tiny, bucket=bucket)) for _ in range(2)]
         router = stack.enter_context(server_process("route", *(f"--upstream={each.url}" for each in replicas)))
@@ -69,7 +70,7 @@ def test_an_evicted_adapter_is_read_again_unless_its_files_changed(tiny, tmp_pat
 def test_a_request_that_outlives_its_version_ends_on_it(tmp_path):
     folder = make_model(tmp_path / "model", "llama", max_position_embeddings=2048)
     trainer, bucket = make_trainer(folder, learning_rate=0.05), str(tmp_path / "bucket")
-    trainer.connect(bucket, str(folder), 2)
+    trainer.connect(open_bucket(bucket), str(folder), 2)
     with replica(folder, bucket=bucket, max_loras=3) as server:
         publish_next(trainer)
         trainer.save(tmp_path / "first")
@@ -92,7 +93,7 @@ def test_a_request_that_outlives_its_version_ends_on_it(tmp_path):
 
 def test_memory_and_disk_stay_flat_over_500_versions(tiny, tmp_path):
     trainer, bucket = make_trainer(tiny, lora_r=64), tmp_path / "bucket"
-    trainer.connect(str(bucket), str(tiny), 4)
+    trainer.connect(open_bucket(str(bucket)), str(tiny), 4)
     usage = {}
     with server_process("serve", tiny, "--bucket", bucket, "--max-loras=3") as server:
         while (version := publish_next(trainer)) <= 500:

@@ -8,6 +8,7 @@ import pytest
 import torch
 from backends import BACKENDS
 from clients import NORIA, replica
+from noria.store.buckets import open_bucket
 from runs import ROWS, lower_half, read_metrics, settings
 from safetensors.torch import load_file, save_file
 from tiny import ARCHITECTURES, assert_same, load, logprobs, make_model
@@ -92,7 +93,7 @@ def test_a_stored_copy_of_a_tied_head_follows_the_embedding(tmp_path):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_an_update_while_64_requests_wait_for_8_slots(base, tmp_path, backend):
     trainer, bucket = make_trainer(base, use_peft=False, learning_rate=1e-3), str(tmp_path / "bucket")
-    trainer.connect(bucket, str(base), 8)
+    trainer.connect(open_bucket(bucket), str(base), 8)
     publish_next(trainer)
     manifest = max(tmp_path.glob("bucket/manifests/*.json"))
     held_back = manifest.rename(tmp_path / "held-back")

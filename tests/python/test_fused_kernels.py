@@ -5,6 +5,7 @@ import torch
 from backends import CUDA, choose_backend
 from clients import replica
 from flash_stand_in import flash_stand_in
+from noria.store.buckets import open_bucket
 from safetensors.torch import load_file
 from tiny import ARCHITECTURES, assert_same, load, logprobs, make_adapter, make_model
 from trainers import BATCH, assert_bf16_gradients_are_near, make_trainer, publish_next
@@ -122,7 +123,7 @@ def test_any_checkpoint_is_fused_and_its_deltas_stay_exact(tmp_path, backend, dt
     base, bucket = fusable(tmp_path, dtype=dtype), str(tmp_path / "bucket")
     assert set(kernels_of(base, backend).values()) == {""}
     trainer = make_trainer(base, backend=backend, bf16=None, use_peft=False, learning_rate=0.01)
-    trainer.connect(bucket, str(base), 0)
+    trainer.connect(open_bucket(bucket), str(base), 0)
     trainer.save(tmp_path / "before")
     original, before = (load_file(folder / "model.safetensors") for folder in (base, tmp_path / "before"))
     assert all(before[name].dtype == dtype and before[name].equal(original[name]) for name in original)

@@ -10,7 +10,6 @@ import datasets
 import pytest
 import torch
 from commands import fail, succeed
-from noria.run import estimates
 from noria.store.merge import merge_adapter
 from noria.task.builtin_rewards import BuiltinReward
 from noria.task.data import PromptForm, open_dataset
@@ -18,6 +17,7 @@ from runs import ROWS, read_metrics, write_run
 from tiny import assert_same, load, make_adapter
 
 import noria
+from noria.run import estimates
 
 QUESTIONS = PromptForm("question")
 TABLE = [("Où est-il, Bond?", "007"), ('Say "a;b"\ntwice', "2024-01-02"), ("1e3", "NA"), ("Blank", "")]

@@ -15,6 +15,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from commands import succeed
+from noria.store.buckets import open_bucket
 from ports import free_port
 from processes import PROCESSES
 from runs import ROWS, last_record, lower_half, read_metrics, settings, write_run
@@ -70,9 +71,9 @@ def on_ranks(work, model, changes, *arguments):
     dist.init_process_group("gloo", timeout=timedelta(seconds=200))
     trainer = make_trainer(model, process_group=dist.group.WORLD.group_name, **changes)
     if dist.get_rank() > 0:
-        return trainer.assist()
+        return trainer.learner.assist()
     with contextlib.ExitStack() as afterwards:
-        afterwards.callback(trainer.dismiss)
+        afterwards.callback(trainer.learner.dismiss)
         return work(trainer, *arguments)
 
 
@@ -106,7 +107,7 @@ def test_ranks_give_one_ranks_gradient_and_updates(tiny, tmp_path, count, change
 
 
 def save_after_failures(trainer, model, folder):
-    trainer.connect(str(folder / "bucket"), str(model), 8)
+    trainer.connect(open_bucket(str(folder / "bucket")), str(model), 8)
     publish_next(trainer)
     trainer.compute_gradients([([1], [([2], [-9999.0], -1.0)])])
     with pytest.raises(noria.Error, match="not finite"):

@@ -243,13 +243,15 @@ def test_a_stored_checkpoint_of_format_1_still_resumes(tiny, tmp_path):
     config = make_config(settings(tiny, tmp_path, lora_r=1, lora_target_modules=["layers.0.self_attn.k_proj"]))
     request = _core.LeaseRequest()
     request.resume = True
-    bucket, trainer = open_bucket(str(folder)), engine.Trainer(tiny, trainer_options(config))
+    bucket, trainer = open_bucket(str(folder)), _core.Trainer(engine.NativeLearner(tiny, trainer_options(config)), tiny)
     checkpoint = _core.read_newest_checkpoint([bucket])
     lease = _core.Lease(bucket, request)
-    tenure = engine.Tenure(trainer, lease, checkpoint, publisher_options(config), _core.CheckpointOptions())
-    tenure.close()
+    state = _core.RunState(
+        trainer, lease, checkpoint, publisher_options(config, config.model), _core.CheckpointOptions()
+    )
+    state.close()
 
-    assert (trainer.steps, lease.generation, tenure.prompts().next) == (1, 2, 4)
+    assert (trainer.steps, lease.generation, state.prompts().next) == (1, 2, 4)
     trainer.save_checkpoint(tmp_path / "saved")
     saved = {name: t for file in tmp_path.glob("saved/*.safetensors") for name, t in load_file(file).items()}
     torch.testing.assert_close(saved, load_file(*folder.glob("checkpoints/*/state.safetensors")), rtol=0, atol=0)

@@ -8,7 +8,7 @@ from noria.config.file import make_config
 from noria.config.options import trainer_options
 from tiny import VOCABULARY, assert_same, load, logprobs
 
-from noria import engine
+from noria import _core, engine
 
 BATCH = [([1, 2, 3], [([4, 5], [-5.0, -5.0], 1.0), ([6], [-5.0], -1.0)])]
 
@@ -17,7 +17,7 @@ def make_trainer(folder, adapter=None, backend="vector", process_group="", **set
     usual = {"model": str(folder), "output_dir": "unused", "max_steps": 10, "device": "cpu"}
     options = trainer_options(make_config(usual | settings))
     choose_backend(options.model, backend, settings.get("bf16", False))
-    return engine.Trainer(folder, options, adapter, process_group)
+    return _core.Trainer(engine.NativeLearner(folder, options, adapter, process_group=process_group), folder)
 
 
 def make_groups(model, seed=0, temperature=1.0, noise=0.3):

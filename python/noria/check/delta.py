@@ -11,6 +11,7 @@ from noria.check.device import Device
 from noria.check.figure import Figure, Figures, share, worst_of_each
 from noria.check.random_model import RandomModel
 from noria.check.roles import Client, Completion, Group, make_trainer, serving
+from noria.store.buckets import open_bucket
 
 # A learning rate and a number of versions. A sparse one changes under an eighth of the bf16 weights, which cross to and
 # from the device one by one; it takes several to move the logprobs more than rounding does. A dense one moves tensors.
@@ -28,24 +29,24 @@ def _check_update(model: RandomModel, device: Device, scratch: Path, learning_ra
     bucket, saved = str(scratch / "bucket"), scratch / "saved"
     prompts = model.distinct_runs(random.Random(0), 2, 20)
     trainer = make_trainer(model.folder, None, device, learning_rate=learning_rate)
-    trainer.connect(bucket, str(model.folder), versions + 1)
+    trainer.connect(open_bucket(bucket), str(model.folder), versions + 1)
     with serving(model.folder, device, bucket=bucket) as replica:
         before = replica.sample(prompts, 6, temperature=0)
         # Training on these very tokens makes even a small update show in their logprobs.
         groups: list[Group] = [(c.prompt, [(c.tokens, c.logprobs, 1.0)]) for c in before]
-        old_loss = trainer.compute_gradients(groups)["loss"]
+        old_loss = trainer.compute_gradients(_core.Batch(groups))["loss"]
         for version in range(1, versions + 1):
             trainer.update()
             trainer.publish(version)
             trainer.flush()
             follower = _follow(replica, version)
-            loss = trainer.compute_gradients(groups)["loss"]
+            loss = trainer.compute_gradients(_core.Batch(groups))["loss"]
         after = replica.sample(prompts, 6, temperature=0)
 
     trainer.save(saved)
     with serving(saved, device) as replica:
         fresh = replica.sample(prompts, 6, temperature=0)
-    fresh_loss = make_trainer(saved, None, device).compute_gradients(groups)["loss"]
+    fresh_loss = make_trainer(saved, None, device).compute_gradients(_core.Batch(groups))["loss"]
     return {
         "replica_gap": Figure(share(_gap(after, fresh), _gap(before, fresh)), _SHARE_OF_THE_UPDATE),
         "trainer_gap": Figure(share(abs(loss - fresh_loss), abs(old_loss - fresh_loss)), _SHARE_OF_THE_UPDATE),

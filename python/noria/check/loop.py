@@ -11,6 +11,7 @@ from noria.check.figure import Figure, Figures, share, worst_of_each
 from noria.check.random_model import RandomModel
 from noria.check.roles import BASE, Group, make_trainer, serving
 from noria.fleet.calls import Endpoint
+from noria.store.buckets import open_bucket
 
 _STEPS, _GROUPS = 4, 2
 _PATIENCE = timedelta(seconds=30)
@@ -21,7 +22,7 @@ def check_loop(model: RandomModel, device: Device, scratch: Path) -> Figures:
     bucket = str(scratch / "bucket")
     # A rate at which one update moves the logprobs far more than bf16 does.
     trainer = make_trainer(model.folder, model.adapter, device, learning_rate=3e-3)
-    trainer.connect(bucket, BASE, _STEPS + 2)
+    trainer.connect(open_bucket(bucket), BASE, _STEPS + 2)
     # Version 0 would be the base model, and this adapter does not start at zero.
     trainer.publish(1)
     trainer.flush()
@@ -42,9 +43,9 @@ def check_loop(model: RandomModel, device: Device, scratch: Path) -> Figures:
                 (group.prompt, [(s.tokens, s.logprobs, s.advantage) for s in group.samples]) for group in batch.groups
             ]
             versions = [each for group in batch.groups for sample in group.samples for each in sample.versions]
-            before = trainer.compute_gradients(groups)
+            before = trainer.compute_gradients(_core.Batch(groups))
             trainer.update()
-            after = trainer.compute_gradients(groups)
+            after = trainer.compute_gradients(_core.Batch(groups))
             steps.append(
                 {
                     "ratio_error": Figure(abs(before["ratio"] - 1), 0.01 if device.bf16 else 1e-4),

@@ -3,6 +3,7 @@
 import random
 from pathlib import Path
 
+from noria import _core
 from noria.check.device import Device
 from noria.check.figure import Figure, Figures, worst, worst_of_each
 from noria.check.random_model import RandomModel
@@ -34,7 +35,7 @@ def _check_trainer(model: RandomModel, adapter: Path | None, device: Device) -> 
     groups = _groups(model, reference)
     # Two rows, so that the gradient accumulates.
     trainer = make_trainer(model.folder, adapter, device, token_budget=400)
-    kl = trainer.compute_gradients(groups)["kl"]
+    kl = trainer.compute_gradients(_core.Batch(groups))["kl"]
     completions = [Completion(prompt, tokens, old) for prompt, samples in groups for tokens, old, _ in samples]
     whole, *tensors = reference.judge_gradients(groups, trainer.gradients())
     return {

@@ -17,14 +17,14 @@ Group = tuple[list[int], list[tuple[list[int], list[float], float]]]
 
 def make_trainer(
     folder: Path, adapter: Path | None, device: Device, *, learning_rate: float = 1e-6, token_budget: int | None = None
-) -> engine.Trainer:
+) -> _core.Trainer:
     """Trains the adapter, or every weight if there is none."""
     options = _core.TrainerOptions()
     device.configure(options.model)
     options.model_name, options.token_budget, options.optimizer.learning_rate = BASE, token_budget, learning_rate
     # Unclipped, because a rounding error that moves a token across the clip changes its whole gradient.
     options.loss.epsilon, options.loss.epsilon_high = 1.0, 1e9
-    return engine.Trainer(folder, options, adapter)
+    return _core.Trainer(engine.NativeLearner(folder, options, adapter), folder)
 
 
 @dataclass(frozen=True)

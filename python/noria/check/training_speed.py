@@ -59,11 +59,11 @@ class Training:
 
     def gradients(self) -> dict[str, Any]:
         """Before an update clips them."""
-        self._trainer.compute_gradients(self._groups)
+        self._trainer.compute_gradients(_core.Batch(self._groups))
         return self._trainer.gradients()
 
     def step(self) -> dict[str, float]:
-        metrics = self._trainer.compute_gradients(self._groups) | self._trainer.update()
+        metrics = self._trainer.compute_gradients(_core.Batch(self._groups)) | self._trainer.update()
         if (computed := metrics["batch/forwarded_tokens_per_step"]) != self._tokens:
             raise _core.Error(f"the trainer computed {computed:.0f} tokens, and the MFU would count {self._tokens}")
         return metrics

@@ -26,6 +26,8 @@ def diff(
     format: Annotated[Literal["noria", "trl"], typer.Option(help="trl writes indices and values.")] = "noria",
 ) -> None:
     """Write the changes from OLD to NEW."""
+    if output.is_file() and output.stat().st_size and not _is_delta(output):
+        raise _core.BadInput(f"-o {output} would replace a file that is not a delta")
     _core.diff_checkpoints(old, new, output, _core.DeltaFormat[format])
     inspect(output)
 
@@ -37,6 +39,8 @@ def apply(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="NEW", help="A file or a folder, as OLD is.")],
 ) -> None:
     """Write OLD with the changes of DELTA."""
+    if output.is_file() and output.stat().st_size and not _holds_tensors(output):
+        raise _core.BadInput(f"-o {output} would replace a file that holds no weights")
     _core.apply_delta(old, changes, output)
 
 
@@ -63,3 +67,17 @@ def inspect(
     for key, value in facts.items():
         if value is not None:
             print(f"{key:<16}{value:.4g}" if isinstance(value, float) else f"{key:<16}{value}")
+
+
+def _is_delta(file: Path) -> bool:
+    try:
+        return bool(_core.inspect_delta(file))
+    except _core.Error:
+        return False
+
+
+def _holds_tensors(file: Path) -> bool:
+    try:
+        return bool(_core.weights_size(file))
+    except _core.Error:
+        return False

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from noria._core import BadInput
+from noria.commands.pull import Step
 from noria.commands.train import Overrides, RunFile
 
 
@@ -15,6 +16,7 @@ def evaluate(
     version: Annotated[
         int | None, typer.Option(min=0, max=2**62, metavar="N", help="By default the newest. 0 is the base model.")
     ] = None,
+    step: Step = None,
     samples: Annotated[int, typer.Option(min=1, max=1024, help="Answers to each prompt, the largest k of pass@k.")] = 1,
     temperature: Annotated[
         float | None, typer.Option(min=0, max=2, help="By default 0 for one sample, and the run's for more.")
@@ -42,12 +44,14 @@ def evaluate(
 
     from noria.run.evaluate import evaluate_version, summarize
 
-    version, results = evaluate_version(inputs, version, samples, temperature)
+    found, results = evaluate_version(inputs, version, step, samples, temperature)
     summary = summarize(results, samples, threshold)
     if as_json:
-        print(json.dumps({"version": version, "temperature": temperature} | summary, indent=2))
+        print(
+            json.dumps({"version": found.version, "step": found.step, "temperature": temperature} | summary, indent=2)
+        )
         return
-    print(f"version {version}: {summary['prompts']} prompts, {samples} answers each at temperature {temperature:g}")
+    print(f"{found}: {summary['prompts']} prompts, {samples} answers each at temperature {temperature:g}")
     for name, figure in summary.items():
         if isinstance(figure, dict):
             interval = "" if figure["low"] is None else f"  ({figure['low']:.3f} to {figure['high']:.3f})"

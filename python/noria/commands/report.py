@@ -33,11 +33,19 @@ def report(
     log = read()
     if output or not live:
         output = output or (run if run.is_dir() else run.parent) / "report.html"
-        if output.suffix in (".json", ".jsonl") or output.resolve() == run.resolve():
+        if output.suffix in (".json", ".jsonl"):
             raise BadInput(f"-o {output} could replace a log; name an .html file")
+        if output.is_file() and not _is_report(output):
+            raise BadInput(f"{output} is not a report of Noria's, and would be replaced; name another file with -o")
         html = page(log)
         output.parent.mkdir(parents=True, exist_ok=True)
         output.write_bytes(html)
         print(f"wrote {output}")
     if live:
         serve(read, port)
+
+
+def _is_report(file: Path) -> bool:
+    with file.open("rb") as stream:
+        start = stream.read(8192)
+    return not start or b": Noria report</title>" in start

@@ -1,5 +1,4 @@
 import json
-import signal
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -19,6 +18,9 @@ def train(
     resume: Annotated[
         bool, typer.Option("--resume", help="Continue from the bucket's newest checkpoint, or start if it is empty.")
     ] = False,
+    resume_from: Annotated[
+        int | None, typer.Option(min=0, max=2**62, metavar="STEP", help="Continue from the checkpoint of this step.")
+    ] = None,
 ) -> None:
     """Train a model, with replicas behind a local router.
 
@@ -28,33 +30,27 @@ def train(
     """
     from noria.config.file import load_config
     from noria.machine import torchrun
-    from noria.run.folder import RunFolder, resolved
-    from noria.task.inputs import open_inputs
+    from noria.run.folder import resolved
+    from noria.run.start import prepare
+    from noria.task.task import Given
 
     config = load_config(run_file, overrides or ())
     if torchrun.rank() > 0:
         from noria.run.ranks import assist
 
         if not dry_run:
-            # Rank 0 gets the signal too, and needs this rank's share of the checkpoint.
-            assist(config, lambda: signal.signal(signal.SIGTERM, signal.SIG_IGN))
+            assist(config)
         return
 
-    folder = RunFolder(config, resume)
-    inputs = open_inputs(config)
+    start = prepare(config, Given(), resume, resume_from)
     if dry_run:
-        for note in inputs.notes:
+        if start.folder.resume:
+            start.check(start.buckets())
+        for note in start.inputs.notes:
             print(note, file=sys.stderr)
-        print(json.dumps(resolved(inputs.config), indent=2))
+        print(json.dumps(resolved(start.inputs.config), indent=2))
         return
 
     from noria.run.run import run
 
-    signal.signal(signal.SIGTERM, _stop)
-    run(inputs, folder)
-
-
-def _stop(number: int, _frame: object) -> None:
-    """As an exception, so that the run leaves a checkpoint, which a repeat of the signal must not cut short."""
-    signal.signal(number, signal.SIG_IGN)
-    sys.exit(128 + number)
+    run(start)

@@ -8,7 +8,7 @@ from noria.store.hub import base_resolver
 
 
 def verify(bucket: Bucket, base: Base = None) -> None:
-    """Replay and check every version and checkpoint that a bucket keeps.
+    """Replay and check every version, checkpoint and result that a bucket keeps.
 
     Example: noria verify s3://my-runs/first
     """
@@ -25,10 +25,13 @@ def verify(bucket: Bucket, base: Base = None) -> None:
     opened = open_bucket(bucket)
     _core.verify(opened, base_resolver(base), report)
     damaged_steps = _check_checkpoints(opened)
+    damaged_results = _check_results(opened)
     if failed:
         raise Corrupt(f"{len(failed)} of {len(versions)} versions failed, the first being version {min(failed)}")
     if damaged_steps:
         raise Corrupt(f"the checkpoint of step {damaged_steps[0]} failed")
+    if damaged_results:
+        raise Corrupt(f"the {damaged_results[0]} failed")
     print(f"all {len(versions)} versions are sound")
 
 
@@ -38,7 +41,9 @@ def _check_checkpoints(bucket: _core.Bucket) -> list[int]:
     for checkpoint in _core.list_checkpoints(bucket):
         outcome = "ok"
         try:
-            _core.read_checkpoint(bucket, checkpoint)
+            snapshot = _core.read_checkpoint(bucket, checkpoint)
+            for log in snapshot.logs:
+                snapshot.verify_log(log)
         except (Corrupt, NotFound) as error:
             # A live run may prune what was listed at the start.
             if all(kept.step != checkpoint.step for kept in _core.list_checkpoints(bucket)):
@@ -46,4 +51,20 @@ def _check_checkpoints(bucket: _core.Bucket) -> list[int]:
             failed.append(checkpoint.step)
             outcome = f"FAILED: {error}"
         print(f"checkpoint of step {checkpoint.step}  {outcome}", flush=True)
+    return failed
+
+
+def _check_results(bucket: _core.Bucket) -> list[str]:
+    """Returns the names of those that fail."""
+    failed = []
+    for result in _core.list_results(bucket):
+        name, outcome = f"{result.kind} weights of step {result.step}", "ok"
+        try:
+            _core.verify_result(bucket, result)
+        except (Corrupt, NotFound) as error:
+            if all(kept.version != result.version for kept in _core.list_results(bucket)):
+                continue
+            failed.append(name)
+            outcome = f"FAILED: {error}"
+        print(f"{name}  {outcome}", flush=True)
     return failed

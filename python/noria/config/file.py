@@ -56,6 +56,11 @@ def make_config(values: Mapping[str, Any]) -> Config:
     return _validate(_anchor(values, Path()), origin="config")
 
 
+def with_values(config: Config, values: Mapping[str, Any]) -> Config:
+    """Checked together, as those of a file are."""
+    return _validate({key: getattr(config, key) for key in config.model_fields_set} | dict(values), origin="config")
+
+
 def _likely_cause(error: str, lines: list[str]) -> str:
     place = re.search(r"at line (\d+)", error)
     line = "".join(lines[int(place[1]) - 1 :][:1] if place else lines[-1:])

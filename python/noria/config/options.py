@@ -2,58 +2,58 @@
 
 from datetime import timedelta
 from pathlib import Path
+from typing import TypeVar
 
 from noria import _core
 from noria.config.settings import Config
 from noria.machine.devices import choose_device
 
+_Options = TypeVar("_Options")
 
-def _copy(config: Config, target: object, keys: str) -> None:
-    for key in keys.split():
-        setattr(target, key, getattr(config, key))
+
+def _fill(options: _Options, config: Config, **values: object) -> _Options:
+    """Each member gets the value given here, or else the config's value of the same name, if it has one."""
+    for name in vars(type(options)):
+        if name in Config.model_fields and name not in values:
+            setattr(options, name, getattr(config, name))
+    for name, value in values.items():
+        setattr(options, name, value)
+    return options
 
 
 def trainer_options(config: Config) -> _core.TrainerOptions:
-    options = _core.TrainerOptions()
-    options.model_name = config.model
-    _copy(config, options, "token_budget gradient_checkpointing activation_memory_gib seed")
-    options.model.device, options.model.bf16 = choose_device(config.device), config.bf16
-    _copy(config, options.loss, "temperature epsilon epsilon_high loss_type importance_sampling_level")
-    _copy(config, options.loss, "beta use_bias_correction_kl max_completion_length")
-    _copy(config, options.optimizer, "learning_rate lr_scheduler_type warmup_steps max_steps")
-    _copy(config, options.optimizer, "adam_beta1 adam_beta2 adam_epsilon weight_decay max_grad_norm")
-    if config.use_peft:
-        lora = _core.LoraOptions()
-        lora.r, lora.lora_alpha, lora.use_rslora = config.lora_r, config.lora_alpha, config.use_rslora
-        targets = config.lora_target_modules
-        lora.target_modules = [targets] if isinstance(targets, str) else targets
-        options.lora = lora
-    return options
+    targets = config.lora_target_modules
+    modules = [targets] if isinstance(targets, str) else targets
+    return _fill(
+        _core.TrainerOptions(),
+        config,
+        model_name=config.model,
+        model=_fill(_core.ModelOptions(), config, device=choose_device(config.device)),
+        loss=_fill(_core.LossOptions(), config),
+        optimizer=_fill(_core.OptimizerOptions(), config),
+        lora=_fill(_core.LoraOptions(), config, r=config.lora_r, target_modules=modules) if config.use_peft else None,
+    )
 
 
 def rollout_options(config: Config, url: str, key: str) -> _core.RolloutOptions:
     options = _core.RolloutOptions()
-    options.url, options.api_key = url, key
-    _copy(config, options, "num_generations max_completion_length temperature seed groups_per_step max_steps")
-    _copy(config, options, "weight_sync_steps max_staleness max_inflight_tasks queue_maxsize")
-    _copy(config, options, "request_timeout server_timeout")
-    _copy(config, options, "mask_truncated_completions")
-    options.stop, options.stop_token_ids = config.generation_kwargs.stop, config.generation_kwargs.stop_token_ids
-    # The rewards have their own deadlines, which should be the ones to name a cause.
-    options.stall_timeout += timedelta(seconds=8 * config.reward_timeout)
-    options.scale_rewards = config.scale_rewards in ("group", True)
-    return options
+    return _fill(
+        options,
+        config,
+        url=url,
+        api_key=key,
+        groups_per_step=config.groups_per_step,
+        stop=config.generation_kwargs.stop,
+        stop_token_ids=config.generation_kwargs.stop_token_ids,
+        # The rewards have their own deadlines, which should be the ones to name a cause.
+        stall_timeout=options.stall_timeout + timedelta(seconds=8 * config.reward_timeout),
+        scale_rewards=config.scale_rewards in ("group", True),
+    )
 
 
-def publisher_options(config: Config) -> _core.WeightPublisherOptions:
-    options = _core.WeightPublisherOptions()
-    options.base_model = config.model
-    _copy(config, options, "keep_versions anchor_interval")
-    return options
+def publisher_options(config: Config, base_model: str) -> _core.WeightPublisherOptions:
+    return _fill(_core.WeightPublisherOptions(), config, base_model=base_model)
 
 
 def checkpoint_options(config: Config, logs: list[Path]) -> _core.CheckpointOptions:
-    options = _core.CheckpointOptions()
-    options.logs = logs
-    _copy(config, options, "save_steps save_total_limit")
-    return options
+    return _fill(_core.CheckpointOptions(), config, logs=logs)

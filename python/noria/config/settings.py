@@ -117,6 +117,8 @@ class _Data(_Section):
     """Also evaluate every so many steps. A multiple of `weight_sync_steps`."""
     shuffle_dataset: bool = True
     """A new order for each epoch, rather than the dataset's own."""
+    allow_changed_dataset: bool = False
+    """Lets a run resume although answers or other columns have been edited. Its prompts must still be the same."""
     prompt_column: Name = "prompt"
     """The column that holds the prompt."""
     prompt_as_chat: bool = False
@@ -164,7 +166,8 @@ class _Sampling(_Section):
     num_generations: Annotated[int, Field(ge=2, lt=2**31)] = _ROLLOUT.num_generations
     """Completions of each prompt, which form a group."""
     max_completion_length: Count = _ROLLOUT.max_completion_length
-    """Tokens in one answer. With the prompt it must fit the replicas' context."""
+    """Tokens in one answer. With the prompt it must fit the replicas' context. The default is at most half of the
+    model's context, and 512 where the run starts its replicas on a CPU."""
     temperature: Annotated[float, Field(ge=0.01, le=2)] = _ROLLOUT.temperature
     """The trainer divides its logits by it too."""
     top_p: float = 1.0
@@ -202,8 +205,9 @@ class _Trained(_Section):
 class _Steps(_Section):
     """Steps"""
 
-    per_device_train_batch_size: Count = 8
-    """Times `gradient_accumulation_steps`, the samples in a step, which must be a multiple of `num_generations`."""
+    per_device_train_batch_size: Count = 128
+    """Times `gradient_accumulation_steps`, the samples in a step, which must be a multiple of `num_generations`. The
+    default is rounded down to whole groups, and is 8 where `gradient_accumulation_steps` is above 1."""
     gradient_accumulation_steps: Count = 1
     """Neither of the two affects memory."""
     token_budget: Count | None = _TRAINER.token_budget
@@ -214,8 +218,8 @@ class _Steps(_Section):
     would not fit otherwise."""
     activation_memory_gib: Annotated[float, Field(gt=0, lt=2**20)] | None = _TRAINER.activation_memory_gib
     """What those two defaults may fill, on each rank; by default half the free memory."""
-    learning_rate: NonNegativeFloat = _ADAM.learning_rate
-    """LoRA usually needs 10 to 500 times the default."""
+    learning_rate: NonNegativeFloat = 3e-4
+    """The default is [lower](training.md#defaults) for a full run, a wider model or a larger `lora_alpha`."""
     lr_scheduler_type: Literal["constant", "linear", "cosine"] = "constant"
     """Or `"linear"` or `"cosine"`. Each follows the warm-up."""
     warmup_steps: Number = _ADAM.warmup_steps
@@ -278,7 +282,7 @@ class _Kept(_Section):
     save_steps: Number = _CHECKPOINTS.save_steps
     """Steps between [checkpoints](resume.md). With 0 there is one only when the run ends or is interrupted."""
     save_total_limit: Number = _CHECKPOINTS.save_total_limit
-    """The newest checkpoints that stay. 0 keeps all."""
+    """The newest checkpoints that stay, beside [the last good ones](resume.md#what-stays). 0 keeps all."""
 
 
 class _Elsewhere(_Section):
@@ -323,6 +327,10 @@ class Config(
     def _check_together(self) -> Self:
         for url in self.replicas if isinstance(self.replicas, list) else []:
             replica_url(url)
+        if "per_device_train_batch_size" not in self.model_fields_set:
+            groups = max(1, min(self.per_device_train_batch_size, self.queue_maxsize) // self.num_generations)
+            whole_step = self.gradient_accumulation_steps == 1
+            self.__dict__["per_device_train_batch_size"] = groups * self.num_generations if whole_step else 8
         if self.max_steps == -1 and self.num_train_epochs is None:
             raise ValueError("max_steps is required, or else num_train_epochs")
         for key in ("top_p", "top_k", "min_p", "repetition_penalty"):

@@ -14,7 +14,7 @@ _AS_IT_IS: dict[str, list[Any]] = {
     "logging_steps": [1],
     "multi_objective_aggregation": ["sum_then_normalize"],
     "do_train": [True],
-    **{key: [False] for key in ("fp16", "push_to_hub", "sync_ref_model", "trust_remote_code", "use_dora")},
+    **{key: [False] for key in ("fp16", "push_to_hub", "sync_ref_model", "use_dora")},
 }
 
 _RENAMED = {
@@ -54,10 +54,12 @@ _ADVICE = {
     "multi_objective_aggregation": "remove it: rewards are weighted by reward_weights, added, and then normalised",
     "sync_ref_model|ref_model_.*": "remove it: the reference for beta is always the starting model",
     ".*dropout|neftune_noise_alpha": "remove it: noise would set the trainer apart from the sampler",
-    "peft_config|lora_.*|use_dora": "use lora_r, lora_alpha, use_rslora and lora_target_modules, for plain LoRA",
-    "load_in_.*|.*bnb_.*": "remove it: the weights are not quantized",
+    "peft_config|lora_.*|use_dora": (
+        "use lora_r, lora_alpha, use_rslora and lora_target_modules, or give a PEFT adapter as model"
+    ),
+    "load_in_.*|.*bnb_.*": "use load_in_4bit, which is NF4 with double quantization",
     "fp16.*|bf16_full_eval|tf32|dtype|torch_dtype|cast_lm_head_to_fp32": "use bf16; weights keep their stored type",
-    "model_init_kwargs|model_revision|trust_remote_code": "download the model yourself, and give its folder as model",
+    "model_init_kwargs|model_revision": "download the model yourself, and give its folder as model",
     "use_cpu": 'use device = "cpu"',
     "max_prompt_length": "remove it: a prompt is never cut, and one that does not fit the context is skipped",
     "auto_find_batch_size|.*_checkpointing_kwargs|pad_to_multiple_of|length_column_name|torch_empty_cache_steps": (
@@ -76,14 +78,14 @@ _ADVICE = {
         "remove it: every step goes to metrics.jsonl, and to the trackers in report_to"
     ),
     "load_best_model_at_end|metric_for_best_model|greater_is_better": (
-        "remove it: eval_steps scores versions by their held-out reward, and noria pull fetches one"
+        "remove it: the weights with the highest held-out reward are always kept, in output_dir/best"
     ),
     "do_.*|.*eval.*|prediction_loss_only|include_for_metrics": (
         "remove it: eval_dataset is answered before the first step, every eval_steps and after the last"
     ),
     "push_to_hub|hub_.*": "upload the result with `hf upload`, or set bucket to an hf://buckets/ URL",
     "resume_from_checkpoint|ignore_data_skip|restore_callback_states_from_checkpoint|overwrite_output_dir": (
-        "give --resume, which continues the weights, the optimizer and the data, or choose another output_dir"
+        "give --resume or --resume-from STEP, which continue weights, optimizer and data, or choose another output_dir"
     ),
     "save_only_model|save_on_each_node|enable_jit_checkpoint": (
         "remove it: whole checkpoints go to the bucket every save_steps, and on SIGTERM"

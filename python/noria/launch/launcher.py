@@ -109,7 +109,11 @@ def _make_plan(config: Config, on: str, shipment: UserFiles, overrides: Sequence
 
 def _optional_packages(config: Config) -> list[str]:
     """The requirements of those of Noria's extras that this run uses."""
-    used = {"math": "math_verify" in config.reward_funcs, "tools": config.tools or config.environment_factory}
+    used = {
+        "4bit": config.load_in_4bit,
+        "math": "math_verify" in config.reward_funcs,
+        "tools": config.tools or config.environment_factory,
+    }
     extras = {*config.report_to, *(extra for extra, is_used in used.items() if is_used)}
     needs = (need.partition(";") for need in requires("noria") or [])
     return [need for need, _, marker in needs if marker.rpartition("==")[2].strip(" '\"") in extras]

@@ -1,20 +1,19 @@
 """Rebuilding a run folder from the bucket, since a job's own disk goes with the job."""
 
+import functools
 import json
-import shutil
-import tempfile
-from pathlib import Path
 
 from noria import _core
 from noria.config.settings import Config
 from noria.launch.follow import say
-from noria.run.folder import RunFolder, write_logs
+from noria.run.folder import RunFolder
 from noria.store.buckets import open_bucket
 from noria.store.hub import base_resolver
+from noria.store.versions import fetch_weights
 
 
 def fetch_results(config: Config, bucket_url: str, finished: bool) -> None:
-    """The logs as of the newest checkpoint and, if the run is `finished`, its weights."""
+    """The logs as of the newest checkpoint and the best weights, and if the run is `finished` its last ones."""
     bucket = open_bucket(bucket_url)
     checkpoint = _core.read_newest_checkpoint([bucket], with_state=False)
     if not checkpoint:
@@ -28,11 +27,14 @@ def fetch_results(config: Config, bucket_url: str, finished: bool) -> None:
         # As a trainer records replicas that had machines of their own.
         config = config.model_copy(update={"replicas": [f"replica-{index}" for index in range(config.replicas)]})
     folder.create(config, run_id)
-    write_logs(checkpoint, folder.path)
+    for damage in folder.write_logs(checkpoint):
+        say(damage)
     say(f"fetched {folder.metrics}, up to step {checkpoint.step}")
+    if best := [result for result in _core.list_results(bucket) if result.kind == "best"]:
+        folder.keep_best(best[-1], functools.partial(_core.read_result, bucket, best[-1]))
+        say(f"fetched {folder.best}")
     if finished:
-        with tempfile.TemporaryDirectory(prefix=".weights-", dir=folder.path) as scratch:
-            _core.pull(bucket, None, Path(scratch, "weights"), base_resolver(config.model))
-            shutil.rmtree(folder.weights, ignore_errors=True)
-            Path(scratch, "weights").rename(folder.weights)
+        folder.keep_final(
+            checkpoint.step, lambda to: fetch_weights(bucket, to, base_resolver(config.model), None, None)
+        )
         say(f"fetched {folder.weights}")

@@ -7,6 +7,10 @@ def has_ranks() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
 
 
+def ranks() -> int:
+    return int(os.environ["WORLD_SIZE"]) if has_ranks() else 1
+
+
 def rank() -> int:
     return int(os.environ["RANK"]) if has_ranks() else 0
 

@@ -18,6 +18,7 @@ class ModelDescription:
     model_type: str
     max_positions: int
     vocab_size: int
+    hidden_size: int
     eos_tokens: list[int]
     # The checkpoint's own `quant_method`. Such a model can only get an adapter.
     quantization: str | None
@@ -36,6 +37,7 @@ def describe(folder: Path, trust_remote_code: bool = False) -> ModelDescription:
         config.model_type,
         next((limit for limit in limits if isinstance(limit, int) and limit > 0), _ANY_CONTEXT),
         text.vocab_size,
+        getattr(text, "hidden_size", 1),
         list(dict.fromkeys(tokens)),
         quantization_of(config),
     )

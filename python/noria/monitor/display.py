@@ -40,7 +40,10 @@ class Display:
         self._progress.update(self._bar, completed=step)
 
     def evaluation(self, evaluation: Evaluation) -> None:
-        self.say(f"held-out reward at step {evaluation.step}: {evaluation.reward:.3f} on {evaluation.prompts} prompts")
+        self.say(
+            f"held-out reward at step {evaluation.step}: {evaluation.reward:.3f} on {evaluation.prompts} prompts, "
+            f"by version {evaluation.version}"
+        )
         for answers, scores in evaluation.results[:_SHOWN_ANSWERS]:
             prompt = answers.prompt
             question = prompt if isinstance(prompt, str) else prompt[-1]["content"]

@@ -5,7 +5,7 @@ import math
 import sys
 import tempfile
 from contextlib import ExitStack, closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,29 +14,36 @@ from noria.config.options import rollout_options
 from noria.fleet.fleet import Fleet
 from noria.run import estimates
 from noria.store.buckets import open_bucket
-from noria.store.hub import ModelFiles
+from noria.store.hub import ADAPTER_CONFIG
+from noria.store.versions import Fetched, fetch_weights
 from noria.task.evaluation import Results, answer_held_out, mean_of_scored
 from noria.task.inputs import Inputs
 from noria.task.reward_hooks import TrainerState
 from noria.task.scoring import Scorer
 
 
-def evaluate_version(inputs: Inputs, version: int | None, samples: int, temperature: float) -> tuple[int, Results]:
-    """Returns the version, which by default is the newest. Version 0 is the base model, and needs no bucket."""
+def evaluate_version(
+    inputs: Inputs, version: int | None, step: int | None, samples: int, temperature: float
+) -> tuple[Fetched, Results]:
+    """By default the newest. Version 0 is the base model and step 0 the run's start, and neither needs a bucket."""
     with ExitStack() as resources:
         scratch = Path(resources.enter_context(tempfile.TemporaryDirectory(prefix="noria-eval-")))
         # A replica follows its bucket to the newest version, so it gets a bucket with this version alone.
         private = {"output_dir": scratch, "bucket": str(scratch / "bucket"), "replicas": 1}
-        model, served = inputs.model_folder, 0
-        if version != 0:
-            bucket, weights = open_bucket(inputs.config.bucket_url), scratch / "weights"
-            version = _core.pull(bucket, version, weights, lambda _: inputs.model_folder)
-            if (weights / "adapter_config.json").exists():
-                _core.publish_adapter(open_bucket(str(scratch / "bucket")), served := 1, weights)
-            else:
-                model = weights
+        model, weights = inputs.model, scratch / "weights"
+        if (version, step) == (0, None):
+            found, model = Fetched(0, None if model.adapter else 0), replace(model, adapter=None)
+        elif (version, step) == (None, 0):
+            found = Fetched(1 if model.adapter else 0, 0)
+        else:
+            found = fetch_weights(open_bucket(inputs.config.bucket_url), weights, lambda _: model.folder, version, step)
+            is_adapter = (weights / ADAPTER_CONFIG).exists()
+            model = replace(model, adapter=weights) if is_adapter else replace(model, folder=weights)
+        served = 1 if model.adapter else 0
+        if model.adapter:
+            _core.publish_adapter(open_bucket(str(scratch / "bucket")), served, model.adapter)
         config = inputs.config.model_copy(update=private)
-        fleet = resources.enter_context(Fleet(config, ModelFiles(config.model, model)))
+        fleet = resources.enter_context(Fleet(config, model))
         for note in inputs.fit_to(fleet.context):
             if "held-out" in note:
                 print(note, file=sys.stderr)
@@ -52,7 +59,7 @@ def evaluate_version(inputs: Inputs, version: int | None, samples: int, temperat
         scorer = resources.enter_context(closing(Scorer(inputs.rewards, config.reward_timeout)))
         # An evaluation outside a run is as at the run's end.
         scorer.state = TrainerState(config.max_steps, config.max_steps)
-        return version or 0, answer_held_out(inputs, generate, scorer, lambda: None, samples)
+        return found, answer_held_out(inputs, generate, scorer, lambda: None, samples)
 
 
 def summarize(results: Results, samples: int, threshold: float) -> dict[str, Any]:

@@ -2,18 +2,19 @@
 
 import contextlib
 import os
+import signal
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from datetime import timedelta
-from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from noria import _core, engine
-from noria.config.options import trainer_options
 from noria.config.settings import Config
+from noria.learners.choice import Rank, start_learner
 from noria.machine import torchrun
 from noria.machine.devices import card_index, choose_device
-from noria.store.hub import model_folder
+from noria.run import signals
+from noria.store.hub import ModelFiles, open_model
 
 # isort: split
 # After the engine, which sets what torch reads as it loads.
@@ -22,36 +23,37 @@ import torch.distributed as dist
 
 
 @contextlib.contextmanager
-def leading_trainer(config: Config, folder: Path) -> Iterator[engine.Trainer]:
+def leading_trainer(config: Config, model: ModelFiles) -> Iterator[_core.Trainer]:
     """Rank 0's trainer, or the only one. The other ranks learn how the block ended."""
     if not torchrun.has_ranks():
-        yield engine.Trainer(folder, trainer_options(config))
+        yield _core.Trainer(start_learner(config, model, config.device), model.folder)
         return
     with _group(config) as group:
         _from_leader(config, group)
-        trainer = _join(config, folder, _gpu(config), group)
+        learner = _join(config, model, _gpu(config), group)
         failure = None
         try:
-            yield trainer
+            yield _core.Trainer(learner, model.folder)
         except BaseException as error:
             failure = str(error) if isinstance(error, Exception) else "it was stopped"
             raise
         finally:
             with contextlib.suppress(_core.Error):
-                trainer.dismiss()
+                cast(Rank, learner).dismiss()
                 _from_leader(failure, group)
 
 
-def assist(own: Config, on_joined: Callable[[], object] | None = None) -> None:
+def assist(own: Config) -> None:
     """What every other rank does. It takes rank 0's settings, except where the model lies and the device."""
     engine.use_threads(own.threads)
-    folder = model_folder(own.model)
+    model = open_model(own.model, own.trust_remote_code)
     with _group(own) as group:
-        trainer = _join(_from_leader(None, group), folder, _gpu(own), group)
-        if on_joined:
-            on_joined()
-        trainer.assist()
-        if (failure := _from_leader(None, group)) is not None:
+        learner = _join(_from_leader(None, group), model, _gpu(own), group)
+        # Rank 0 gets the signal too, and needs this rank's share of the checkpoint.
+        with signals.handling(signal.SIG_IGN):
+            cast(Rank, learner).assist()
+            failure = _from_leader(None, group)
+        if failure is not None:
             raise _core.Error(f"rank 0 did not finish: {failure}")
 
 
@@ -91,14 +93,12 @@ def _group(config: Config) -> Iterator[dist.ProcessGroup]:
     dist.destroy_process_group(group)
 
 
-def _join(config: Config, folder: Path, gpu: torch.device | None, group: dist.ProcessGroup) -> engine.Trainer:
-    hashes = _from_each(_core.weights_hash(folder), group)
+def _join(config: Config, model: ModelFiles, gpu: torch.device | None, group: dist.ProcessGroup) -> _core.Learner:
+    files = [model.folder, *([model.adapter / "adapter_model.safetensors"] if model.adapter else [])]
+    hashes = _from_each(list(map(_core.weights_hash, files)), group)
     if others := [rank for rank, found in enumerate(hashes) if found != hashes[0]]:
         raise _core.BadInput(f"ranks 0 and {others[0]} have different weights as {config.model}")
-    options = trainer_options(config)
-    if gpu:
-        options.model.device = str(gpu)
-    return engine.Trainer(folder, options, process_group=group.group_name)
+    return start_learner(config, model, str(gpu or choose_device(config.device)), group)
 
 
 def _from_leader(value: Any, group: dist.ProcessGroup) -> Any:

@@ -15,11 +15,13 @@ from noria.fleet.fleet import Fleet
 from noria.machine import torchrun
 from noria.monitor.display import Display
 from noria.monitor.monitor import Monitor
+from noria.run import signals
 from noria.run.feed import Feed
 from noria.run.folder import RunFolder
+from noria.run.results import Results
 from noria.run.resume import take_charge
+from noria.run.start import Start
 from noria.store.buckets import open_bucket
-from noria.store.hub import ModelFiles
 from noria.task.evaluation import Evaluation, answer_held_out
 from noria.task.inputs import Inputs
 
@@ -27,21 +29,23 @@ _T = TypeVar("_T")
 _TICK_S = 0.02
 
 
-def run(inputs: Inputs, folder: RunFolder) -> Path:
+def run(start: Start) -> Path:
     """Returns the folder of the trained weights. A run that ends early leaves a checkpoint."""
-    config = inputs.config
+    inputs, folder, config = start.inputs, start.folder, start.inputs.config
     engine.use_threads(config.threads)
-    with Display(config.max_steps) as display:
+    with signals.handling(signals.exit_by_exception), Display(config.max_steps) as display:
         for note in inputs.notes:
             display.say(note)
         # The monitor closes last, so that no tracker holds up the checkpoint of a machine that is about to go.
-        with ExitStack() as watching, take_charge(inputs, folder, display) as tenure, ExitStack() as resources:
+        with ExitStack() as watching, take_charge(start, display) as (state, results), ExitStack() as resources:
             monitor = watching.enter_context(Monitor(config, display))
-            if tenure.trainer.steps == config.max_steps:
-                tenure.trainer.save(folder.weights)
-            if tenure.trainer.steps < config.max_steps or _evaluation_is_due(inputs, folder, config.max_steps):
-                _Run(inputs, folder, tenure, monitor, display, resources).train()
+            if state.trainer.steps in (config.max_steps, folder.earlier_config.get("max_steps")):
+                results.finish()
+            if state.trainer.steps < config.max_steps or _evaluation_is_due(inputs, folder, config.max_steps):
+                _Run(inputs, folder, state, results, monitor, display, resources).train()
         display.say(f"saved {folder.weights}")
+        if best := results.best:
+            display.say(f"the best held-out reward, {best.reward:.3f} at step {best.step}, is that of {folder.best}")
     return folder.weights
 
 
@@ -59,28 +63,32 @@ class _Run:
         self,
         inputs: Inputs,
         folder: RunFolder,
-        tenure: engine.Tenure,
+        state: _core.RunState,
+        results: Results,
         monitor: Monitor,
         display: Display,
         resources: ExitStack,
     ) -> None:
         config = inputs.config
-        self._inputs, self._folder, self._tenure, self._monitor = inputs, folder, tenure, monitor
-        self._step = tenure.trainer.steps
-        model = ModelFiles(config.model, inputs.model_folder)
-        self._fleet = resources.enter_context(Fleet(config, model, torchrun.local_ranks()))
+        self._inputs, self._folder, self._state, self._monitor = inputs, folder, state, monitor
+        self._results, self._step = results, state.trainer.steps
+        self._fleet = resources.enter_context(Fleet(config, inputs.model, torchrun.local_ranks()))
         for note in [*self._fleet.notes, *inputs.fit_to(self._fleet.context)]:
             display.say(note)
         count = config.replicas if isinstance(config.replicas, int) else len(config.replicas)
-        display.say(f"training {config.model} on {config.device} with {count} replicas behind {self._fleet.url}")
-        tenure.begin(self._fleet.url, self._fleet.key)
+        display.say(
+            f"training {config.model} with the {config.trainer} learner on {config.device}, "
+            f"at a learning_rate of {config.learning_rate:g} on {config.samples_per_step} samples a step, "
+            f"with {count} replicas behind {self._fleet.url}"
+        )
+        state.begin(self._fleet.url, self._fleet.key)
         options = rollout_options(config, self._fleet.url, self._fleet.key)
-        options.start_step, options.start_version, options.episodes = self._step, tenure.version, bool(inputs.episodes)
+        options.start_step, options.start_version, options.episodes = self._step, state.version, bool(inputs.episodes)
         folder.read_ledger(options.start_ledger)
         self._rollout = _core.Rollout(options)
-        self._loop = engine.Loop(tenure, self._rollout, _core.MetricsLog(folder.metrics), options)
+        self._loop = _core.Loop(state, self._rollout, _core.MetricsLog(folder.metrics), options)
         self._feed = Feed(
-            inputs, self._rollout, tenure.prompts(), self._loop.skip_prompt, display.say, self._save_while_stuck
+            inputs, self._rollout, state.prompts(), self._loop.skip_prompt, display.say, self._save_while_stuck
         )
         self._feed.reach_step(self._step)
         resources.callback(self._feed.close)
@@ -95,7 +103,7 @@ class _Run:
         for step in (stop for stop in _stops(config) if stop > start):
             self._in_background(functools.partial(self._loop.run_until, step), self._serve_trainer)
             if step == config.max_steps:
-                self._tenure.trainer.save(self._folder.weights)
+                self._results.finish()
             if self._inputs.held_out:
                 self._evaluate()
 
@@ -114,7 +122,7 @@ class _Run:
         """On another thread, because a reward holds this one for good and the process is about to exit."""
         self._rollout.fail(cause)
         self._worker.shutdown()
-        self._tenure.checkpoint_now(open_bucket(str(self._folder.rescue)))
+        self._state.checkpoint_now(open_bucket(str(self._folder.rescue)))
 
     def _tend_fleet(self) -> None:
         if failure := self._fleet.failure():
@@ -135,11 +143,11 @@ class _Run:
         length, rounds = self._inputs.config.max_completion_length, itertools.count()
 
         def generate(prompts: list[list[int]]) -> list[list[int]]:
-            version = self._tenure.version
+            version = self._state.version
             return self._in_background(lambda: self._rollout.generate(prompts, version, 0.0, length, next(rounds)))
 
-        evaluation = Evaluation(
-            self._step, answer_held_out(self._inputs, generate, self._feed.scorer, self._tend_fleet)
-        )
+        answers = answer_held_out(self._inputs, generate, self._feed.scorer, self._tend_fleet)
+        evaluation = Evaluation(self._step, self._state.version, answers)
+        self._results.offer(evaluation.reward)
         self._folder.add_answers(evaluation.records())
         self._monitor.evaluation(evaluation, self._loop.log_evaluation(evaluation.metrics()))

@@ -1,17 +1,17 @@
 """Folding an adapter into its base model."""
 
+import shutil
 import tempfile
 from pathlib import Path
 
 
-def merge_adapter(base: Path, adapter: Path) -> None:
+def merge_adapter(base: Path, adapter: Path, dtype: str) -> None:
     """Replaces the adapter's files by the merged model's, once that is whole."""
     import peft
     import torch
     import transformers
 
     transformers.logging.disable_progress_bar()
-    stored = transformers.AutoConfig.from_pretrained(base).dtype or torch.float32
     # In fp32, so that the sum is rounded once.
     model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
     # An adapter on a tied output head must not change the embedding too.
@@ -21,9 +21,11 @@ def merge_adapter(base: Path, adapter: Path) -> None:
         head.weight = torch.nn.Parameter(head.weight.detach().clone())
         model.config.tie_word_embeddings = False
     with tempfile.TemporaryDirectory(prefix=".noria-merge-", dir=adapter) as partial:
-        adapted.merge_and_unload().to(stored).save_pretrained(partial)
+        adapted.merge_and_unload().to(getattr(torch, dtype)).save_pretrained(partial)
         transformers.AutoTokenizer.from_pretrained(base).save_pretrained(partial)
         for file in Path(partial).iterdir():
+            # safetensors lets only the owner read its files.
+            shutil.copymode(adapter / "adapter_config.json", file)
             file.replace(adapter / file.name)
     for name in ("adapter_config.json", "adapter_model.safetensors"):
         (adapter / name).unlink()

@@ -4,6 +4,9 @@ import hashlib
 import json
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import date
+from decimal import Decimal
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -106,6 +109,14 @@ class Dataset:
         digest = hashlib.sha256(json.dumps(sample, sort_keys=True, default=str).encode()).hexdigest()
         return f"{len(self)} rows with prompts {digest[:12]}"
 
+    def digest(self) -> str:
+        """Of every row's columns, in any order of those. Stored runs hold it."""
+        digest = hashlib.sha256()
+        for index in range(len(self)):
+            row = self._rows[index]
+            digest.update(json.dumps(_plain({name: row.get(name) for name in self.columns}), sort_keys=True).encode())
+        return f"columns {digest.hexdigest()[:12]}"
+
     def _origin(self, index: int) -> str:
         return self._rows.place_of(index) if isinstance(self._rows, StoredRows) else f"{self._name}, row {index}"
 
@@ -117,6 +128,19 @@ class Dataset:
             return row, self._form.prompt_of(row, self._columnar)
         except ValueError as error:
             raise BadInput(f"{self._origin(index)}: {error}") from None
+
+
+def _plain(value: Any) -> Any:
+    """As JSON. Of other objects only the type counts, since their text may differ from one process to the next."""
+    if isinstance(value, Mapping):
+        return {str(key): _plain(each) for key, each in value.items() if each is not None}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if hasattr(value, "tolist"):
+        return _plain(value.tolist())
+    if isinstance(value, bytes | date | Decimal | Fraction):
+        return str(value)
+    return value if isinstance(value, str | int | float | None) else type(value).__name__
 
 
 def open_dataset(source: str, split: str, form: PromptForm = _AS_IN_TRL, config_name: str | None = None) -> Dataset:

@@ -52,6 +52,7 @@ def _play(
 @dataclass(frozen=True)
 class Evaluation:
     step: int
+    version: int
     # One completion each.
     results: Results
 
@@ -82,6 +83,7 @@ class Evaluation:
         return [
             {
                 "step": self.step,
+                "version": self.version,
                 "prompt": answers.prompt,
                 "completion": answers.texts[0],
                 "reward": None if math.isnan(scores.totals[0]) else scores.totals[0],

@@ -1,20 +1,24 @@
 """Everything that a run reads, opened and checked before anything starts, the quickest checks first."""
 
+import functools
+import hashlib
 import importlib.util
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 
 from noria._core import BadInput
+from noria.config.defaults import fitted_defaults
 from noria.config.settings import Config
 from noria.machine.devices import choose_device
-from noria.store.hub import model_folder
+from noria.models.description import describe
+from noria.store.hub import ModelFiles, open_model
 from noria.task.data import Example
 from noria.task.episodes.setup import EpisodeSetup
 from noria.task.prompts import PromptOrder
 from noria.task.rewards import Answers, Reward
-from noria.task.task import Given, open_task
+from noria.task.starting_point import adapter_settings
+from noria.task.task import Given, Task, open_task
 from noria.task.text import Text, TooLong
 
 _PROMPTS_CHECKED_AHEAD = 4096
@@ -22,17 +26,19 @@ _PROMPTS_CHECKED_AHEAD = 4096
 
 @dataclass(frozen=True)
 class Inputs:
-    # With max_steps and the device filled in.
+    # With max_steps, the device and the defaults that depend on the model filled in.
     config: Config
-    model_folder: Path
+    model: ModelFiles
     text: Text
     rewards: list[Reward]
     # None for a single-turn task.
     episodes: EpisodeSetup | None
     prompts: PromptOrder
     held_out: list[tuple[Example, list[int]]]
-    # For the user, about prompts that will be skipped.
+    # For the user, such as about prompts that will be skipped.
     notes: list[str]
+    # Held-out rewards can be compared where this is the same.
+    evaluation_id: str
 
     def encode(self, example: Example) -> list[int]:
         """No tokens for an episode, whose prompt is known only once its environment has been reset."""
@@ -75,17 +81,29 @@ def open_inputs(config: Config, given: Given | None = None) -> Inputs:
         steps = math.ceil((config.num_train_epochs or 0) * len(task.dataset) / config.groups_per_step)
         config = config.model_copy(update={"max_steps": steps})
 
-    from noria import engine
+    from noria import engine  # noqa: F401 (it sets what torch reads as it loads)
 
     config = config.model_copy(update={"device": choose_device(config.device)})
-    files = model_folder(config.model, check=engine.read_model_config)
-    text = Text(files, config, engine.read_model_config(files).max_positions)
+    check = functools.partial(describe, trust_remote_code=config.trust_remote_code)
+    files = open_model(config.model, config.trust_remote_code, check)
+    model = check(files.folder)
+    config = config.model_copy(update=adapter_settings(config, files, model))
+    config = config.model_copy(update=fitted_defaults(config, model.hidden_size, model.max_positions))
+    text = Text(files.tokenizer, config, model.max_positions)
     episodes = EpisodeSetup(config, text, task.environments, task.tools) if task.has_episodes else None
     prompts = PromptOrder(task.dataset, config.seed if config.shuffle_dataset else None)
-    inputs = Inputs(config, files, text, task.rewards, episodes, prompts, [], [])
+    inputs = Inputs(config, files, text, task.rewards, episodes, prompts, [], [], _evaluation_id(config, task))
     held_out = task.held_out
     _check_prompts(inputs, [held_out[index] for index in range(len(held_out))] if held_out else [])
     return inputs
+
+
+def _evaluation_id(config: Config, task: Task) -> str:
+    if not task.held_out:
+        return ""
+    rewards = [(reward.name, reward.weight) for reward in task.rewards]
+    facts = [task.held_out.fingerprint(), task.held_out.digest(), rewards, config.max_completion_length]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
 
 
 def _check_prompts(inputs: Inputs, held_out: list[Example]) -> None:

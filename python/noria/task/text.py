@@ -13,6 +13,7 @@ from noria.task.data import Example
 
 # Text that no template has of its own.
 _PROBE = "noria7message{}."
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json")
 
 
 class TooLong(BadInput):
@@ -23,10 +24,10 @@ class Text:
     def __init__(self, folder: Path, config: Config, context: int) -> None:
         from transformers import AutoTokenizer
 
-        if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+        if not any((folder / name).exists() for name in _TOKENIZER_FILES):
             raise BadInput(f"{config.model} has no tokenizer files")
         try:
-            self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=config.trust_remote_code)
         except Exception as error:
             raise BadInput(f"cannot load the tokenizer of {config.model}: {error}") from None
         self._config = config

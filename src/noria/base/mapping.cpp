@@ -15,6 +15,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr std::size_t kMostInMemory = 256 << 20;
+
 // Empty, with errno set, on failure.
 Mapping<MutableBytes> map_descriptor(int descriptor, std::size_t size, int protection) {
   void* const address = mmap(nullptr, size, protection, MAP_SHARED, descriptor, 0);
@@ -22,10 +24,14 @@ Mapping<MutableBytes> map_descriptor(int descriptor, std::size_t size, int prote
   return {{static_cast<std::byte*>(address), size}, {address, [size](void* mapped) { munmap(mapped, size); }}};
 }
 
-[[noreturn]] void fail_scratch() {
-  const std::string cause = std::generic_category().message(errno);
-  throw Error("cannot use a scratch file in {} (TMPDIR chooses the folder): {}", fs::temp_directory_path().string(),
-              cause);
+fs::path scratch_folder() {
+  std::error_code unusable;
+  return fs::temp_directory_path(unusable);
+}
+
+[[noreturn]] void fail_scratch(int error = errno) {
+  throw NoScratchSpace("cannot use a scratch file in {} (TMPDIR chooses the folder): {}", scratch_folder().string(),
+                       std::generic_category().message(error));
 }
 
 }  // namespace
@@ -43,22 +49,41 @@ Mapping<Bytes> map_file(const fs::path& path) {
 }
 
 ScratchFile::ScratchFile() {
-  std::string name = fs::temp_directory_path() / "noria-XXXXXX";
-  descriptor_ = mkostemp(name.data(), O_CLOEXEC);
-  if (descriptor_ < 0) fail_scratch();
-  unlink(name.c_str());
+  const fs::path folder = scratch_folder();
+  std::string name = folder / "noria-XXXXXX";
+  if (!folder.empty()) descriptor_ = mkostemp(name.data(), O_CLOEXEC);
+  if (descriptor_ < 0) {
+    move_to_memory(0);
+  } else {
+    unlink(name.c_str());
+  }
 }
 
 ScratchFile::~ScratchFile() { close(descriptor_); }
 
 void ScratchFile::append(Bytes bytes) {
+  if (in_memory_ && size_ + bytes.size() > kMostInMemory) fail_scratch(ENOSPC);
   while (!bytes.empty()) {
     const ssize_t written = write(descriptor_, bytes.data(), bytes.size());
-    if (written < 0 && errno == EINTR) continue;
-    if (written < 0) fail_scratch();
-    size_ += written;
-    bytes = bytes.subspan(written);
+    if (written >= 0) {
+      size_ += written;
+      bytes = bytes.subspan(written);
+    } else if (errno != EINTR) {
+      move_to_memory(bytes.size());
+    }
   }
+}
+
+void ScratchFile::move_to_memory(std::size_t more) {
+  if (in_memory_ || size_ + more > kMostInMemory) fail_scratch();
+  const Mapping<MutableBytes> written = map();
+  const int memory = memfd_create("noria", MFD_CLOEXEC);
+  if (memory < 0) fail_scratch();
+  if (descriptor_ >= 0) close(descriptor_);
+  descriptor_ = memory;
+  in_memory_ = true;
+  size_ = 0;
+  append(written.bytes);
 }
 
 Mapping<MutableBytes> ScratchFile::map() const {

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "noria/base/bytes.h"
+#include "noria/base/error.h"
 
 namespace noria {
 
@@ -18,8 +19,13 @@ struct Mapping {
 // Throws NotFound. The file must not shrink while it is mapped.
 Mapping<Bytes> map_file(const std::filesystem::path& path);
 
+class NoScratchSpace : public Error {
+ public:
+  using Error::Error;
+};
+
 // A nameless file in the temporary folder (TMPDIR), for data that may be as large as a model. It leaves nothing behind
-// however the process ends.
+// however the process ends. If that folder is full, a small one moves to memory.
 class ScratchFile {
  public:
   ScratchFile();
@@ -27,13 +33,17 @@ class ScratchFile {
   ScratchFile& operator=(const ScratchFile&) = delete;
   ~ScratchFile();
 
+  // Throws NoScratchSpace.
   void append(Bytes bytes);
   std::size_t size() const { return size_; }
   // What has been appended so far. The mapping may outlive this object.
   Mapping<MutableBytes> map() const;
 
  private:
-  int descriptor_;
+  void move_to_memory(std::size_t more);
+
+  int descriptor_ = -1;
+  bool in_memory_ = false;
   std::size_t size_ = 0;
 };
 

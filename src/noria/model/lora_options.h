@@ -1,5 +1,6 @@
 #pragma once
 
+#include <boost/describe/class.hpp>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -14,5 +15,6 @@ struct LoraOptions {
   std::vector<std::string> target_modules = {"all-linear"};
   bool use_rslora = false;
 };
+BOOST_DESCRIBE_STRUCT(LoraOptions, (), (r, lora_alpha, target_modules, use_rslora))
 
 }  // namespace noria::model

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <boost/describe/class.hpp>
 #include <optional>
 #include <string>
 
@@ -16,5 +17,6 @@ struct ModelOptions {
   std::optional<bool> bf16;
   CpuKernels cpu_kernels = CpuKernels::kVector;
 };
+BOOST_DESCRIBE_STRUCT(ModelOptions, (), (device, bf16, cpu_kernels))
 
 }  // namespace noria::model

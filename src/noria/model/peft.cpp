@@ -1,7 +1,5 @@
 #include "noria/model/peft.h"
 
-#include <spdlog/spdlog.h>
-
 #include <nlohmann/json.hpp>
 #include <set>
 
@@ -38,8 +36,7 @@ LoraOptions parse_options(const std::string& text) {
     const json start = config.value("init_lora_weights", json());
     if (start.is_string() &&
         std::set<std::string>{"pissa", "olora", "corda", "loftq"}.contains(start.get<std::string>().substr(0, 5))) {
-      spdlog::warn("init_lora_weights is {}: this adapter is right only on the base weights that it changed",
-                   start.dump());
+      throw BadInput("the adapter option init_lora_weights = {} changes the base weights", start.dump());
     }
     // The tensors that are present say which layers are adapted.
     return {config.at("r"), config.at("lora_alpha"), {}, config.value("use_rslora", false)};
@@ -122,6 +119,18 @@ Adapter from_peft(const Files& files, const Model& model) {
   if (used.empty()) throw BadInput("the adapter doesn't contain tensors");
   adapter.cast(model);
   return adapter;
+}
+
+void check_plain_lora(const Files& files) {
+  parse_options(file_named(files, kConfigFile));
+  const Safetensors weights = Safetensors::parse(bytes_of(file_named(files, kWeightsFile)), kWeightsFile);
+  for (const TensorView& view : weights.tensors()) {
+    const std::string& name = view.name;
+    if (!name.ends_with(".lora_A.weight") && !name.ends_with(".lora_B.weight") &&
+        !name.ends_with("lm_head.base_layer.weight")) {
+      throw BadInput("{} is not a LoRA factor of a linear layer", name);
+    }
+  }
 }
 
 Files read_peft_folder(const std::filesystem::path& folder) {

@@ -4,7 +4,8 @@
 
 #include <atomic>
 
-#include "noria/base/files.h"
+#include "noria/resume/results.h"
+#include "noria/resume/retention.h"
 #include "noria/sync/worker.h"
 
 namespace noria::resume {
@@ -30,60 +31,91 @@ struct CheckpointWriter::State {
     ByteSource state;
   };
 
-  State(std::shared_ptr<Lease> lease, CheckpointOptions options)
+  State(std::shared_ptr<Lease> lease, CheckpointOptions options, const Snapshot* resumed)
       : lease(std::move(lease)),
         options(std::move(options)),
+        retention(resumed),
         uploader("uploading a checkpoint", kPatience,
-                 [this](const Snapshot& job) { warn_on_failure(job.progress.step, [&] { upload(job); }); }),
+                 [this](const Request& job) { warn_on_failure(job.progress.step, [&] { upload(job); }); }),
         copier("copying a checkpoint", kPatience, [this](const Request& request) {
           warn_on_failure(request.progress.step, [&] {
             drop_waiting();
-            uploader.push(copy(request));
+            const std::optional<Request> copied = copy(request);
+            uploader.push(copied.value_or(request));
+            if (!copied) uploader.wait_idle();
           });
         }) {}
 
   void drop_waiting() {
-    uploader.take_back([](const Snapshot&) { return true; });
+    uploader.take_back([](const Request&) { return true; });
   }
 
-  Snapshot copy(const Request& request) const {
-    Snapshot snapshot{request.progress, {{kStateFile, spool(request.state)}}};
-    for (const std::filesystem::path& log : options.logs) {
-      if (!std::filesystem::exists(log)) continue;
-      snapshot.files[log.filename()] = spool([&](const ByteSink& sink) { read_file(log, sink); });
-    }
-    return snapshot;
-  }
-
-  CheckpointId next_id(const Snapshot& snapshot) { return {lease->generation(), snapshot.progress.step, ++uploads}; }
-
-  void upload(const Snapshot& snapshot) {
-    Bucket& bucket = *lease->bucket();
-    const CheckpointId id = next_id(snapshot);
-    lease->check();
-    write_checkpoint(bucket, id, snapshot);
-    saved_step = id.step;
+  static std::optional<Request> copy(const Request& request) {
     try {
-      // Otherwise one damaged upload would leave the run with no checkpoint.
-      if (options.save_total_limit == 1) read_checkpoint(bucket, id);
-      // A successor may be reading the older ones.
-      lease->check();
-      prune_checkpoints(bucket, id, options.save_total_limit);
+      return Request{request.progress, [file = spool(request.state)](const ByteSink& sink) { sink(file.bytes); }};
+    } catch (const NoScratchSpace& error) {
+      spdlog::warn("training waits for the checkpoint's upload: {}", error.what());
+      return std::nullopt;
+    }
+  }
+
+  CheckpointId write(Bucket& bucket, LogUploader& uploaded, const Request& request) {
+    const CheckpointId id{lease->generation(), request.progress.step, ++uploads};
+    Progress progress = request.progress;
+    progress.protected_checkpoints = protected_before(progress);
+    Logs tails;
+    for (const std::filesystem::path& log : options.logs) {
+      if (std::filesystem::exists(log)) tails[log.filename()] = uploaded.upload(bucket, log);
+    }
+    write_checkpoint(bucket, id, progress, request.state, tails);
+    return id;
+  }
+
+  std::vector<CheckpointId> protected_before(const Progress& progress) const {
+    return progress.sound_step ? retention.protect(*progress.sound_step) : std::vector<CheckpointId>();
+  }
+
+  void upload(const Request& request) {
+    lease->check();
+    const CheckpointId id = write(*lease->bucket(), logs, request);
+    saved_step = id.step;
+    const std::vector<CheckpointId> earlier = protected_before(request.progress);
+    retention.add(id);
+    try {
+      prune(id, {earlier.begin(), earlier.end()});
     } catch (const Error& error) {
       spdlog::warn("older checkpoints stay for now: {}", error.what());
     }
+  }
+
+  void prune(CheckpointId newest, std::set<CheckpointId> kept) {
+    Bucket& bucket = *lease->bucket();
+    // Otherwise one damaged upload would leave the run with no checkpoint.
+    if (options.save_total_limit == 1) read_checkpoint(lease->bucket(), newest);
+    if (const std::optional<CheckpointId> resumed = retention.resumed()) kept.insert(*resumed);
+    for (const Result& result : list_results(bucket)) {
+      if (!result.reward) continue;
+      std::vector<CheckpointId> ids = list_checkpoints(bucket);
+      std::erase_if(ids, [&](CheckpointId id) { return id.step != result.step || id.generation > result.generation; });
+      if (!ids.empty()) kept.insert(ids.back());
+    }
+    // A successor may be reading the older ones.
+    lease->check();
+    retention.keep_only(prune_checkpoints(bucket, newest, options.save_total_limit, kept));
   }
 
   const std::shared_ptr<Lease> lease;
   const CheckpointOptions options;
   std::int64_t uploads = 0;
   std::atomic<std::int64_t> saved_step = -1;
-  Worker<Snapshot> uploader;
+  Retention retention;
+  LogUploader logs;
+  Worker<Request> uploader;
   Worker<Request> copier;
 };
 
-CheckpointWriter::CheckpointWriter(std::shared_ptr<Lease> lease, CheckpointOptions options)
-    : state_(std::make_unique<State>(std::move(lease), std::move(options))) {
+CheckpointWriter::CheckpointWriter(std::shared_ptr<Lease> lease, CheckpointOptions options, const Snapshot* resumed)
+    : state_(std::make_unique<State>(std::move(lease), std::move(options), resumed)) {
   if (state_->lease->generation() > 1) state_->lease->bucket()->discard_unfinished(kCheckpointFolder);
 }
 
@@ -104,12 +136,14 @@ void CheckpointWriter::save(const Progress& progress, const ByteSource& state, B
   state_->drop_waiting();
   state_->uploader.wait_idle();
   if (saved_step() == progress.step) return;
-  const Snapshot snapshot = state_->copy({progress, state});
+  const State::Request request{progress, state};
+  const State::Request job = State::copy(request).value_or(request);
   try {
-    state_->upload(snapshot);
+    state_->upload(job);
   } catch (const std::exception& error) {
     if (state_->lease->lost()) throw;
-    write_checkpoint(fallback, state_->next_id(snapshot), snapshot);
+    LogUploader logs;
+    state_->write(fallback, logs, job);
     throw Error("the checkpoint of step {} is only in {}, where --resume will find it: {}", progress.step,
                 fallback.url(), error.what());
   }

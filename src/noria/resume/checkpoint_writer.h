@@ -1,5 +1,6 @@
 #pragma once
 
+#include <boost/describe/class.hpp>
 #include <cstdint>
 #include <filesystem>
 #include <memory>
@@ -13,17 +14,18 @@ namespace noria::resume {
 struct CheckpointOptions {
   // Steps between checkpoints. 0 is none but those that are asked for.
   std::int64_t save_steps = 50;
-  // The newest checkpoints that stay in the bucket. 0 keeps all.
+  // The newest checkpoints that stay in the bucket, beside those of Retention and the best result's. 0 keeps all.
   std::size_t save_total_limit = 2;
-  // Files that every checkpoint carries, as far as they are written by then.
+  // Files that every checkpoint carries, as far as they are written by then. They may only grow.
   std::vector<std::filesystem::path> logs{};
 };
+BOOST_DESCRIBE_STRUCT(CheckpointOptions, (), (save_steps, save_total_limit, logs))
 
 // Copies the trainer's state to scratch files on one thread and uploads them on another, so that the trainer waits for
-// neither. Call it from one thread at a time.
+// neither. Without scratch space the first thread uploads, and the trainer waits. Call it from one thread at a time.
 class CheckpointWriter {
  public:
-  CheckpointWriter(std::shared_ptr<Lease> lease, CheckpointOptions options);
+  CheckpointWriter(std::shared_ptr<Lease> lease, CheckpointOptions options, const Snapshot* resumed = nullptr);
   // Finishes the upload in progress and drops one that waits.
   ~CheckpointWriter();
 

@@ -15,6 +15,7 @@ namespace {
 using record::json;
 
 constexpr std::string_view kFolder = kCheckpointFolder;
+constexpr std::uint64_t kCheckpointFormat = 2;
 // A file of its own, because the ledger can outgrow a record.
 constexpr const char* kProgressFile = "progress.json";
 
@@ -45,73 +46,107 @@ std::vector<CheckpointId> finished_among(const std::vector<std::string>& keys) {
 }
 
 std::string serialize(const Progress& progress) {
-  return record::serialize({{"step", progress.step},
-                            {"version", progress.version},
-                            {"elapsed_s", progress.elapsed_s},
-                            {"next_prompt", progress.prompts.next},
-                            {"open_prompts", progress.prompts.open}});
+  json fields{{"step", progress.step},
+              {"version", progress.version},
+              {"elapsed_s", progress.elapsed_s},
+              {"next_prompt", progress.prompts.next},
+              {"open_prompts", progress.prompts.open}};
+  if (progress.peak_reward) fields["peak_reward"] = *progress.peak_reward;
+  if (progress.sound_step) fields["sound_step"] = *progress.sound_step;
+  for (const CheckpointId id : progress.protected_checkpoints) fields["protected"].push_back(id.name());
+  return record::serialize(fields, kCheckpointFormat);
 }
 
 Progress read_progress(const json& fields) {
   const auto count = [&](const char* key) {
     return static_cast<std::int64_t>(record::read_count(fields, key, INT64_MAX));
   };
-  return {count("step"),
-          count("version"),
-          fields.at("elapsed_s").get<double>(),
-          {count("next_prompt"), fields.at("open_prompts").get<std::set<std::int64_t>>()}};
-}
-
-ObjectRef put_checked(Bucket& bucket, const std::string& key, const std::string& file, Bytes content) {
-  ObjectRef object{file, content.size(), hash_bytes(content)};
-  // A key that is taken may be this very write, repeated after its acknowledgement was lost.
-  if (!bucket.put(key, source_of(content))) fetch_object(bucket, key, object, [](Bytes) {});
-  return object;
+  Progress progress{count("step"),
+                    count("version"),
+                    fields.at("elapsed_s").get<double>(),
+                    {count("next_prompt"), fields.at("open_prompts").get<std::set<std::int64_t>>()}};
+  if (fields.value("peak_reward", json()).is_number()) progress.peak_reward = fields.at("peak_reward").get<double>();
+  if (fields.contains("sound_step")) progress.sound_step = count("sound_step");
+  for (const std::string& name : fields.value("protected", std::vector<std::string>())) {
+    if (const auto id = id_of(fmt::format("{}/{}.json", kFolder, name))) progress.protected_checkpoints.push_back(*id);
+  }
+  return progress;
 }
 
 }  // namespace
 
 std::string CheckpointId::name() const { return fmt::format("{:06}-{:010}-{}", generation, step, serial); }
 
-void write_checkpoint(Bucket& bucket, CheckpointId id, const Snapshot& snapshot) {
-  const std::string progress = serialize(snapshot.progress);
-  std::vector<ObjectRef> objects{put_checked(bucket, file_key(id, kProgressFile), kProgressFile, bytes_of(progress))};
-  for (const auto& [file, content] : snapshot.files) {
-    objects.push_back(put_checked(bucket, file_key(id, file), file, content.bytes));
+void Snapshot::read_log(const std::string& file, const ByteSink& sink) const {
+  const auto& [last_segment, tail] = logs.at(file);
+  try {
+    if (last_segment) read_log_segments(*bucket, *last_segment, sink);
+  } catch (const Error&) {
+    sink(bytes_of(tail));
+    throw;
   }
-  const std::string text = record::serialize({{"objects", record::write_objects(objects)}});
-  put_checked(bucket, record_key(id), "", bytes_of(text));
+  sink(bytes_of(tail));
+}
+
+void write_checkpoint(Bucket& bucket, CheckpointId id, const Progress& progress, const ByteSource& state,
+                      const Logs& logs) {
+  std::vector<ObjectRef> objects;
+  const auto put = [&](const std::string& file, const ByteSource& content) {
+    objects.push_back(put_object(bucket, file_key(id, file), file, content));
+  };
+  put(kProgressFile, source_of(bytes_of(serialize(progress))));
+  put(kStateFile, state);
+  json segments = json::object();
+  for (const auto& [file, tail] : logs) {
+    put(file, source_of(bytes_of(tail.bytes)));
+    if (tail.last_segment) segments[file] = tail.last_segment->hex();
+  }
+  const json fields{{"objects", record::write_objects(objects)}, {"log_segments", segments}};
+  put_object(bucket, record_key(id), "", source_of(bytes_of(record::serialize(fields, kCheckpointFormat))));
 }
 
 std::vector<CheckpointId> list_checkpoints(Bucket& bucket) { return finished_among(bucket.list(std::string(kFolder))); }
 
-Snapshot read_checkpoint(Bucket& bucket, CheckpointId id, bool with_state) {
-  const std::string origin = url_of(bucket, record_key(id));
+Snapshot read_checkpoint(const std::shared_ptr<Bucket>& bucket, CheckpointId id, bool with_state) {
+  const std::string origin = url_of(*bucket, record_key(id));
+  Snapshot snapshot{id, {}, {}, {}, bucket};
+  const auto read_record = [&](const json& fields) {
+    for (const auto& [file, hash] : fields.value("log_segments", std::map<std::string, std::string>())) {
+      snapshot.logs[record::read_name(file)].last_segment = record::read_hash(hash);
+    }
+    return record::read_objects(fields.at("objects"));
+  };
   const std::vector<ObjectRef> objects =
-      record::parse(fetch_record(bucket, record_key(id)), origin,
-                    [](const json& fields) { return record::read_objects(fields.at("objects")); });
+      record::parse(fetch_record(*bucket, record_key(id)), origin, read_record, kCheckpointFormat);
   for (const char* file : {kProgressFile, kStateFile}) {
     if (std::ranges::count(objects, file, &ObjectRef::file) != 1) throw Corrupt("{} does not name {}", origin, file);
   }
-  MappedFiles files;
+  std::string progress;
   for (const ObjectRef& object : objects) {
-    if (object.file == kStateFile && !with_state) continue;
-    const std::string key = file_key(id, object.file);
-    files[object.file] = spool([&](const ByteSink& sink) { fetch_object(bucket, key, object, sink); });
+    const auto fetch = [&](const ByteSink& sink) { fetch_object(*bucket, file_key(id, object.file), object, sink); };
+    if (object.file != kStateFile) {
+      std::string& text = object.file == kProgressFile ? progress : snapshot.logs[object.file].bytes;
+      fetch([&](Bytes piece) { text += text_of(piece); });
+    } else if (with_state) {
+      snapshot.state = spool(fetch);
+    }
   }
-  const auto progress = files.extract(kProgressFile);
-  return {record::parse(text_of(progress.mapped().bytes), origin, read_progress), std::move(files)};
+  snapshot.progress = record::parse(progress, origin, read_progress, kCheckpointFormat);
+  return snapshot;
 }
 
-std::optional<Snapshot> read_newest_checkpoint(const std::vector<std::shared_ptr<Bucket>>& buckets, bool with_state) {
-  std::multimap<CheckpointId, Bucket*, std::greater<>> candidates;
+std::optional<Snapshot> read_newest_checkpoint(const std::vector<std::shared_ptr<Bucket>>& buckets, bool with_state,
+                                               std::optional<std::int64_t> step) {
+  std::multimap<CheckpointId, std::shared_ptr<Bucket>, std::greater<>> candidates;
   for (const std::shared_ptr<Bucket>& bucket : buckets) {
-    for (const CheckpointId id : list_checkpoints(*bucket)) candidates.emplace(id, bucket.get());
+    for (const CheckpointId id : list_checkpoints(*bucket)) {
+      if (id.step == step.value_or(id.step)) candidates.emplace(id, bucket);
+    }
   }
   std::string problem;
   for (const auto& [id, bucket] : candidates) {
     try {
-      return read_checkpoint(*bucket, id, with_state);
+      return read_checkpoint(bucket, id, with_state);
     } catch (const NotFound& error) {
       problem = error.what();
     } catch (const Corrupt& error) {
@@ -123,13 +158,14 @@ std::optional<Snapshot> read_newest_checkpoint(const std::vector<std::shared_ptr
   throw Corrupt("no checkpoint can be read: {}", problem);
 }
 
-void prune_checkpoints(Bucket& bucket, CheckpointId newest, std::size_t keep) {
+std::vector<CheckpointId> prune_checkpoints(Bucket& bucket, CheckpointId newest, std::size_t keep,
+                                            const std::set<CheckpointId>& also) {
   const std::vector<std::string> keys = bucket.list(std::string(kFolder));
   std::set<CheckpointId> kept{newest};
   const std::vector<CheckpointId> finished = finished_among(keys);
-  for (const CheckpointId id : std::views::reverse(finished)) {
+  for (std::size_t newer = 1; const CheckpointId id : std::views::reverse(finished)) {
     if (id >= newest) continue;
-    if (keep == 0 || kept.size() < keep) {
+    if (keep == 0 || newer++ < keep || also.contains(id)) {
       kept.insert(id);
     } else {
       // Records go first, so that whatever is still listed can still be read.
@@ -140,6 +176,7 @@ void prune_checkpoints(Bucket& bucket, CheckpointId newest, std::size_t keep) {
     const std::optional<CheckpointId> id = id_of(key);
     if (id && *id < newest && !kept.contains(*id) && key != record_key(*id)) bucket.remove(key);
   }
+  return {kept.begin(), kept.end()};
 }
 
 }  // namespace noria::resume

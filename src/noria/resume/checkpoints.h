@@ -1,13 +1,16 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "noria/base/mapping.h"
+#include "noria/resume/log_segments.h"
 #include "noria/resume/prompt_ledger.h"
 #include "noria/store/bucket.h"
 #include "noria/sync/manifest.h"
@@ -16,17 +19,8 @@
 namespace noria::resume {
 
 inline constexpr const char* kCheckpointFolder = "checkpoints";
-// The trainer's tensors. A checkpoint's other files are the run's logs.
+// The trainer's tensors.
 inline constexpr const char* kStateFile = "state.safetensors";
-
-struct Progress {
-  std::int64_t step = 0;
-  // The trainer's newest version at that step.
-  Version version = 0;
-  double elapsed_s = 0;
-  PromptLedger prompts{};
-  bool operator==(const Progress&) const = default;
-};
 
 // A later trainer's checkpoint is newer whatever its step, because its history has replaced the earlier one's.
 struct CheckpointId {
@@ -39,29 +33,53 @@ struct CheckpointId {
   auto operator<=>(const CheckpointId&) const = default;
 };
 
-// By file name.
-using MappedFiles = std::map<std::string, Mapping<Bytes>>;
-
-struct Snapshot {
-  Progress progress;
-  MappedFiles files;
+struct Progress {
+  std::int64_t step = 0;
+  // The trainer's newest version at that step.
+  Version version = 0;
+  double elapsed_s = 0;
+  PromptLedger prompts{};
+  // The highest smoothed reward so far, and the last step whose weights have sampled about as well.
+  std::optional<double> peak_reward{};
+  std::optional<std::int64_t> sound_step{};
+  // The earlier ones that Retention kept when this one was written.
+  std::vector<CheckpointId> protected_checkpoints{};
+  bool operator==(const Progress&) const = default;
 };
 
-void write_checkpoint(Bucket& bucket, CheckpointId id, const Snapshot& snapshot);
+// By file name.
+using Logs = std::map<std::string, LogUploader::Tail>;
+
+struct Snapshot {
+  CheckpointId id;
+  Progress progress;
+  Mapping<Bytes> state;
+  Logs logs;
+  // It has the logs' segments.
+  std::shared_ptr<Bucket> bucket;
+
+  // The whole of one log. Throws as read_log_segments() does, once it has streamed all that comes after the damage.
+  void read_log(const std::string& file, const ByteSink& sink) const;
+};
+
+// The logs' segments must be in the bucket.
+void write_checkpoint(Bucket& bucket, CheckpointId id, const Progress& progress, const ByteSource& state,
+                      const Logs& logs);
 
 // The finished ones, oldest first.
 std::vector<CheckpointId> list_checkpoints(Bucket& bucket);
 
-// Downloads into scratch files and checks every hash. Throws NotFound or Corrupt.
-Snapshot read_checkpoint(Bucket& bucket, CheckpointId id, bool with_state = true);
+// Downloads the state into a scratch file, and checks every hash. Throws NotFound or Corrupt.
+Snapshot read_checkpoint(const std::shared_ptr<Bucket>& bucket, CheckpointId id, bool with_state = true);
 
 // The newest checkpoint in any of these buckets that can be read, with a warning for each newer one that cannot.
-// Nothing if there is none at all. Throws Corrupt if there are only damaged ones.
+// With `step`, only that step's count. Nothing if there is none at all. Throws Corrupt if there are only damaged ones.
 std::optional<Snapshot> read_newest_checkpoint(const std::vector<std::shared_ptr<Bucket>>& buckets,
-                                               bool with_state = true);
+                                               bool with_state = true, std::optional<std::int64_t> step = std::nullopt);
 
-// Keeps `newest` and the `keep` - 1 before it, or every one if `keep` is 0. The files of unfinished checkpoints before
-// `newest` go in either case.
-void prune_checkpoints(Bucket& bucket, CheckpointId newest, std::size_t keep);
+// Keeps `newest` and the `keep` - 1 before it, or every one if `keep` is 0, and those in `also`. The files of
+// unfinished checkpoints before `newest` go in either case. Returns the finished ones that stay.
+std::vector<CheckpointId> prune_checkpoints(Bucket& bucket, CheckpointId newest, std::size_t keep,
+                                            const std::set<CheckpointId>& also);
 
 }  // namespace noria::resume

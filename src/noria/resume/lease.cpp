@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "noria/base/random_id.h"
+#include "noria/resume/results.h"
 #include "noria/sync/catalog.h"
 #include "noria/sync/objects.h"
 #include "noria/sync/record.h"
@@ -20,6 +21,7 @@ struct Holder {
   std::map<std::string, std::string> identity;
   // The highest that the run has had.
   int max_staleness = 0;
+  std::map<std::string, std::string> settings;
 };
 
 std::string key_of(std::int64_t generation) { return fmt::format("{}/{:06}.json", kLeaseFolder, generation); }
@@ -49,7 +51,8 @@ Holder read_holder(Bucket& bucket, std::int64_t generation) {
   return record::parse(fetch_record(bucket, key), url_of(bucket, key), [&](const record::json& fields) {
     return Holder{generation, fields.at("run_id").get<std::string>(),
                   fields.at("identity").get<std::map<std::string, std::string>>(),
-                  static_cast<int>(record::read_count(fields, "max_staleness", INT32_MAX))};
+                  static_cast<int>(record::read_count(fields, "max_staleness", INT32_MAX)),
+                  fields.value("settings", std::map<std::string, std::string>())};
   });
 }
 
@@ -76,7 +79,7 @@ std::optional<Holder> predecessor(Bucket& bucket, const LeaseRequest& request) {
   }
   for (const auto& [name, value] : request.identity) {
     const auto recorded = holder.identity.find(name);
-    if (recorded == holder.identity.end() || recorded->second == value) continue;
+    if (recorded == holder.identity.end() || recorded->second == value || request.may_change.contains(name)) continue;
     throw BadInput("cannot resume the run in {} with another {}: it had {}, and this has {}", bucket.url(), name,
                    recorded->second, value);
   }
@@ -87,14 +90,23 @@ std::optional<Holder> predecessor(Bucket& bucket, const LeaseRequest& request) {
 
 void Lease::check_request(Bucket& bucket, const LeaseRequest& request) { predecessor(bucket, request); }
 
+std::optional<std::map<std::string, std::string>> Lease::settings_of(Bucket& bucket) {
+  const std::int64_t generation = newest_generation(bucket);
+  return generation == 0 ? std::nullopt : std::optional(read_holder(bucket, generation).settings);
+}
+
 Lease::Lease(std::shared_ptr<Bucket> bucket, const LeaseRequest& request) : bucket_(std::move(bucket)) {
   const std::optional<Holder> before = predecessor(*bucket_, request);
   run_id_ = before ? before->run_id : random_id();
   generation_ = before ? before->generation + 1 : 1;
   const int staleness = std::max(request.max_staleness, before ? before->max_staleness : 0);
   // The tag tells this write, repeated after its acknowledgement was lost, from a rival's.
-  const std::string text = record::serialize(
-      {{"run_id", run_id_}, {"identity", request.identity}, {"max_staleness", staleness}, {"tag", random_id()}});
+  const std::string text =
+      record::serialize({{"run_id", run_id_},
+                         {"identity", request.identity},
+                         {"settings", before && !before->settings.empty() ? before->settings : request.settings},
+                         {"max_staleness", staleness},
+                         {"tag", random_id()}});
   const std::string key = key_of(generation_);
   if (!bucket_->put(key, source_of(bytes_of(text))) && fetch_record(*bucket_, key) != text) {
     throw Error("another trainer has just started on {}", bucket_->url());
@@ -126,6 +138,7 @@ bool Lease::discard_run() {
       if (version_of_key(key)) bucket_->remove(key);
     }
   }
+  for (const Result& result : list_results(*bucket_)) remove_result(*bucket_, result);
   bucket_->remove(kRunKey);
   bucket_->remove(key_of(1));
   return true;

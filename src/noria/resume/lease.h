@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
+#include <set>
 #include <string>
 
 #include "noria/base/types.h"
@@ -19,6 +21,10 @@ struct LeaseRequest {
   // What every trainer of the run must agree on, by the name that an error gives.
   std::map<std::string, std::string> identity{};
   int max_staleness = 0;
+  // The names in `identity` that are allowed to differ this once.
+  std::set<std::string> may_change{};
+  // What later trainers are to go on with where they are told nothing else. Only a run's first are recorded.
+  std::map<std::string, std::string> settings{};
 };
 
 // The right to write a run. Each trainer creates the next numbered record in the bucket, and has lost the run once
@@ -27,6 +33,9 @@ class Lease {
  public:
   // Throws the BadInput that the constructor would, without disturbing a trainer that is running.
   static void check_request(Bucket& bucket, const LeaseRequest& request);
+
+  // The recorded settings. Nothing if the bucket holds no run that a trainer could take over.
+  static std::optional<std::map<std::string, std::string>> settings_of(Bucket& bucket);
 
   Lease(std::shared_ptr<Bucket> bucket, const LeaseRequest& request);
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <boost/describe/class.hpp>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -52,5 +53,11 @@ struct Options {
   // Throws BadInput naming the setting.
   void validate() const;
 };
+// A described member gets the value of the config key that has its name.
+BOOST_DESCRIBE_STRUCT(Options, (),
+                      (url, api_key, num_generations, max_completion_length, temperature, stop_token_ids, stop, seed,
+                       episodes, groups_per_step, max_steps, start_step, start_version, start_ledger, weight_sync_steps,
+                       max_staleness, max_inflight_tasks, queue_maxsize, max_retries, retry_delay, request_timeout,
+                       server_timeout, stall_timeout, version_grace, scale_rewards, mask_truncated_completions))
 
 }  // namespace noria::rollout

@@ -75,6 +75,7 @@ Manifest read_manifest(const json& record) {
   manifest.base_model = record.at("base_model").get<std::string>();
   manifest.omitted_tensors = record.value("omitted_tensors", std::vector<std::string>());
   manifest.objects = record::read_objects(record.at("objects"));
+  if (record.contains("step")) manifest.step = static_cast<std::int64_t>(read_count(record, "step", INT64_MAX));
   check_consistent(manifest);
   return manifest;
 }
@@ -107,6 +108,7 @@ std::string Manifest::serialize() const {
   record["base_model"] = base_model;
   if (!omitted_tensors.empty()) record["omitted_tensors"] = omitted_tensors;
   record["objects"] = record::write_objects(objects);
+  if (step) record["step"] = *step;
   record["checksum"] = kBlankChecksum;
   const std::string blank = record::serialize(std::move(record));
   return with_checksum(blank, kBlankChecksum, hash_bytes(bytes_of(blank)).hex());

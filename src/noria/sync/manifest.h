@@ -54,6 +54,8 @@ struct Manifest {
   // Tensors in the base model's files that are no part of the run's weights, such as a tied lm_head.
   std::vector<std::string> omitted_tensors;
   std::vector<ObjectRef> objects;
+  // The optimizer steps that led to these weights, if the publisher knows of steps.
+  std::optional<std::int64_t> step{};
 
   // An anchor with a parent only repeats a version that a delta has already published.
   bool is_extra_anchor() const { return kind == ManifestKind::kAnchor && parent; }

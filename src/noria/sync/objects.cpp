@@ -36,6 +36,19 @@ void fetch_object(Bucket& bucket, const Manifest& manifest, const ObjectRef& obj
   fetch_object(bucket, manifest.key_of(object), object, sink);
 }
 
+ObjectRef put_object(Bucket& bucket, const std::string& key, const std::string& file, const ByteSource& content) {
+  ObjectRef object{file, 0, {}};
+  Hasher hasher;
+  content([&](Bytes piece) {
+    object.size += piece.size();
+    hasher.update(piece);
+  });
+  object.hash = hasher.finish();
+  // A key that is taken may be this very write, repeated after its acknowledgement was lost.
+  if (!bucket.put(key, content)) fetch_object(bucket, key, object, [](Bytes) {});
+  return object;
+}
+
 bool holds(Bucket& bucket, const std::string& key, Bytes content) {
   try {
     bucket.get(key, [&](Bytes piece) {

@@ -6,7 +6,7 @@
 #include "noria/sync/manifest.h"
 #include "noria/weights/checkpoint.h"
 
-// Checked reads from a bucket. Each throws NotFound or Corrupt for an object that is late, short or altered.
+// Checked reads and writes. Each read throws NotFound or Corrupt for an object that is late, short or altered.
 namespace noria {
 
 // For messages.
@@ -18,6 +18,9 @@ std::string fetch_record(Bucket& bucket, const std::string& key);
 // What the sink has received is right only if this returns.
 void fetch_object(Bucket& bucket, const std::string& key, const ObjectRef& object, const ByteSink& sink);
 void fetch_object(Bucket& bucket, const Manifest& manifest, const ObjectRef& object, const ByteSink& sink);
+
+// Stores an object that only its writer would put under this key, and describes it. It reads `content` at least twice.
+ObjectRef put_object(Bucket& bucket, const std::string& key, const std::string& file, const ByteSource& content);
 
 // Whether the object is there with just these bytes.
 bool holds(Bucket& bucket, const std::string& key, Bytes content);

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <boost/describe/class.hpp>
 #include <chrono>
 #include <cstddef>
 #include <functional>
+#include <optional>
 #include <string>
 
 #include "noria/base/types.h"
@@ -24,8 +26,11 @@ struct PublisherOptions {
   std::function<void()> check_ownership;
   // Called in the background once a version can be fetched.
   std::function<void(Version)> on_published;
+  // Called in the background for the step that a version's manifest names.
+  std::function<std::optional<std::int64_t>(Version)> step_of;
   // Runs the background work in place of threads, for simulations.
   Scheduler* scheduler = nullptr;
 };
+BOOST_DESCRIBE_STRUCT(PublisherOptions, (), (run_id, base_model, keep_versions))
 
 }  // namespace noria

@@ -1,5 +1,7 @@
 #include "noria/sync/pull.h"
 
+#include <spdlog/spdlog.h>
+
 #include "noria/base/error.h"
 #include "noria/base/files.h"
 #include "noria/sync/objects.h"
@@ -30,6 +32,22 @@ Files write_weights(Route route, const VersionId& id, const std::filesystem::pat
 }
 
 }  // namespace
+
+std::map<Version, std::optional<std::int64_t>> list_versions(std::shared_ptr<Bucket> bucket) {
+  Catalog catalog = Catalog::of_run(std::move(bucket));
+  std::map<Version, std::optional<std::int64_t>> steps;
+  for (const std::string& key : catalog.keys()) {
+    std::optional<std::int64_t>& step = steps[version_of_key(key).value()];
+    try {
+      if (!step) step = catalog.read(key).step;
+    } catch (const NotFound& error) {
+      spdlog::debug("a version has just been pruned: {}", error.what());
+    } catch (const Corrupt& error) {
+      spdlog::warn("passing over a manifest: {}", error.what());
+    }
+  }
+  return steps;
+}
 
 VersionId pull(std::shared_ptr<Bucket> bucket, std::optional<Version> version, const std::filesystem::path& folder,
                const BaseResolver& resolve_base) {

@@ -57,13 +57,12 @@ inline json write_objects(const std::vector<ObjectRef>& objects) {
 
 // Throws BadInput for a newer format. `origin` names the text in messages.
 template <class Read>
-auto parse(std::string_view text, const std::string& origin, const Read& read) {
+auto parse(std::string_view text, const std::string& origin, const Read& read, std::uint64_t newest = kFormatVersion) {
   try {
     const json record = json::parse(text);
     const std::uint64_t format = read_count(record, "format_version", UINT32_MAX);
-    if (format > kFormatVersion) {
-      throw BadInput("{} has format version {}, and this Noria reads up to {}; upgrade it", origin, format,
-                     kFormatVersion);
+    if (format > newest) {
+      throw BadInput("{} has format version {}, and this Noria reads up to {}; upgrade it", origin, format, newest);
     }
     return read(record);
   } catch (const json::parse_error& error) {
@@ -76,8 +75,8 @@ auto parse(std::string_view text, const std::string& origin, const Read& read) {
   }
 }
 
-inline std::string serialize(json record) {
-  record["format_version"] = kFormatVersion;
+inline std::string serialize(json record, std::uint64_t format = kFormatVersion) {
+  record["format_version"] = format;
   return record.dump(2) + '\n';
 }
 

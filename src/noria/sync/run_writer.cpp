@@ -68,6 +68,7 @@ bool RunWriter::create(const std::string& key, Bytes content, bool is_own) {
 void RunWriter::write(Manifest manifest, Contents contents) {
   manifest.run_id = options_.run_id;
   manifest.base_model = options_.base_model;
+  if (options_.step_of) manifest.step = options_.step_of(manifest.id.version);
   for (const auto& [file, content] : contents) manifest.objects.push_back({file, content.bytes.size(), {}});
   const auto check_ownership = [&] {
     if (options_.check_ownership) options_.check_ownership();

@@ -24,6 +24,7 @@ struct WeightPublisherOptions : PublisherOptions {
   // Versions between anchors. With 0, one comes whenever replaying would cost a newcomer more than fetching it.
   Version anchor_interval = 0;
 };
+BOOST_DESCRIBE_STRUCT(WeightPublisherOptions, (PublisherOptions), (base_folder, anchor_interval))
 
 struct EncodedVersion {
   Version version = 0;

@@ -44,10 +44,10 @@ Loss::Columns Loss::Columns::part(std::int64_t first, std::int64_t count) const 
   return {cut(sampler_logprob), cut(advantage), cut(weight), cut(sequence_log_ratio), cut(reference)};
 }
 
-Loss::Columns Loss::columns_of(const Tensor& hidden, const Row& row, const Tensor& reference) const {
+Loss::Columns Loss::columns_of(const Tensor& hidden, const MicroBatch& batch, const Tensor& reference) const {
   const auto column = [&](const auto& of) {
-    std::vector<decltype(of(row.targets.front()))> values(row.targets.size());
-    std::ranges::transform(row.targets, values.begin(), of);
+    std::vector<decltype(of(batch.targets.front()))> values(batch.targets.size());
+    std::ranges::transform(batch.targets, values.begin(), of);
     return model::to_tensor(values, hidden.device());
   };
   Columns columns{
@@ -57,19 +57,19 @@ Loss::Columns Loss::columns_of(const Tensor& hidden, const Row& row, const Tenso
   if (options_.importance_sampling_level == "sequence") {
     // A sample's tokens lie in several chunks, so this takes a pass of the head before the one that goes backward.
     const Tensor sample = column([](const Target& t) { return t.sample; });
-    const Tensor log_ratio = policy_.logprobs(hidden, row.targets) - columns.sampler_logprob;
-    columns.sequence_log_ratio = log_ratio.new_zeros({row.samples}).index_add_(0, sample, log_ratio).take(sample) /
+    const Tensor log_ratio = policy_.logprobs(hidden, batch.targets) - columns.sampler_logprob;
+    columns.sequence_log_ratio = log_ratio.new_zeros({batch.samples}).index_add_(0, sample, log_ratio).take(sample) /
                                  column([](const Target& t) { return t.sample_length; });
   }
   return columns;
 }
 
-Tensor Loss::backward(const Tensor& hidden, const Row& row, const Tensor& reference) {
-  const Columns columns = columns_of(hidden, row, reference);
+Tensor Loss::backward(const Tensor& hidden, const MicroBatch& batch, const Tensor& reference) {
+  const Columns columns = columns_of(hidden, batch, reference);
   Tensor d_hidden = policy_.arena.take(hidden.sizes(), hidden.scalar_type());
-  for (const Chunk& chunk : policy_.chunks(row.targets)) {
+  for (const Chunk& chunk : policy_.chunks(batch.targets)) {
     const Predictions predictions(policy_, hidden, chunk);
-    const Columns part = columns.part(chunk.targets.data() - row.targets.data(), std::ssize(chunk.targets));
+    const Columns part = columns.part(chunk.targets.data() - batch.targets.data(), std::ssize(chunk.targets));
     chunk.of(d_hidden).copy_(predictions.backward(derive(predictions, part)));
   }
   return d_hidden;

@@ -3,20 +3,19 @@
 #include <span>
 
 #include "noria/metrics/record.h"
-#include "noria/train/options.h"
+#include "noria/run/options.h"
 #include "noria/train/predictions.h"
 
 namespace noria::train {
 
-// Of a whole step, on all ranks, with the samples that have zero advantage.
-struct StepSize {
-  std::int64_t samples = 0, tokens = 0;
-};
+using run::LossOptions;
+using run::StepSize;
 
 // Throws BadInput for a name that it does not know.
 void check_loss(const LossOptions& options);
 
-// The loss of one optimizer step, however its tokens are spread over rows and ranks. docs/training.md has the formulas.
+// The loss of one optimizer step, however its tokens are spread over micro-batches and ranks. docs/training.md has the
+// formulas.
 class Loss {
  public:
   enum Sum { kLoss, kRatio, kKl, kEntropy, kClippedLow, kClippedHigh, kReferenceKl, kSums };
@@ -25,7 +24,7 @@ class Loss {
 
   // Runs the output head forward and backward, and returns the gradient of `hidden`. `reference` has the reference
   // model's logprob of each target, and is needed only if beta is set.
-  at::Tensor backward(const at::Tensor& hidden, const Row& row, const at::Tensor& reference);
+  at::Tensor backward(const at::Tensor& hidden, const MicroBatch& batch, const at::Tensor& reference);
 
   // Over the targets so far. This waits for the device.
   std::vector<double> sums() const;
@@ -40,7 +39,7 @@ class Loss {
     Columns part(std::int64_t first, std::int64_t count) const;
   };
 
-  Columns columns_of(const at::Tensor& hidden, const Row& row, const at::Tensor& reference) const;
+  Columns columns_of(const at::Tensor& hidden, const MicroBatch& batch, const at::Tensor& reference) const;
   // Adds to the sums, and returns the loss's derivative by each logprob.
   at::Tensor derive(const Predictions& predictions, const Columns& columns);
 

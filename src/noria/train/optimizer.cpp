@@ -6,28 +6,17 @@
 #include <ATen/ops/zeros_like.h>
 
 #include <cmath>
-#include <numbers>
 
 #include "noria/base/error.h"
 #include "noria/model/tensors.h"
 
 namespace noria::train {
 
-double learning_rate_at(const OptimizerOptions& options, std::int64_t steps) {
-  const auto warmup = static_cast<double>(options.warmup_steps);
-  const auto done = static_cast<double>(steps);
-  if (done < warmup) return options.learning_rate * done / warmup;
-  const double progress =
-      std::min(1.0, (done - warmup) / std::max(1.0, static_cast<double>(options.max_steps) - warmup));
-  if (options.lr_scheduler_type == "constant") return options.learning_rate;
-  if (options.lr_scheduler_type == "linear") return options.learning_rate * (1 - progress);
-  if (options.lr_scheduler_type == "cosine")
-    return options.learning_rate * (1 + std::cos(std::numbers::pi * progress)) / 2;
-  throw BadInput("lr_scheduler_type \"{}\" is not constant, linear or cosine", options.lr_scheduler_type);
-}
-
-Optimizer::Optimizer(Trainables trainables, OptimizerOptions options, Ranks& ranks)
-    : trainables_(std::move(trainables)), options_(std::move(options)), ranks_(ranks) {
+Optimizer::Optimizer(Trainables trainables, run::OptimizerOptions options, Ranks& ranks)
+    : trainables_(std::move(trainables)),
+      options_(std::move(options)),
+      guard_(options_, trainables_.largest_value),
+      ranks_(ranks) {
   for (const Trained& tensor : trainables_.tensors) {
     for (auto* moments : {&means_, &squares_}) {
       moments->push_back(tensor.value.defined() ? at::zeros_like(tensor.value) : at::Tensor());
@@ -36,11 +25,11 @@ Optimizer::Optimizer(Trainables trainables, OptimizerOptions options, Ranks& ran
 }
 
 metrics::Record Optimizer::step() {
-  // Row by row first: one fp32 sum over millions of squares loses the small ones.
+  // MicroBatch by row first: one fp32 sum over millions of squares loses the small ones.
   const double norm = std::sqrt(trainables_.gradient.norm(2, {-1}).square().sum().item<double>());
-  if (!std::isfinite(norm)) throw NotFinite("the gradient of step {} is not finite", steps_ + 1);
+  guard_.check(steps_, norm, [this] { return largest_weight(); });
 
-  const double rate = learning_rate_at(options_, steps_);
+  const double rate = run::learning_rate_at(options_, steps_);
   const at::TensorOptions scalar = trainables_.gradient.options();
   std::optional<at::Tensor> divisor;
   if (options_.max_grad_norm > 0 && norm > options_.max_grad_norm) {
@@ -65,8 +54,16 @@ metrics::Record Optimizer::step() {
   return {{"grad_norm", norm}, {"learning_rate", rate}};
 }
 
-std::vector<Trained> Optimizer::parts(bool with_values) const {
-  std::vector<Trained> parts = with_values ? trainables_.tensors : std::vector<Trained>();
+double Optimizer::largest_weight() const {
+  at::Tensor own = at::full({}, 0, trainables_.gradient.options());
+  for (const Trained& tensor : trainables_.tensors) {
+    if (tensor.value.defined()) own = own.maximum(tensor.value.abs().max());
+  }
+  return std::ranges::max(ranks_.from_each({own.item<double>()})).front();
+}
+
+std::vector<Trained> Optimizer::parts() const {
+  std::vector<Trained> parts = trainables_.tensors;
   for (std::size_t i = 0; i < means_.size(); ++i) {
     for (const auto& [suffix, moment] : {std::pair{".exp_avg", means_[i]}, {".exp_avg_sq", squares_[i]}}) {
       Trained& part = parts.emplace_back(trainables_.tensors[i]);
@@ -77,37 +74,38 @@ std::vector<Trained> Optimizer::parts(bool with_values) const {
   return parts;
 }
 
-OptimizerState Optimizer::gather(bool with_values) const {
-  OptimizerState state{steps_, {}};
-  for (const Trained& part : parts(with_values)) {
+run::LearnerState Optimizer::gather() const {
+  const auto hosts = std::make_shared<std::vector<at::Tensor>>();
+  run::LearnerState state{{}, hosts};
+  for (const Trained& part : parts()) {
     const int owner = part.owner.value_or(0);
     if (!ranks_.leads() && owner != ranks_.rank()) continue;
     const at::Tensor host =
         owner == ranks_.rank() ? part.as_stored(part.value) : at::empty(part.stored_shape(), at::kFloat);
     ranks_.send(host, owner, 0);
-    if (ranks_.leads()) state.tensors.emplace_back(part.name, host);
+    if (ranks_.leads()) state.tensors.push_back(model::to_view(part.name, hosts->emplace_back(host)));
   }
   return state;
 }
 
-void Optimizer::check(const Safetensors& file) const {
-  const std::vector<Trained> expected = parts(true);
-  if (file.tensors().size() != expected.size() || !file.metadata().contains("step")) {
-    throw Corrupt("{} has {} tensors, and this trainer {}", file.origin(), file.tensors().size(), expected.size());
+void Optimizer::check(std::span<const TensorView> tensors) const {
+  const std::vector<Trained> expected = parts();
+  if (tensors.size() != expected.size()) {
+    throw Corrupt("the checkpoint has {} tensors, and this trainer {}", tensors.size(), expected.size());
   }
   for (const Trained& part : expected) {
-    const TensorView* stored = file.find(part.name);
+    const TensorView* stored = find_tensor(tensors, part.name);
     if (!stored || stored->shape != part.stored_shape()) {
-      throw Corrupt("{} lacks {}, or has it in another shape", file.origin(), part.name);
+      throw Corrupt("the checkpoint lacks {}, or has it in another shape", part.name);
     }
   }
 }
 
-void Optimizer::scatter(const Safetensors* file) {
-  for (const Trained& part : parts(true)) {
-    if (!file && !part.value.defined()) continue;
-    const at::Tensor host = file ? model::to_tensor(*file->find(part.name), at::kCPU).to(at::kFloat)
-                                 : at::empty(part.stored_shape(), at::kFloat);
+void Optimizer::scatter(std::int64_t steps, std::span<const TensorView> tensors) {
+  for (const Trained& part : parts()) {
+    if (!ranks_.leads() && !part.value.defined()) continue;
+    const at::Tensor host = ranks_.leads() ? model::to_tensor(*find_tensor(tensors, part.name), at::kCPU).to(at::kFloat)
+                                           : at::empty(part.stored_shape(), at::kFloat);
     if (part.owner) {
       ranks_.send(host, 0, *part.owner);
     } else {
@@ -115,14 +113,7 @@ void Optimizer::scatter(const Safetensors* file) {
     }
     if (part.value.defined()) part.value.copy_(part.transposed ? host.t() : host);
   }
-  steps_ = ranks_.from_leader({file ? std::stoll(file->metadata().at("step")) : 0}).at(0);
-}
-
-void OptimizerState::write(const ByteSink& sink) const {
-  std::vector<TensorView> views;
-  views.reserve(tensors.size());
-  for (const auto& [name, tensor] : tensors) views.push_back(model::to_view(name, tensor));
-  write_safetensors(views, {{"format", "pt"}, {"noria_optimizer_version", "1"}, {"step", std::to_string(steps)}}, sink);
+  steps_ = ranks_.from_leader({steps}).at(0);
 }
 
 }  // namespace noria::train

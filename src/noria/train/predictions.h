@@ -4,12 +4,15 @@
 #include <vector>
 
 #include "noria/model/pass.h"
-#include "noria/train/packing.h"
+#include "noria/run/packing.h"
 
 namespace noria::train {
 
-// Consecutive targets of a row, and where their positions lie among its hidden states, which are those of
-// Row::positions.
+using run::MicroBatch;
+using run::Target;
+
+// Consecutive targets of a micro-batch, and where their positions lie among its hidden states, which are those of
+// MicroBatch::positions.
 struct Chunk {
   std::span<const Target> targets;
   std::int64_t first_position, positions;
@@ -24,7 +27,7 @@ struct Predictor {
   double temperature;
   model::Arena& arena;
 
-  // A row's logits never exist at once: the head takes this many positions at a time.
+  // A micro-batch's logits never exist at once: the head takes this many positions at a time.
   std::int64_t chunk_positions() const { return model.device().is_cpu() ? 384 : 2048; }
   std::vector<Chunk> chunks(std::span<const Target> targets) const;
   // Of each target, with no backward pass.

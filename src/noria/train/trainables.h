@@ -31,6 +31,8 @@ struct Trainables {
   // The memory of every `grad`, as a matrix with zeros between them, so that one operation clears, sums or measures
   // all.
   at::Tensor gradient;
+  // Of the narrowest type that the values are rounded to. This one is bf16's.
+  double largest_value = 3.38e38;
 
   // Makes the gradient of each tensor, which is also that of the parameter at the same place.
   void give_gradients(std::span<model::Parameter* const> parameters);

@@ -40,7 +40,7 @@ class Resume : public testing::BucketFixture {
   }
 
   std::string newest_state() {
-    return std::string(text_of(read_newest_checkpoint({bucket, mount}).value().files.at(kStateFile).bytes));
+    return std::string(text_of(read_newest_checkpoint({bucket, mount}).value().state.bytes));
   }
 };
 
@@ -138,8 +138,8 @@ TEST_F(Resume, ACheckpointComesBackWhole) {
   writer.save(progress, state_of(3), *mount);
   const Snapshot found = read_newest_checkpoint({bucket}).value();
   EXPECT_EQ(found.progress, progress);
-  EXPECT_EQ(found.files.size(), 2);
-  EXPECT_EQ(text_of(found.files.at("metrics.jsonl").bytes), "{}\n");
+  EXPECT_EQ(found.logs.size(), 1);
+  EXPECT_EQ(found.logs.at("metrics.jsonl").bytes, "{}\n");
   EXPECT_FALSE(read_newest_checkpoint({mount}));
 }
 

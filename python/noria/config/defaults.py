@@ -1,0 +1,54 @@
+"""The settings that are chosen for a run where its config leaves them out. docs/training.md gives the reasons."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from noria.config.settings import Config
+
+# A resumed run takes these from its first trainer. Trainers that recorded none had these values.
+_UNRECORDED = {
+    "trainer": "native",
+    "learning_rate": 1e-6,
+    "warmup_steps": 0,
+    "per_device_train_batch_size": 8,
+    "gradient_accumulation_steps": 1,
+    "max_completion_length": 2048,
+}
+# The rates were measured at this width and this lora_alpha.
+_WIDTH, _ALPHA = 576, 16
+_FULL_RATE = 1e-5
+_LENGTH_ON_A_CPU = 512
+
+
+def fitted_defaults(config: Config, width: int, context: int) -> dict[str, Any]:
+    """Those that depend on the model's hidden size and context, and on the device, which has been chosen."""
+    rate = Config.model_fields["learning_rate"].default if config.use_peft else _FULL_RATE
+    if config.use_peft:
+        rate *= min(1, _ALPHA / (config.lora_alpha * (math.sqrt(config.lora_r) if config.use_rslora else 1)))
+    samples_here = config.device == "cpu" and isinstance(config.replicas, int)
+    length = _LENGTH_ON_A_CPU if samples_here else config.max_completion_length
+    values = {
+        "learning_rate": float(f"{rate * min(1, _WIDTH / width):.2g}"),
+        "max_completion_length": max(1, min(length, min(context, config.max_episode_tokens or context) // 2)),
+    }
+    return _left_open(config, values)
+
+
+def to_record(config: Config) -> dict[str, str]:
+    return {key: json.dumps(getattr(config, key)) for key in _UNRECORDED}
+
+
+def inherited_values(config: Config, recorded: Mapping[str, str], earlier: Mapping[str, Any]) -> dict[str, Any]:
+    """From `to_record` of the run's first trainer, or else from the config in its run folder."""
+    values = {
+        key: json.loads(recorded[key]) if key in recorded else earlier.get(key, usual)
+        for key, usual in _UNRECORDED.items()
+    }
+    return _left_open(config, values)
+
+
+def _left_open(config: Config, values: Mapping[str, Any]) -> dict[str, Any]:
+    given = {key for key in config.model_fields_set if getattr(config, key) != "auto"}
+    return {key: value for key, value in values.items() if key not in given}

@@ -1,0 +1,77 @@
+"""Which learner trains a run, and starting it."""
+
+from pathlib import Path
+from typing import Any, Protocol
+
+from noria import _core, engine
+from noria.config.options import trainer_options
+from noria.config.settings import Config
+from noria.models.native import why_not_native
+from noria.store.hub import ModelFiles
+
+# What the weights, gradients and moments may take of a device. Activations need the rest.
+_MOST_MEMORY = 0.9
+_NATIVE_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "lm_head", "all-linear")
+
+
+class Rank(Protocol):
+    """What a learner has for several ranks, beside the methods that the run loop calls."""
+
+    def assist(self) -> None: ...
+    def dismiss(self) -> None: ...
+
+
+def choose_learner(config: Config, files: ModelFiles, ranks: int) -> tuple[str, str | None]:
+    """A value of `trainer` other than `auto`, and why that is not the native one if the choice was left open."""
+    if config.trainer == "transformers":
+        return config.trainer, None
+    obstacle = why_not_native(files, config.load_in_4bit) or _foreign_target(config, files)
+    if config.trainer == "native":
+        if obstacle:
+            raise _core.BadInput(f'the native learner cannot train {config.model}: {obstacle}; leave trainer at "auto"')
+        return config.trainer, None
+    obstacle = obstacle or _missing_kernels(config) or _misfit(config, files.folder, ranks)
+    return "transformers" if obstacle else "native", obstacle
+
+
+def start_learner(config: Config, files: ModelFiles, device: str, group: Any = None) -> _core.Learner:
+    """The config's `trainer` has been chosen. `group` is the ranks' process group."""
+    if config.trainer == "transformers":
+        from noria.learners.transformers.learner import TransformersLearner
+
+        return TransformersLearner(files, config, device, group)
+    options = trainer_options(config)
+    options.model.device, options.model_name = device, files.name
+    return engine.NativeLearner(files.folder, options, files.adapter, files.adapter, group.group_name if group else "")
+
+
+def _foreign_target(config: Config, files: ModelFiles) -> str | None:
+    targets = config.lora_target_modules if config.use_peft and not files.adapter else []
+    foreign = [name for name in targets if name.rpartition(".")[2] not in _NATIVE_TARGETS]
+    return f"{foreign[0]} is not one of its linear layers" if foreign and isinstance(targets, list) else None
+
+
+def _missing_kernels(config: Config) -> str | None:
+    if config.device == "cpu":
+        return None
+    if not config.device.startswith("cuda") or not engine.has_cuda_kernels():
+        return f"this build has no kernels for {config.device}"
+    import torch
+
+    if config.bf16 is False or (torch.cuda.is_available() and torch.cuda.get_device_capability(config.device) < (8, 0)):
+        return "its CUDA kernels need bf16, on an Ampere GPU or later"
+    return None
+
+
+def _misfit(config: Config, folder: Path, ranks: int) -> str | None:
+    """Every native rank holds the whole model and its gradient. Only the masters and moments are spread."""
+    weights, stored_bytes = _core.weights_size(folder)
+    on_cpu = config.device == "cpu"
+    model_bytes = stored_bytes if on_cpu else 2 * weights
+    needed = model_bytes if config.use_peft else model_bytes * (2 if config.beta else 1) + weights * (4 + 12 / ranks)
+    try:
+        room = _MOST_MEMORY * engine.total_memory(config.device)
+    except RuntimeError:
+        # The learner says what is wrong with the device.
+        return None
+    return f"it needs {needed / 2**30:.1f} GiB on each rank, of {room / 2**30:.1f}" if needed > room else None

@@ -1,0 +1,86 @@
+"""The weights that a run keeps for good, in its folder and in its bucket: the best evaluated, and the final ones."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from noria import _core
+from noria.run.folder import describe_weights
+from noria.run.start import Start
+
+
+class Results:
+    """Call it between steps. Uploads happen in the background, and one that fails ends no run."""
+
+    def __init__(self, start: Start, state: _core.RunState, say: Callable[[str], None]) -> None:
+        self._folder, self._state, self._say = start.folder, state, say
+        self._evaluation = start.inputs.evaluation_id
+        self._uploader = ThreadPoolExecutor(1, "results")
+        self._not_uploaded: dict[Path, _core.Result] = {}
+        self._stored = _core.list_results(state.lease.bucket) if state.lease.generation > 1 else []
+        self.best = self._inherit_best()
+
+    def offer(self, reward: float) -> None:
+        """The held-out reward of the trainer's present weights."""
+        if math.isnan(reward) or (self.best and self.best.reward is not None and reward <= self.best.reward):
+            return
+        self._wait()
+        self.best = self._result("best", reward)
+        self._folder.keep_best(self.best, self._state.trainer.save)
+        self._upload(self._folder.best, self.best)
+
+    def finish(self) -> None:
+        """The trainer's present weights are those of a run's last step."""
+        self._wait()
+        result = self._result("final")
+        is_new = self._folder.keep_final(result.step, self._state.trainer.save)
+        inherited = self._state.version == self._state.lease.first_version
+        if (is_new and not inherited) or all((each.kind, each.step) != ("final", result.step) for each in self._stored):
+            self._upload(self._folder.weights, result)
+
+    def close(self) -> None:
+        self._uploader.shutdown()
+        for folder, result in list(self._not_uploaded.items()):
+            self._write(folder, result)
+
+    def _result(self, kind: str, reward: float | None = None) -> _core.Result:
+        state = self._state
+        return _core.Result(kind, state.lease.generation, state.trainer.steps, state.version, reward, self._evaluation)
+
+    def _inherit_best(self) -> _core.Result | None:
+        """The bucket's, unless an earlier trainer got no further than this folder with a better one."""
+        comparable = [each for each in self._stored if each.reward is not None and each.evaluation == self._evaluation]
+        stored, local = comparable[-1] if comparable else None, describe_weights(self._folder.best)
+        if local.get("evaluation") == self._evaluation and (not stored or local["version"] >= stored.version):
+            generation = self._state.lease.generation
+            best = _core.Result("best", generation, local["step"], local["version"], local["reward"], self._evaluation)
+            if not stored or best.version > stored.version:
+                self._upload(self._folder.best, best)
+            return best
+        if stored:
+            try:
+                self._folder.keep_best(stored, functools.partial(_core.read_result, self._state.lease.bucket, stored))
+            except (_core.Corrupt, _core.NotFound) as error:
+                self._say(f"the best weights so far, of step {stored.step}, cannot be read: {error}")
+                return None
+        return stored
+
+    def _upload(self, folder: Path, result: _core.Result) -> None:
+        self._not_uploaded[folder] = result
+        self._uploader.submit(self._write, folder, result)
+
+    def _write(self, folder: Path, result: _core.Result) -> None:
+        try:
+            self._state.lease.check()
+            _core.write_result(self._state.lease.bucket, result, folder)
+            del self._not_uploaded[folder]
+        except (_core.Error, OSError, RuntimeError) as error:
+            with contextlib.suppress(OSError):
+                self._say(f"the {result.kind} weights of step {result.step} are only in {folder}: {error}")
+
+    def _wait(self) -> None:
+        """An upload reads the folder that is about to be replaced."""
+        self._uploader.submit(lambda: None).result()

@@ -1,0 +1,78 @@
+#include "noria/run/packing.h"
+
+#include <algorithm>
+
+namespace noria::run {
+namespace {
+
+class Packer {
+ public:
+  Packer(std::int64_t budget, bool share_prefixes) : budget_(budget), share_prefixes_(share_prefixes) {}
+
+  void add_group(const std::vector<Sequence>& sequences) {
+    std::int64_t branches = 0;
+    for (std::size_t i = 1; i < sequences.size(); ++i)
+      branches += new_tokens(sequences[i - 1].inputs, sequences[i].inputs);
+    if (share_prefixes_ && !fits(new_tokens(path_, sequences.front().inputs) + branches)) close_batch();
+    for (const Sequence& sequence : sequences) {
+      if (!fits(new_tokens(path_, sequence.inputs))) close_batch();
+      add(sequence);
+    }
+  }
+
+  std::vector<MicroBatch> finish() {
+    close_batch();
+    return std::move(batches_);
+  }
+
+ private:
+  bool fits(std::int64_t tokens) const { return std::ssize(batch_.layout.tokens) + tokens <= budget_; }
+
+  void add(const Sequence& sequence) {
+    const std::int64_t fresh = new_tokens(path_, sequence.inputs);
+    Tokens& tokens = batch_.layout.tokens;
+    path_ = sequence.inputs;
+    slots_.resize(path_.size() - fresh);
+    for (std::int64_t i = 0; i < fresh; ++i) slots_.push_back(std::ssize(tokens) + i);
+    if (fresh > 0) batch_.layout.spans.push_back({std::ssize(tokens), fresh, slots_});
+    tokens.insert(tokens.end(), path_.end() - fresh, path_.end());
+
+    const rollout::Sample& sample = *sequence.sample;
+    for (std::size_t i = 0; i < sample.tokens.size(); ++i) {
+      batch_.targets.push_back({slots_[sequence.predictors[i]], sample.tokens[i], sample.logprobs[i],
+                                static_cast<float>(sample.advantage), batch_.samples, std::ssize(sample.tokens)});
+    }
+    ++batch_.samples;
+    if (!share_prefixes_) path_.clear();
+  }
+
+  void close_batch() {
+    if (batch_.samples == 0) return;
+    std::ranges::stable_sort(batch_.targets, {}, &Target::position);
+    for (const Target& target : batch_.targets) {
+      if (batch_.positions.empty() || batch_.positions.back() != target.position)
+        batch_.positions.push_back(target.position);
+    }
+    batches_.push_back(std::move(batch_));
+    batch_ = {};
+    path_.clear();
+  }
+
+  std::int64_t budget_;
+  bool share_prefixes_;
+  std::vector<MicroBatch> batches_;
+  MicroBatch batch_;
+  // The micro-batch's last sequence, and where its tokens lie.
+  Tokens path_;
+  std::vector<std::int64_t> slots_;
+};
+
+}  // namespace
+
+std::vector<MicroBatch> pack(const Forest& forest, std::int64_t token_budget, bool share_prefixes) {
+  Packer packer(token_budget, share_prefixes);
+  for (const std::vector<Sequence>& group : forest) packer.add_group(group);
+  return packer.finish();
+}
+
+}  // namespace noria::run

@@ -1,0 +1,114 @@
+#include "noria/run/sequences.h"
+
+#include <algorithm>
+
+#include "noria/base/error.h"
+
+namespace noria::run {
+namespace {
+
+Sequence sequence_of(const Tokens& prompt, const rollout::Sample& sample) {
+  Sequence sequence{prompt, {}, &sample};
+  Tokens& inputs = sequence.inputs;
+  auto insertion = sample.insertions.begin();
+  for (std::size_t i = 0; i < sample.tokens.size(); ++i) {
+    for (; insertion != sample.insertions.end() && insertion->before == i; ++insertion) {
+      inputs.insert(inputs.end(), insertion->tokens.begin(), insertion->tokens.end());
+    }
+    if (inputs.empty()) break;
+    sequence.predictors.push_back(inputs.size() - 1);
+    inputs.push_back(sample.tokens[i]);
+  }
+  if (sequence.predictors.empty() || sample.logprobs.size() != sample.tokens.size()) {
+    throw BadInput("a sample needs a prompt, a completion, and one logprob for each completion token");
+  }
+  if (insertion != sample.insertions.end()) throw BadInput("a sample's insertions are out of order or past its end");
+  inputs.pop_back();
+  return sequence;
+}
+
+struct Price {
+  double alone, after_previous;
+};
+
+// The part of each sequence, if each part takes sequences until the next would bring it past the limit.
+std::vector<int> fill_parts(const std::vector<Price>& prices, double limit) {
+  std::vector<int> parts;
+  int part = 0;
+  double load = 0;
+  for (const auto& [alone, after_previous] : prices) {
+    load += after_previous;
+    if (load > limit && !parts.empty()) {
+      ++part;
+      load = alone;
+    }
+    parts.push_back(part);
+  }
+  return parts;
+}
+
+}  // namespace
+
+StepSize size_of(std::span<const rollout::Group> groups) {
+  StepSize size;
+  for (const rollout::Group& group : groups) {
+    size.samples += std::ssize(group.samples);
+    for (const rollout::Sample& sample : group.samples) size.tokens += std::ssize(sample.tokens);
+  }
+  return size;
+}
+
+Forest sort_samples(std::span<const rollout::Group> groups, bool all) {
+  Forest forest;
+  for (const rollout::Group& group : groups) {
+    std::vector<Sequence> sequences;
+    for (const rollout::Sample& sample : group.samples) {
+      const bool masked = sample.tokens.empty() && sample.advantage == 0;
+      if (masked) continue;
+      Sequence sequence = sequence_of(group.prompt, sample);
+      if (all || sample.advantage != 0) sequences.push_back(std::move(sequence));
+    }
+    std::ranges::stable_sort(sequences, {}, &Sequence::inputs);
+    if (!sequences.empty()) forest.push_back(std::move(sequences));
+  }
+  std::ranges::stable_sort(forest, {}, [](const auto& sequences) -> const Tokens& { return sequences.front().inputs; });
+  return forest;
+}
+
+std::int64_t new_tokens(const Tokens& previous, const Tokens& next) {
+  return next.end() - std::ranges::mismatch(previous, next).in2;
+}
+
+Forest share_of(Forest forest, int rank, int ranks, const Cost& cost) {
+  if (ranks == 1 || forest.empty()) return forest;
+  std::vector<Price> prices;
+  const Tokens nothing;
+  const Tokens* previous = &nothing;
+  double too_low = 0, enough = 0;
+  for (const std::vector<Sequence>& group : forest) {
+    for (const auto& [inputs, predictors, sample] : group) {
+      const double head = cost.target * static_cast<double>(predictors.size());
+      prices.push_back({head + cost.of_run(std::ssize(inputs), std::ssize(inputs)),
+                        head + cost.of_run(new_tokens(*previous, inputs), std::ssize(inputs))});
+      enough += prices.back().alone;
+      previous = &inputs;
+    }
+  }
+  for (int halving = 0; halving < 40; ++halving) {
+    const double limit = (too_low + enough) / 2;
+    (fill_parts(prices, limit).back() < ranks ? enough : too_low) = limit;
+  }
+
+  const std::vector<int> parts = fill_parts(prices, enough);
+  Forest share;
+  for (auto part = parts.begin(); std::vector<Sequence>& group : forest) {
+    std::vector<Sequence> taken;
+    for (Sequence& sequence : group) {
+      if (*part++ == rank) taken.push_back(std::move(sequence));
+    }
+    if (!taken.empty()) share.push_back(std::move(taken));
+  }
+  return share;
+}
+
+}  // namespace noria::run

@@ -1,0 +1,179 @@
+#include "noria/run/packing.h"
+
+#include <gtest/gtest.h>
+
+#include <numeric>
+#include <random>
+#include <set>
+
+#include "noria/run/group_words.h"
+#include "noria/run/micro_batch_plan.h"
+
+namespace noria::run {
+namespace {
+
+rollout::Sample sample(const Tokens& tokens, double advantage = 1) {
+  return {.tokens = tokens, .logprobs = std::vector<float>(tokens.size()), .advantage = advantage};
+}
+
+Tokens counting(Token first, std::size_t count) {
+  Tokens tokens(count);
+  std::iota(tokens.begin(), tokens.end(), first);
+  return tokens;
+}
+
+TEST(Packing, ComputesTemplatePromptAndCommonStartOnce) {
+  const std::vector<rollout::Group> groups = {
+      {.prompt = {1, 2, 3}, .samples = {sample({7, 8, 0}), sample({7, 9, 0}), sample({7, 8, 0})}},
+      {.prompt = {1, 2, 4}, .samples = {sample({5, 0}), sample({6, 6, 0}, 0)}},
+      {.prompt = {9, 9, 9}, .samples = {sample({5, 0}, 0), sample({6, 0}, 0)}}};
+  const std::vector<MicroBatch> batches = pack(sort_samples(groups, false), 100);
+  ASSERT_EQ(batches.size(), 1);
+  EXPECT_EQ(batches[0].layout.tokens, (Tokens{1, 2, 3, 7, 8, 9, 4, 5}));
+  EXPECT_EQ(batches[0].targets.size(), 11);
+}
+
+TEST(Packing, KeepsAGroupWholeAndAttentionLinearInTheRow) {
+  std::vector<rollout::Group> groups;
+  for (Token g = 0; g < 40; ++g) {
+    groups.push_back({.prompt = counting(100 * g, 20)});
+    for (Token s = 0; s < 4; ++s) groups.back().samples.push_back(sample(counting(s, 11)));
+  }
+  for (const std::int64_t budget : {100, 2400}) {
+    std::int64_t tokens = 0, pairs = 0;
+    for (const MicroBatch& batch : pack(sort_samples(groups, false), budget)) {
+      tokens += std::ssize(batch.layout.tokens);
+      for (const auto& span : batch.layout.spans) pairs += span.queries * std::ssize(span.slots);
+    }
+    EXPECT_EQ(tokens, 40 * (20 + 4 * 10));
+    EXPECT_EQ(pairs, 40 * (30 * 30 + 3 * 10 * 30));
+  }
+}
+
+TEST(Packing, EveryTargetSeesExactlyItsOwnHistory) {
+  std::mt19937 random(3);
+  const auto some_tokens = [&] {
+    Tokens tokens(1 + random() % 6);
+    for (Token& token : tokens) token = static_cast<Token>(random() % 2);
+    return tokens;
+  };
+  for (int round = 0; round < 300; ++round) {
+    std::vector<rollout::Group> groups(1 + random() % 5);
+    std::multiset<std::pair<Tokens, float>> expected, actual;
+    for (rollout::Group& group : groups) {
+      group.prompt = some_tokens();
+      for (std::size_t s = random() % 5; s > 0; --s) {
+        auto& added = group.samples.emplace_back(sample(some_tokens(), static_cast<double>(random() % 4)));
+        Tokens history = group.prompt;
+        for (std::size_t i = 0; i < added.tokens.size(); ++i) {
+          if (random() % 4 == 0) {
+            const Tokens& reply = added.insertions.emplace_back(rollout::Insertion{i, some_tokens()}).tokens;
+            history.insert(history.end(), reply.begin(), reply.end());
+          }
+          history.push_back(added.tokens[i]);
+          if (added.advantage != 0) expected.emplace(history, added.advantage);
+        }
+      }
+    }
+    const auto budget = static_cast<std::int64_t>(1 + random() % 30);
+    const int ranks = 1 + round % 4;
+    const std::vector<rollout::Group> received = from_words(to_words(groups));
+    std::vector<MicroBatch> batches;
+    for (int rank = 0; rank < ranks; ++rank) {
+      const Forest share = share_of(sort_samples(rank == 0 ? groups : received, false), rank, ranks, {});
+      std::ranges::move(pack(share, budget), std::back_inserter(batches));
+    }
+    for (const MicroBatch& batch : batches) {
+      EXPECT_TRUE(std::ssize(batch.layout.tokens) <= budget || batch.samples == 1);
+      std::vector<Tokens> histories;
+      for (const auto& span : batch.layout.spans) {
+        ASSERT_EQ(span.first_query, histories.size());
+        Tokens history;
+        for (const std::int64_t slot : span.slots) {
+          history.push_back(batch.layout.tokens.at(slot));
+          if (std::ssize(history) > span.context()) histories.push_back(history);
+          ASSERT_EQ(histories.at(slot), history);
+        }
+      }
+      for (const Target& target : batch.targets) {
+        Tokens history = histories.at(target.position);
+        history.push_back(target.token);
+        actual.emplace(history, target.advantage);
+      }
+    }
+    ASSERT_EQ(actual, expected) << "round " << round;
+  }
+}
+
+// Groups of 8 that share the first `system` tokens of their prompts, and nothing else.
+std::vector<rollout::Group> distinct_groups(int count, std::size_t system, std::size_t prompt, std::size_t completion) {
+  std::vector<rollout::Group> groups;
+  for (Token g = 0; g < count; ++g) {
+    groups.push_back({.prompt = counting(0, system)});
+    std::ranges::copy(counting(g, prompt), std::back_inserter(groups.back().prompt));
+    for (Token s = 0; s < 8; ++s) groups.back().samples.push_back(sample(counting(s, completion)));
+  }
+  return groups;
+}
+
+std::int64_t tokens_of(const MicroBatchPlan& plan) {
+  std::int64_t tokens = 0;
+  for (const MicroBatch& batch : plan.batches) tokens += std::ssize(batch.layout.tokens);
+  return tokens;
+}
+
+TEST(Packing, ComputesEarlierTurnsOnce) {
+  rollout::Group episodes{.samples = {sample({5, 6, 7, 0}), sample({5, 6, 8, 0})}};
+  for (rollout::Sample& episode : episodes.samples) episode.insertions = {{0, counting(10, 30)}, {2, counting(50, 20)}};
+  const std::vector<MicroBatch> batches = pack(sort_samples({&episodes, 1}, false), 100);
+  ASSERT_EQ(batches.size(), 1);
+  EXPECT_EQ(batches[0].layout.tokens.size(), 30 + 2 + 20 + 2);
+}
+
+TEST(Shares, AreEvenInCostWhenLengthsAreLongTailed) {
+  std::mt19937 random(5);
+  std::lognormal_distribution<> length(4, 1);
+  std::vector<rollout::Group> groups = distinct_groups(32, 0, 50, 1);
+  for (rollout::Group& group : groups) {
+    for (rollout::Sample& s : group.samples) s = sample(counting(s.tokens[0], 1 + std::lround(length(random))));
+  }
+  const Cost cost{1, 0.002, 0.3};
+  const auto cost_of = [&](int rank, int ranks) {
+    return plan_micro_batches(share_of(sort_samples(groups, false), rank, ranks, cost), {}, {100'000, 100'000, 100'000},
+                              cost)
+        .cost;
+  };
+  for (int rank = 0; rank < 4; ++rank) EXPECT_LT(cost_of(rank, 4), 1.06 * cost_of(0, 1) / 4);
+}
+
+TEST(MicroBatchPlan, KeepsRowsShortUnlessAPrefixWouldBeComputedAgainAndAgain) {
+  const MicroBatchLimits limits{1000, 50'000, 500'000};
+  const std::vector<rollout::Group> plain = distinct_groups(16, 0, 60, 24),
+                                    long_system = distinct_groups(16, 2000, 60, 24);
+  EXPECT_EQ(plan_micro_batches(sort_samples(plain, false), {}, limits, {}).token_budget, 1000);
+  const MicroBatchPlan plan = plan_micro_batches(sort_samples(long_system, false), {}, limits, {});
+  EXPECT_EQ(tokens_of(plan), 2000 + 16 * (60 + 8 * 23));
+  EXPECT_FALSE(plan.checkpoints(plan.batches[0]));
+}
+
+TEST(MicroBatchPlan, CheckpointsOnlyWhenSplittingWouldCostMore) {
+  const MicroBatchLimits limits{1000, 500, 5000};
+  const std::vector<rollout::Group> splittable = distinct_groups(4, 0, 20, 200),
+                                    long_prompt = distinct_groups(4, 0, 480, 20);
+  const MicroBatchPlan split = plan_micro_batches(sort_samples(splittable, false), {}, limits, {});
+  EXPECT_EQ(split.token_budget, 500);
+  for (const MicroBatch& batch : split.batches) EXPECT_FALSE(split.checkpoints(batch));
+  const MicroBatchPlan whole = plan_micro_batches(sort_samples(long_prompt, false), {}, limits, {});
+  EXPECT_EQ(tokens_of(whole), 4 * (480 + 8 * 19));
+  for (const MicroBatch& batch : whole.batches) EXPECT_TRUE(whole.checkpoints(batch));
+
+  const MicroBatchPlan never =
+      plan_micro_batches(sort_samples(long_prompt, false), {.gradient_checkpointing = false}, limits, {});
+  EXPECT_EQ(never.token_budget, 500);
+  const MicroBatchPlan fixed = plan_micro_batches(sort_samples(splittable, false), {.token_budget = 2000}, limits, {});
+  EXPECT_EQ(fixed.batches.size(), 4);
+  EXPECT_TRUE(fixed.checkpoints(fixed.batches[0]));
+}
+
+}  // namespace
+}  // namespace noria::run
