@@ -86,10 +86,7 @@ class CheckpointLayout:
 
     def to_stored(self, group: TensorGroup, live: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The group's tensors with the checkpoint's names, shapes and types. They need not be contiguous."""
-        if group.converter is None:
-            values = [live[group.live[0]]] * len(group.stored)
-        else:
-            values = self._reverse(group, live)
+        values = self._reverse(group, live) if group.converter else [live[group.live[0]]] * len(group.stored)
         return {name: value.to(self._stored[name].dtype) for name, value in zip(group.stored, values, strict=True)}
 
     def check_reversible(self) -> None:

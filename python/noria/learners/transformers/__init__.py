@@ -1,0 +1,1 @@
+"""The learner on transformers, PEFT and FSDP2, for any causal language model."""
