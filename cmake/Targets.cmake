@@ -8,7 +8,7 @@ endfunction()
 
 # These start no thread, so ThreadSanitizer has nothing to find in them.
 set(single_threaded_tests
-    "api|balancer|completion|doctor|episode|inflight_limit|inflight_sweep|packing|pacing|pipeline|policies|safetensors|served_versions")
+    "api|balancer|completion|doctor|episode|inflight_limit|inflight_sweep|packing|pacing|pipeline|policies|safetensors|update_rules|served_versions")
 
 # Adds each folder's library and, from tests/cpp/FOLDER, one test program that links that library alone.
 function(noria_add_folders)

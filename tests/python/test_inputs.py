@@ -6,6 +6,7 @@ import runpy
 import shutil
 import socket
 import subprocess
+import sys
 import tracemalloc
 from pathlib import Path
 
@@ -144,6 +145,14 @@ def test_an_earlier_run_is_never_overwritten(run_file):
     "path", sorted(ROOT.glob("examples/*/*.toml")), ids=lambda path: f"{path.parent.name}/{path.name}"
 )
 def test_shipped_configs_open_and_hold_their_test_prompts_out(path, tmp_path):
+    if path.parent.name == "banking77":
+        # Its data is for the user to fetch.
+        path = shutil.copytree(path.parent, tmp_path / "example") / path.name
+        for split in ("train", "test"):
+            (tmp_path / f"{split}.csv").write_text(
+                f'text,category\n"My {split} card, please?",card_arrival\nHi,other\n'
+            )
+        subprocess.run([sys.executable, path.with_name("make_data.py"), tmp_path], check=True)
     config = load_config(path, [f"output_dir={tmp_path}"])
     if config.model != QUICKSTART_MODEL:
         # Its model and data are too large to fetch.

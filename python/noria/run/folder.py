@@ -42,7 +42,8 @@ class RunFolder:
         own = [self._record, *self.logs, self.weights, self.best, self.rescue, *self.path.glob("checkpoint-*")]
         if not self.run_id and (found := next(filter(Path.exists, own), None)):
             raise BadInput(
-                f"{found} would be replaced, and no run.json says that it is a run's own; choose another output_dir"
+                f"{self.path} already holds a run with no record, or files of yours: {found.name} would be replaced; "
+                "choose another output_dir"
             )
         if self.run_id and not resume:
             raise BadInput(f"{self.path} already holds a run; continue it with --resume, or choose another output_dir")

@@ -1,10 +1,12 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <fstream>
 #include <numeric>
 #include <random>
 
 #include "noria/resume/checkpoint_writer.h"
+#include "noria/resume/results.h"
 #include "noria/sync/adapter_publisher.h"
 #include "support/bucket_fixture.h"
 #include "support/wait.h"
@@ -193,6 +195,97 @@ TEST_F(Resume, AFullBucketCostsNoCheckpoint) {
   bucket->full = false;
   save(writer, 3);
   EXPECT_THAT(saved_steps(), ElementsAre(1, 3));
+}
+
+TEST_F(Resume, TheLastCheckpointThatRewardsVouchForAndTheNextOutliveADivergenceAndItsResumes) {
+  const auto save_steps = [&](CheckpointWriter& writer, std::int64_t first, std::int64_t last, std::int64_t diverged) {
+    for (std::int64_t step = first; step <= last; step += 10) {
+      writer.save({.step = step, .sound_step = std::min(step - 3, diverged)}, state_of(step), *mount);
+    }
+  };
+  CheckpointWriter first(take(), {});
+  save_steps(first, 10, 40, 37);
+  EXPECT_THAT(saved_steps(), ElementsAre(30, 40));
+  save_steps(first, 50, 80, 39);
+  EXPECT_THAT(saved_steps(), ElementsAre(30, 40, 70, 80));
+
+  const Snapshot resumed = read_newest_checkpoint({bucket}).value();
+  CheckpointWriter second(take(), {}, &resumed);
+  save_steps(second, 90, 120, 39);
+  EXPECT_THAT(saved_steps(), ElementsAre(30, 40, 80, 110, 120));
+  EXPECT_EQ(text_of(read_newest_checkpoint({bucket}, true, 40).value().state.bytes), "state 40");
+  save_steps(second, 130, 140, 1000);
+  EXPECT_THAT(saved_steps(), ElementsAre(80, 130, 140));
+}
+
+TEST_F(Resume, ABestResultReplacesOnlyThoseOfItsEvaluationAndKeepsItsCheckpoint) {
+  CheckpointWriter writer(take(), {.save_total_limit = 1});
+  const auto store = [&](const Result& result) {
+    write_file(dir / "weights/file", result.name());
+    write_result(*bucket, result, dir / "weights");
+    save(writer, result.step);
+  };
+  store({"best", 1, 1, 1, 0.9, "easy"});
+  store({"best", 1, 2, 2, 0.1, "hard"});
+  store({"final", 1, 3, 3});
+  store({"best", 1, 4, 4, 0.2, "hard"});
+  save(writer, 5);
+  EXPECT_THAT(saved_steps(), ElementsAre(1, 4, 5));
+  const std::vector<Result> results = list_results(*bucket);
+  ASSERT_EQ(results.size(), 3);
+  EXPECT_EQ(bucket->list("results").size(), 6);
+  read_result(*bucket, results[1], dir / "read");
+  EXPECT_EQ(read_file(dir / "read/file"), "000001-0000000003-final");
+}
+
+TEST_F(Resume, ACheckpointStoresOnlyTheEndOfALongLogAndSurvivesDamageToTheRest) {
+  const auto stored_bytes = [&](const char* folder) {
+    std::size_t bytes = 0;
+    for (const std::string& key : bucket->list(folder)) bytes += std::filesystem::file_size(dir / "bucket" / key);
+    return bytes;
+  };
+  const CheckpointOptions logged{.save_total_limit = 1, .logs = {dir / "log"}};
+  std::string log;
+  for (std::int64_t trainer = 0; trainer < 2; ++trainer) {
+    CheckpointWriter writer(take(), logged);
+    for (std::int64_t step = 1; step <= 3; ++step) {
+      const std::string more(kLogSegmentBytes * 3 / 4, static_cast<char>('a' + 3 * trainer + step));
+      std::ofstream(dir / "log", std::ios::app) << more;
+      log += more;
+      save(writer, step);
+      EXPECT_LT(stored_bytes("checkpoints"), kLogSegmentBytes);
+      EXPECT_LT(stored_bytes("log-segments"), log.size() + 1000);
+    }
+  }
+  const Snapshot newest = read_newest_checkpoint({bucket}).value();
+  std::string read;
+  const auto read_log = [&] { newest.read_log("log", [&](Bytes piece) { read += text_of(piece); }); };
+  read_log();
+  EXPECT_TRUE(read == log);
+
+  read.clear();
+  write_file(dir / "bucket" / bucket->list("log-segments").front(), "cut");
+  EXPECT_THAT(read_log, Fails<Corrupt>("cut short"));
+  EXPECT_TRUE(!read.empty() && log.ends_with(read));
+}
+
+TEST_F(Resume, AStateTooLargeForMemoryIsSavedWithNoScratchFolder) {
+  const std::string piece(1 << 20, 'x');
+  const ByteSource large = [&](const ByteSink& sink) {
+    for (int i = 0; i < 257; ++i) sink(bytes_of(piece));
+  };
+  const char* const usual = std::getenv("TMPDIR");  // NOLINT(concurrency-mt-unsafe)
+  const std::string restored = usual != nullptr ? usual : "/tmp";
+  setenv("TMPDIR", "/proc", 1);  // NOLINT(concurrency-mt-unsafe)
+  EXPECT_THROW(spool(large), NoScratchSpace);
+  {
+    CheckpointWriter writer(take(), {});
+    writer.start({.step = 1}, large);
+    writer.wait_for_copy();
+    EXPECT_EQ(writer.saved_step(), 1);
+  }
+  setenv("TMPDIR", restored.c_str(), 1);  // NOLINT(concurrency-mt-unsafe)
+  EXPECT_EQ(read_newest_checkpoint({bucket}).value().state.bytes.size(), 257 << 20);
 }
 
 }  // namespace
