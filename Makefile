@@ -130,6 +130,13 @@ bench: bench-train bench-serve bench-memory
 
 bench-all: bench bench-delta bench-sync bench-router bench-doctor
 
+.PHONY: bench-defaults
+# DATA has the folders snips and banking77.
+bench-defaults: install
+	$(BIN)/python benchmarks/defaults.py $(DATA)
+	$(BIN)/python benchmarks/defaults.py $(DATA) --task banking77
+	$(BIN)/python benchmarks/defaults.py $(DATA) --set use_peft=false
+
 bench-train: install
 	$(BIN)/python benchmarks/train_vs_trl.py
 

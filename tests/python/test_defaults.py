@@ -54,6 +54,12 @@ def test_the_default_batch_is_whole_groups(changes, samples):
     assert make_config(BARE | changes).samples_per_step == samples
 
 
+@pytest.mark.parametrize(("rows", "samples", "steps"), [(4, 8, 12), (100, 56, 43), (10_000, 128, 1875)])
+def test_little_data_gets_smaller_steps_rather_than_few(rows, samples, steps):
+    chosen = defaults.steps_from_epochs(make_config(BARE | {"max_steps": -1, "num_train_epochs": 3}), rows)
+    assert chosen == {"per_device_train_batch_size": samples, "max_steps": steps}
+
+
 def test_a_resumed_run_keeps_the_values_that_it_started_with(tiny, tmp_path, monkeypatch):
     config = {"model": str(tiny), "output_dir": tmp_path / "first", "bucket": str(tmp_path / "bucket"), "max_steps": 1}
     config |= {"device": "cpu", "use_peft": False}

@@ -230,6 +230,16 @@ def test_a_dry_run_notices_what_a_resume_would_refuse(tiny, tmp_path):
     succeed("train", run_file, "--resume", "--dry-run")
 
 
+def test_a_checkpoint_and_results_of_format_2_resume(tmp_path):
+    bucket = shutil.copytree(FIXTURES / "checkpoint-v2", tmp_path / "bucket")
+    config = {"model": str(FIXTURES / "stored-runs-v1/model"), "output_dir": tmp_path, "device": "cpu", "max_steps": 2}
+    config |= {"lora_r": 1, "lora_target_modules": ["k_proj"]}
+    result = noria.train(config, dataset=ROWS, eval_dataset=ROWS[:2], reward_funcs=lower_half, resume=True)
+    assert_equal_weights(result, bucket / "results/000001-0000000002-final")
+    assert_equal_weights(tmp_path / "best", bucket / "results/000001-0000000000-best")
+    assert [record["step"] for record in read_metrics(tmp_path)] == [1, 2]
+
+
 @pytest.mark.parametrize(("name", "keeps_folder"), [("lora", True), ("full", True), ("lora", False)])
 def test_a_run_stored_in_format_1_resumes_with_its_own_defaults(tmp_path, name, keeps_folder):
     stored = shutil.copytree(FIXTURES / "stored-runs-v1", tmp_path / "stored")

@@ -20,6 +20,18 @@ _UNRECORDED = {
 _WIDTH, _ALPHA = 576, 16
 _FULL_RATE = 1e-5
 _LENGTH_ON_A_CPU = 512
+_FEWEST_STEPS = 40
+
+
+def steps_from_epochs(config: Config, rows: int) -> dict[str, Any]:
+    """`max_steps`, and a default batch that is small enough for little data to give a useful number of steps."""
+    if config.max_steps != -1:
+        return {}
+    prompts, groups, values = (config.num_train_epochs or 0) * rows, config.groups_per_step, {}
+    if not {"per_device_train_batch_size", "gradient_accumulation_steps"} & config.model_fields_set:
+        groups = max(1, min(groups, int(prompts // _FEWEST_STEPS)))
+        values["per_device_train_batch_size"] = groups * config.num_generations
+    return values | {"max_steps": math.ceil(prompts / groups)}
 
 
 def fitted_defaults(config: Config, width: int, context: int) -> dict[str, Any]:

@@ -56,7 +56,7 @@ class _Run(_Section):
     """Run"""
 
     model: Name
-    """A Hub id or a folder, of a [model or a PEFT adapter](architecture.md#models)."""
+    """A Hub id or a folder, of a [model or a PEFT adapter](models.md)."""
     trainer: Literal["auto", "native", "transformers"] = "auto"
     """The learner: `native` or `transformers`. `auto` is the native one where that can train the model."""
     trust_remote_code: bool = False
@@ -211,10 +211,10 @@ class _Steps(_Section):
     gradient_accumulation_steps: Count = 1
     """Neither of the two affects memory."""
     token_budget: Count | None = _TRAINER.token_budget
-    """Tokens in one forward pass; by default [chosen for each step](training.md#rows-and-memory). A longer sample gets
+    """Tokens in one forward pass; by default [chosen for each step](training.md#micro-batches-and-memory). A longer sample gets
     a pass of its own. The gradient does not depend on it."""
     gradient_checkpointing: bool | None = _TRAINER.gradient_checkpointing
-    """Keeps only each layer's input, and computes the layer again in the backward pass; by default only for a row that
+    """Keeps only each layer's input, and computes the layer again in the backward pass; by default only for a pass that
     would not fit otherwise."""
     activation_memory_gib: Annotated[float, Field(gt=0, lt=2**20)] | None = _TRAINER.activation_memory_gib
     """What those two defaults may fill, on each rank; by default half the free memory."""

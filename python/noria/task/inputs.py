@@ -3,12 +3,11 @@
 import functools
 import hashlib
 import importlib.util
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from noria._core import BadInput
-from noria.config.defaults import fitted_defaults
+from noria.config.defaults import fitted_defaults, steps_from_epochs
 from noria.config.settings import Config
 from noria.machine.devices import choose_device
 from noria.models.description import describe
@@ -77,9 +76,7 @@ def open_inputs(config: Config, given: Given | None = None) -> Inputs:
         if importlib.util.find_spec(name) is None:
             raise BadInput(f"report_to names {name}, which is not installed; pip install 'noria[{name}]'")
     task = open_task(config, given or Given())
-    if config.max_steps == -1:
-        steps = math.ceil((config.num_train_epochs or 0) * len(task.dataset) / config.groups_per_step)
-        config = config.model_copy(update={"max_steps": steps})
+    config = config.model_copy(update=steps_from_epochs(config, len(task.dataset)))
 
     from noria import engine  # noqa: F401 (it sets what torch reads as it loads)
 
