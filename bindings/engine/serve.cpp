@@ -6,7 +6,9 @@
 
 #include "areas.h"
 #include "noria/base/error.h"
+#include "noria/serve/native_runner.h"
 #include "noria/serve/replica.h"
+#include "python_runner.h"
 
 namespace noria::bindings {
 namespace {
@@ -29,19 +31,23 @@ TextCodec blaming_the_request(TextCodec text) {
   return text;
 }
 
-// The replica's threads take the GIL for the tokenizer, so it must not be held while they are joined.
+// The replica's threads take the GIL for the tokenizer and a Python runner, so it must not be held while they are
+// joined.
 struct RunningReplica {
   RunningReplica(const std::filesystem::path& folder, const Options& options, const TextCodec& text,
-                 std::shared_ptr<Bucket> bucket)
-      : replica(std::make_unique<serve::Replica>(folder, options, blaming_the_request(text), std::move(bucket))),
+                 std::shared_ptr<Bucket> bucket, nb::handle runner)
+      : replica(std::make_unique<serve::Replica>(
+            runner.is_none() ? serve::make_native_runner(folder, options) : make_python_runner(runner, options), folder,
+            options, blaming_the_request(text), std::move(bucket))),
         url(replica->url()) {}
   RunningReplica(const RunningReplica&) = delete;
   RunningReplica& operator=(const RunningReplica&) = delete;
   ~RunningReplica() { close(); }
 
   void close() {
+    std::unique_ptr<serve::Replica> closing = std::move(replica);
     const nb::gil_scoped_release release;
-    replica.reset();
+    closing.reset();
   }
 
   std::unique_ptr<serve::Replica> replica;
@@ -59,8 +65,10 @@ void bind_serve(nb::module_& module) {
       .def_rw("eos_tokens", &TextCodec::eos_tokens);
 
   nb::class_<RunningReplica>(module, "Replica")
-      .def(nb::init<const std::filesystem::path&, const Options&, const TextCodec&, std::shared_ptr<Bucket>>(),
-           "folder"_a, "options"_a, "text"_a, "bucket"_a.none() = nb::none(), WithoutGil())
+      .def(nb::init<const std::filesystem::path&, const Options&, const TextCodec&, std::shared_ptr<Bucket>,
+                    nb::handle>(),
+           "folder"_a, "options"_a, "text"_a, "bucket"_a.none() = nb::none(), "runner"_a.none() = nb::none(),
+           WithoutGil(), "Without a `runner`, it is the built-in engine.")
       .def_ro("url", &RunningReplica::url)
       .def("close", &RunningReplica::close);
 }

@@ -16,19 +16,19 @@ Hash hash_of(const Files& files) {
 
 }  // namespace
 
-AdapterTable::AdapterTable(const model::Model& model, const Options& options,
-                           std::function<void(std::uint64_t)> on_retired)
-    : model_(model),
+AdapterTable::AdapterTable(ModelRunner& runner, const Options& options, std::function<void(std::uint64_t)> on_retired)
+    : runner_(runner),
       max_loras_(options.max_loras),
       max_lora_rank_(options.max_lora_rank),
       on_retired_(std::move(on_retired)) {
   if (max_loras_ < 1) throw BadInput("max_loras must be at least 1");
+  if (!options.adapter.empty()) own_ = {runner.load_adapter(model::read_peft_folder(options.adapter)), ++serials_, 0};
 }
 
-std::shared_ptr<const model::Adapter> AdapterTable::parse(const Files& files) const {
-  auto adapter = std::make_shared<const model::Adapter>(model::from_peft(files, model_));
-  if (adapter->options.r > max_lora_rank_) {
-    throw BadInput("LoRA rank {} is greater than max_lora_rank {}", adapter->options.r, max_lora_rank_);
+std::shared_ptr<const LoadedAdapter> AdapterTable::parse(const Files& files) const {
+  auto adapter = runner_.load_adapter(files);
+  if (adapter->rank > max_lora_rank_) {
+    throw BadInput("LoRA rank {} is greater than max_lora_rank {}", adapter->rank, max_lora_rank_);
   }
   return adapter;
 }
@@ -39,7 +39,8 @@ void AdapterTable::add_version(const std::string& name, Version version, const F
 
 void AdapterTable::load(const std::string& name, const std::string& path) {
   const Files files = model::read_peft_folder(path);
-  insert({name, path, {parse(files), 0, std::nullopt}, hash_of(files)});
+  const Hash hash = hash_of(files);
+  insert({name, path, {parse(files), 0, std::nullopt}, hash});
 }
 
 ServedAdapter AdapterTable::reload(const Entry& entry) {

@@ -8,13 +8,10 @@
 #include <vector>
 
 #include "noria/serve/job.h"
+#include "noria/serve/model_runner.h"
 #include "noria/serve/options.h"
 #include "noria/weights/checkpoint.h"
 #include "noria/weights/hash.h"
-
-namespace noria::model {
-class Model;
-}
 
 namespace noria::serve {
 
@@ -34,7 +31,7 @@ class AdapterTable {
   };
 
   // `on_retired` gets the serial of each adapter that will take no new job.
-  AdapterTable(const model::Model& model, const Options& options, std::function<void(std::uint64_t)> on_retired);
+  AdapterTable(ModelRunner& runner, const Options& options, std::function<void(std::uint64_t)> on_retired);
 
   // Both replace an adapter of that name, and change nothing if they throw.
   void add_version(const std::string& name, Version version, const Files& files);
@@ -43,17 +40,19 @@ class AdapterTable {
   ServedAdapter reload(const Entry& entry);
   bool remove(const std::string& name);
 
+  // The one in Options::adapter.
+  const std::optional<ServedAdapter>& own() const { return own_; }
   // Counts as a use.
   std::optional<Entry> find(const std::string& name);
   std::vector<Entry> entries() const;
 
  private:
-  std::shared_ptr<const model::Adapter> parse(const Files& files) const;
+  std::shared_ptr<const LoadedAdapter> parse(const Files& files) const;
   void insert(Entry entry);
   void evict();
   std::list<Entry>::iterator named(const std::string& name);
 
-  const model::Model& model_;
+  ModelRunner& runner_;
   std::int64_t max_loras_;
   std::int64_t max_lora_rank_;
   std::function<void(std::uint64_t)> on_retired_;
@@ -61,6 +60,7 @@ class AdapterTable {
   // Next to be evicted first.
   std::list<Entry> entries_;
   std::uint64_t serials_ = 0;
+  std::optional<ServedAdapter> own_;
 };
 
 }  // namespace noria::serve

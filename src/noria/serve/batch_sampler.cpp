@@ -42,11 +42,20 @@ Results sample_batch(const model::Model& model, const at::Tensor& logits, std::s
   if (for_host.empty()) return results;
 
   const at::Tensor host = (all ? logits : logits.index_select(0, model::to_tensor(for_host, logits.device()))).cpu();
-  const std::span<float> table(host.data_ptr<float>(), host.numel());
-  const std::size_t vocabulary = host.size(1);
-  parallel_for(for_host.size(), [&](std::size_t i) {
-    const auto& [sampling, history, banned] = requests[for_host[i]];
-    results[for_host[i]] = sample(table.subspan(i * vocabulary, vocabulary), sampling, history, banned);
+  std::vector<SampleRequest> on_host;
+  on_host.reserve(for_host.size());
+  for (const std::int64_t row : for_host) on_host.push_back(requests[row]);
+  Results drawn = sample_rows(std::span(host.data_ptr<float>(), host.numel()), on_host);
+  for (std::size_t i = 0; i < for_host.size(); ++i) results[for_host[i]] = std::move(drawn[i]);
+  return results;
+}
+
+Results sample_rows(std::span<float> logits, std::span<const SampleRequest> requests) {
+  Results results(requests.size());
+  parallel_for(requests.size(), [&](std::size_t i) {
+    const std::size_t vocabulary = logits.size() / requests.size();
+    const auto& [sampling, history, banned] = requests[i];
+    results[i] = sample(logits.subspan(i * vocabulary, vocabulary), sampling, history, banned);
   });
   return results;
 }

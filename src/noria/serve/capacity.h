@@ -7,10 +7,6 @@
 #include "noria/serve/options.h"
 #include "noria/serve/scheduler.h"
 
-namespace noria::model {
-class Model;
-}  // namespace noria::model
-
 namespace noria::serve {
 
 // What a model asks of a device's memory.
@@ -25,6 +21,8 @@ struct Footprint {
   std::int64_t sequence_bytes = 0;
   // An adapter of rank 1 on every linear layer.
   std::int64_t rank_bytes = 0;
+  // One sequence's recurrent state, which is part of the cache.
+  std::int64_t state_bytes = 0;
 };
 
 // How much a replica holds and runs at once.
@@ -32,11 +30,11 @@ struct Capacity : SchedulerOptions {
   std::int64_t max_model_len = 0;
 };
 
-// Fills in what the options leave open. `card` is the accelerator's memory with the weights loaded, and is absent on
-// the CPU. Throws BadInput for limits that cannot be met.
-Capacity plan_capacity(const Options& options, const Footprint& model, const std::optional<model::Memory>& card);
+// Fills in what the options leave open. `memory` is the device's, with the weights loaded. Throws BadInput for limits
+// that cannot be met.
+Capacity plan_capacity(const Options& options, const Footprint& model, const model::Memory& memory, bool is_host);
 
-// The same for a loaded model, on its device as that is now.
-Capacity plan_capacity(const Options& options, const model::Model& model);
+// The same on a device as it is now.
+Capacity plan_capacity(const Options& options, const Footprint& model, c10::Device device);
 
 }  // namespace noria::serve

@@ -7,29 +7,13 @@
 
 #include "noria/base/error.h"
 #include "noria/base/time.h"
-#include "noria/serve/batch_sampler.h"
-#include "noria/serve/step_runner.h"
 
 namespace noria::serve {
-namespace {
 
-void add_rows(std::vector<model::AdapterRange>& ranges, const Job& job, std::int64_t first, std::int64_t rows) {
-  if (!job.adapter) return;
-  const model::Adapter* adapter = job.adapter->weights.get();
-  if (!ranges.empty() && ranges.back().adapter == adapter) {
-    ranges.back().rows += rows;
-  } else {
-    ranges.push_back({adapter, first, rows});
-  }
-}
-
-}  // namespace
-
-Engine::Engine(const model::Model& model, const Options& options)
-    : model_(model),
-      limits_(plan_capacity(options, model)),
+Engine::Engine(ModelRunner& runner, const Options& options)
+    : limits_(runner.capacity()),
       max_open_(options.max_open_completions),
-      runner_(std::make_unique<StepRunner>(model, limits_)),
+      runner_(runner),
       scheduler_(limits_),
       thread_([this](const std::stop_token& stop) { run(stop); }) {}
 
@@ -53,7 +37,8 @@ Engine::Ticket Engine::submit(std::vector<Job> jobs) {
   }
   post([this, id = ticket.first, jobs = std::move(jobs)]() mutable {
     for (Job& job : jobs) {
-      scheduler_.add(id, std::move(job.prompt), {job.adapter ? job.adapter->serial : 0, job.cache_salt});
+      scheduler_.add(id, std::move(job.prompt), {job.adapter ? job.adapter->serial : 0, job.cache_salt},
+                     !job.adapter || job.adapter->weights->shares_prefixes);
       jobs_.emplace(id++, Open{std::move(job)});
     }
   });
@@ -155,19 +140,14 @@ void Engine::run(const std::stop_token& stop) {
 }
 
 void Engine::step(const Plan& plan) {
-  std::vector<model::AdapterRange> token_adapters;
-  model::Outputs outputs;
+  std::vector<const LoadedAdapter*> adapters;
   std::vector<SequenceId> sampling;
-  for (std::size_t i = 0; i < plan.entries.size(); ++i) {
-    const Job& job = jobs_.at(plan.entries[i].id).job;
-    const model::AttentionSpan& span = plan.layout.spans[i];
-    add_rows(token_adapters, job, span.first_query, span.queries);
-    if (!plan.entries[i].samples) continue;
-    add_rows(outputs.adapters, job, std::ssize(sampling), 1);
-    outputs.tokens.push_back(span.first_query + span.queries - 1);
-    sampling.push_back(plan.entries[i].id);
+  for (const auto& [id, samples] : plan.entries) {
+    const Job& job = jobs_.at(id).job;
+    adapters.push_back(job.adapter ? job.adapter->weights.get() : nullptr);
+    if (samples) sampling.push_back(id);
   }
-  const at::Tensor logits = runner_->run(plan, std::move(token_adapters), outputs);
+  runner_.run(plan, adapters);
   // A device is busy now. Between two steps it would idle for the callbacks.
   report_all();
   scheduler_.complete(plan);
@@ -179,10 +159,10 @@ void Engine::step(const Plan& plan) {
     const auto banned = std::span(job.stop_tokens).first(generated < job.min_tokens ? job.stop_tokens.size() : 0);
     requests.push_back({job.sampling, scheduler_.tokens(id), banned});
   }
-  std::vector<std::optional<Sampled>> sampled = sample_batch(model_, logits, requests);
+  std::vector<std::optional<Sampled>> sampled = runner_.sample(requests);
   for (std::size_t i = 0; i < sampling.size(); ++i) advance(sampling[i], std::move(sampled[i]));
   advanced_ = std::move(sampling);
-  if (model_.portable() == nullptr) report_all();
+  if (!runner_.is_asynchronous()) report_all();
 }
 
 void Engine::advance(SequenceId id, std::optional<Sampled> sampled) {

@@ -9,18 +9,12 @@
 #include <thread>
 #include <vector>
 
-#include "noria/serve/capacity.h"
 #include "noria/serve/job.h"
+#include "noria/serve/model_runner.h"
 #include "noria/serve/options.h"
 #include "noria/serve/scheduler.h"
 
-namespace noria::model {
-class Model;
-}  // namespace noria::model
-
 namespace noria::serve {
-
-class StepRunner;
 
 enum class PauseMode { kAbort, kWait, kKeep };
 
@@ -39,8 +33,8 @@ class Engine {
     SequenceId first = 0, end = 0;
   };
 
-  // The model must outlive the engine.
-  Engine(const model::Model& model, const Options& options);
+  // The runner must outlive the engine.
+  Engine(ModelRunner& runner, const Options& options);
   // Open jobs are dropped without a callback.
   ~Engine();
 
@@ -84,13 +78,12 @@ class Engine {
   void finish(SequenceId id, Progress progress);
   void publish_stats();
 
-  const model::Model& model_;
   Capacity limits_;
   std::int64_t max_open_;
   std::atomic<Version> base_version_ = 0;
 
   // The engine's thread alone.
-  std::unique_ptr<StepRunner> runner_;
+  ModelRunner& runner_;
   Scheduler scheduler_;
   std::map<SequenceId, Open> jobs_;
   // The jobs that the last step advanced.

@@ -35,7 +35,7 @@ void generate(const Parts& parts, CompletionRequest request, const net::Responde
   }
 
   const auto completion = std::make_shared<Completion>(std::move(request), model, responder, parts.limits, parts.text);
-  if (!entry) return start(parts, completion, std::nullopt, responder);
+  if (!entry) return start(parts, completion, parts.adapters.own(), responder);
   if (entry->adapter.weights) return start(parts, completion, entry->adapter, responder);
   parts.loader.post([&parts, completion, entry = *entry, responder] {
     try {

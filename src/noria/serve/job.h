@@ -8,15 +8,13 @@
 #include "noria/serve/sampler.h"
 #include "noria/serve/scheduler.h"
 
-namespace noria::model {
-struct Adapter;
-}
-
 namespace noria::serve {
+
+struct LoadedAdapter;
 
 // A loaded adapter. A job that holds it keeps it alive, whatever has since happened to its name.
 struct ServedAdapter {
-  std::shared_ptr<const model::Adapter> weights;
+  std::shared_ptr<const LoadedAdapter> weights;
   // Keys the KV cache: new for every load, and never 0, which is the base model.
   std::uint64_t serial = 0;
   // Absent unless it came from the bucket.

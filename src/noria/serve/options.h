@@ -14,6 +14,8 @@ namespace noria::serve {
 struct Options {
   model::ModelOptions model;
   std::string served_model_name;
+  // A PEFT folder that belongs to the model under that name, or empty. Other adapters take its place.
+  std::string adapter;
   std::string host = "127.0.0.1";
   int port = 8000;
   // Empty: every request is let in.
@@ -21,8 +23,10 @@ struct Options {
   // Empty: follow no bucket.
   std::string bucket;
 
-  // Absent: 1 on the CPU, and elsewhere what gpu_memory_utilization leaves.
+  // Absent: on the CPU a part of the free memory, and elsewhere what gpu_memory_utilization leaves.
   std::optional<double> kv_cache_gib;
+  // How many replicas like this one, itself included, divide that part of the host's memory.
+  std::int64_t colocated_replicas = 1;
   // This replica's share of the card, weights included.
   double gpu_memory_utilization = 0.9;
   // 0: the model's context, or the whole KV cache if that is less.

@@ -15,7 +15,7 @@ struct Parts {
   const Options& options;
   const TextCodec& text;
   ModelLimits limits;
-  std::string dtype;
+  ModelCard card;
   Engine& engine;
   AdapterTable& adapters;
   // Null without a bucket.

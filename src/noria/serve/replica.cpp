@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <array>
 
-#include "noria/model/host_weights.h"
 #include "noria/net/api.h"
+#include "noria/serve/native_runner.h"
 #include "noria/serve/routes.h"
 
 namespace noria::serve {
@@ -49,32 +49,28 @@ void dispatch(const Parts& parts, const net::Request& request, const net::Respon
   endpoint->route(parts, request, responder);
 }
 
-ModelLimits limits_of(const model::Config& config, const Engine& engine, const TextCodec& text) {
-  ModelLimits limits{config.vocab_size, engine.max_model_len(), config.eos_tokens};
+ModelLimits limits_of(const ModelCard& card, const Engine& engine, const TextCodec& text) {
+  ModelLimits limits{card.vocab_size, engine.max_model_len(), card.eos_tokens};
   limits.eos_tokens.insert(limits.eos_tokens.end(), text.eos_tokens.begin(), text.eos_tokens.end());
-  std::erase_if(limits.eos_tokens, [&](Token token) { return token < 0 || token >= config.vocab_size; });
+  std::erase_if(limits.eos_tokens, [&](Token token) { return token < 0 || token >= card.vocab_size; });
   return limits;
-}
-
-std::string dtype_of(const model::Model& model) {
-  const at::ScalarType type = model.embedding().value.scalar_type();
-  return type == at::kBFloat16 ? "torch.bfloat16" : type == at::kHalf ? "torch.float16" : "torch.float32";
 }
 
 }  // namespace
 
 class Replica::Impl {
  public:
-  Impl(const std::filesystem::path& folder, Options options, TextCodec text, std::shared_ptr<Bucket> bucket)
+  Impl(std::unique_ptr<ModelRunner> runner, const std::filesystem::path& folder, Options options, TextCodec text,
+       std::shared_ptr<Bucket> bucket)
       : options_(std::move(options)),
         text_(std::move(text)),
-        model_(folder, options_.model),
-        engine_(model_, options_),
-        adapters_(model_, options_, [this](std::uint64_t serial) { engine_.forget(serial); }),
+        runner_(std::move(runner)),
+        engine_(*runner_, options_),
+        adapters_(*runner_, options_, [this](std::uint64_t serial) { engine_.forget(serial); }),
         follower_(follow(folder, std::move(bucket))),
-        parts_{options_,         text_,   limits_of(model_.config(), engine_, text_),
-               dtype_of(model_), engine_, adapters_,
-               follower_.get(),  loop_,   loader_},
+        parts_{options_,        text_,   limits_of(runner_->card(), engine_, text_),
+               runner_->card(), engine_, adapters_,
+               follower_.get(), loop_,   loader_},
         server_(loop_, {.host = options_.host, .port = options_.port, .api_key = options_.api_key},
                 [this](const net::Request& request, const net::Responder& responder) {
                   dispatch(parts_, request, responder);
@@ -94,23 +90,23 @@ class Replica::Impl {
     target.on_adapter = [this](const AdapterUpdate& update) {
       adapters_.add_version(update.name, update.version, update.files);
     };
-    const auto weights = std::make_shared<model::HostWeights>(model_);
-    target.weights = weights->views();
+    // The model's own adapter was trained for the weights as they are.
+    if (!adapters_.own()) target.weights = runner_->stored_weights();
     target.base_folder = folder;
-    target.on_weights = [this, weights](WeightUpdate& update) {
-      engine_.change_weights(update.version, [&] {
-        update.patch.commit();
-        for (std::size_t i = 0; weights->is_copy() && i < weights->views().size(); ++i) {
-          weights->upload(i, update.patch.positions(weights->views()[i]));
-        }
-      });
-    };
+    if (!target.weights.empty()) {
+      target.on_weights = [this](WeightUpdate& update) {
+        engine_.change_weights(update.version, [&] {
+          update.patch.commit();
+          runner_->take_changes(update.patch);
+        });
+      };
+    }
     return std::make_unique<Follower>(bucket ? std::move(bucket) : open_bucket(options_.bucket), std::move(target));
   }
 
   Options options_;
   TextCodec text_;
-  model::Model model_;
+  std::unique_ptr<ModelRunner> runner_;
   net::EventLoop loop_;
   net::EventLoop loader_;
   Engine engine_;
@@ -120,8 +116,14 @@ class Replica::Impl {
   net::Server server_;
 };
 
-Replica::Replica(const std::filesystem::path& folder, Options options, TextCodec text, std::shared_ptr<Bucket> bucket)
-    : impl_(std::make_unique<Impl>(folder, std::move(options), std::move(text), std::move(bucket))) {}
+Replica::Replica(const std::filesystem::path& folder, const Options& options, TextCodec text,
+                 std::shared_ptr<Bucket> bucket)
+    : Replica(make_native_runner(folder, options), folder, options, std::move(text), std::move(bucket)) {}
+
+Replica::Replica(std::unique_ptr<ModelRunner> runner, const std::filesystem::path& folder, Options options,
+                 TextCodec text, std::shared_ptr<Bucket> bucket)
+    : impl_(std::make_unique<Impl>(std::move(runner), folder, std::move(options), std::move(text), std::move(bucket))) {
+}
 
 Replica::~Replica() = default;
 

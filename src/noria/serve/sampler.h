@@ -31,6 +31,12 @@ struct Sampled {
   std::vector<std::pair<Token, float>> top;
 };
 
+// The arguments of sample().
+struct SampleRequest {
+  const Sampling& sampling;
+  std::span<const Token> history, banned;
+};
+
 // The random number of a draw, from 0 to below 1.
 double uniform(std::uint64_t seed, std::size_t position);
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <ranges>
+#include <utility>
 
 namespace noria::serve {
 namespace {
@@ -11,20 +12,37 @@ constexpr std::int64_t kTokensWorthWaiting = 8;
 
 }  // namespace
 
-Scheduler::Scheduler(const SchedulerOptions& options) : options_(options), cache_(options.blocks) {}
+Scheduler::Scheduler(const SchedulerOptions& options) : options_(options), cache_(options.blocks) {
+  if (options.snapshots) states_.emplace(options.max_sequences, *options.snapshots);
+}
 
-void Scheduler::add(SequenceId id, Tokens prompt, Scope scope) {
-  sequences_.emplace(id, Sequence{.tokens = std::move(prompt), .chain = {.scope = std::move(scope)}});
+void Scheduler::add(SequenceId id, Tokens prompt, Scope scope, bool shares_prefixes) {
+  sequences_.emplace(id, Sequence{.tokens = std::move(prompt),
+                                  .chain = {.scope = std::move(scope)},
+                                  .shares_prefixes = shares_prefixes && options_.shares_prefixes});
 }
 
 void Scheduler::remove(SequenceId id) {
-  cache_.release(sequences_.at(id).chain);
+  preempt(sequences_.at(id));
   sequences_.erase(id);
 }
 
 void Scheduler::preempt(Sequence& sequence) {
   cache_.release(sequence.chain);
   sequence.computed = 0;
+  if (sequence.state) states_->give_back(*std::exchange(sequence.state, std::nullopt));
+  sequence.stops.clear();
+}
+
+// A state is saved where others may want it: before the prompt's last token for the rest of the group, and after the
+// `common` tokens that an earlier prompt also began with.
+void Scheduler::start_state(Sequence& sequence, const StateTable::Snapshot* snapshot, std::int64_t common, Plan& plan) {
+  sequence.state = states_->take();
+  if (snapshot != nullptr) plan.state_copies.push_back({snapshot->cell, *sequence.state, 1});
+  if (!sequence.shareable) return;
+  const std::int64_t last = std::ssize(sequence.tokens) - 1;
+  if (last >= sequence.computed + kTokensWorthWaiting) sequence.stops.push_back(last);
+  if (common >= sequence.computed + kTokensWorthWaiting && common < last) sequence.stops.push_back(common);
 }
 
 // False if the sequence was itself the youngest, and had to go.
@@ -61,7 +79,8 @@ Plan Scheduler::plan(bool admit_new) {
   std::vector<const Sequence*> prefilling;
   std::int64_t budget = options_.max_step_tokens;
   const auto schedule = [&](SequenceId id, const Sequence& sequence) {
-    work.push_back({id, &sequence, std::min(budget, sequence.uncomputed())});
+    const std::int64_t end = sequence.stops.empty() ? std::ssize(sequence.tokens) : sequence.stops.back();
+    work.push_back({id, &sequence, std::min(budget, end - sequence.computed)});
     budget -= work.back().tokens;
     if (sequence.uncomputed() > 1) prefilling.push_back(&sequence);
   };
@@ -77,13 +96,20 @@ Plan Scheduler::plan(bool admit_new) {
     // The last token is always computed, for its logits.
     BlockCache::Match match =
         cache_.find(sequence.chain.scope, std::span(sequence.tokens).first(sequence.tokens.size() - 1));
+    const std::int64_t common = match.tokens();
+    const StateTable::Snapshot* snapshot = nullptr;
+    if (states_) {
+      snapshot = states_->find(sequence.chain.scope, std::span(sequence.tokens).first(common));
+      match = cache_.find(sequence.chain.scope, snapshot != nullptr ? snapshot->tokens : std::span<const Token>());
+    }
     const std::int64_t cached = match.tokens();
     if (gains_by_waiting(sequence, cached, prefilling)) continue;
     std::optional<BlockCache::Chain> chain = cache_.claim(std::move(match), std::ssize(sequence.tokens), plan.copies);
     if (!chain) break;
     sequence.chain = std::move(*chain);
     sequence.computed = cached;
-    sequence.shareable = true;
+    sequence.shareable = sequence.shares_prefixes;
+    if (states_) start_state(sequence, snapshot, common, plan);
     if (!sequence.cached) {
       sequence.cached = cached;
       totals_.cached_tokens += cached;
@@ -93,12 +119,16 @@ Plan Scheduler::plan(bool admit_new) {
   }
 
   std::ranges::stable_sort(work, {}, [](const Work& item) { return item.sequence->chain.scope.weights; });
+  std::int64_t snapshots = 0;
   for (const auto& [id, sequence, count] : work) {
     model::AttentionSpan span{std::ssize(plan.layout.tokens), count, sequence->chain.slots(sequence->computed + count)};
     const auto first = sequence->tokens.begin() + sequence->computed;
     plan.layout.tokens.insert(plan.layout.tokens.end(), first, first + count);
     plan.layout.spans.push_back(std::move(span));
     plan.entries.push_back({id, count == sequence->uncomputed()});
+    if (!states_) continue;
+    const bool stops = !sequence->stops.empty() && sequence->stops.back() == sequence->computed + count;
+    plan.states.push_back({*sequence->state, stops ? states_->reserve(snapshots++) : std::nullopt});
   }
   return plan;
 }
@@ -107,16 +137,28 @@ void Scheduler::complete(const Plan& plan) {
   for (std::size_t i = 0; i < plan.entries.size(); ++i) {
     Sequence& sequence = sequences_.at(plan.entries[i].id);
     sequence.computed += plan.layout.spans[i].queries;
-    if (sequence.shareable) cache_.publish(sequence.chain, std::span(sequence.tokens).first(sequence.computed));
+    const auto computed = std::span(sequence.tokens).first(sequence.computed);
+    if (sequence.shareable) cache_.publish(sequence.chain, computed);
+    if (sequence.stops.empty() || sequence.stops.back() != sequence.computed) continue;
+    sequence.stops.pop_back();
+    if (const auto cell = plan.states[i].snapshot) {
+      states_->publish({sequence.chain.scope, {computed.begin(), computed.end()}, *cell});
+    }
   }
 }
 
 void Scheduler::reset_cache(bool recompute_running) {
-  cache_.forget();
+  forget(std::nullopt);
   for (auto& [id, sequence] : sequences_) {
     sequence.shareable = false;
+    sequence.stops.clear();
     if (recompute_running) preempt(sequence);
   }
+}
+
+void Scheduler::forget(std::optional<std::uint64_t> weights) {
+  cache_.forget(weights);
+  if (states_) states_->forget(weights);
 }
 
 Scheduler::Stats Scheduler::stats() const {

@@ -6,6 +6,7 @@
 
 #include "noria/model/layout.h"
 #include "noria/serve/block_cache.h"
+#include "noria/serve/state_table.h"
 
 namespace noria::serve {
 
@@ -16,6 +17,10 @@ struct SchedulerOptions {
   std::int64_t blocks = 0;
   std::int64_t max_sequences = 0;
   std::int64_t max_step_tokens = 0;
+  // For a model with recurrent state: how many states are kept beside those of the running sequences.
+  std::optional<std::int64_t> snapshots{};
+  // False for a runner that computes each sequence from its start.
+  bool shares_prefixes = true;
 };
 
 // One forward pass. Entry i describes layout.spans[i], and entries with the same weights are adjacent.
@@ -25,8 +30,17 @@ struct Plan {
     // False while part of a long prompt is still to come.
     bool samples;
   };
+  // The cell that holds a sequence's state before and after the pass, and one that also gets it afterwards.
+  struct State {
+    std::int64_t cell;
+    std::optional<std::int64_t> snapshot{};
+  };
 
   std::vector<SlotCopy> copies;
+  // Like `copies`, between cells.
+  std::vector<SlotCopy> state_copies;
+  // One for each entry, if the model has recurrent state.
+  std::vector<State> states;
   model::Layout layout;
   std::vector<Entry> entries;
 };
@@ -47,7 +61,7 @@ class Scheduler {
   explicit Scheduler(const SchedulerOptions& options);
 
   // The prompt, with all that will be appended to it, must fit the cache.
-  void add(SequenceId id, Tokens prompt, Scope scope);
+  void add(SequenceId id, Tokens prompt, Scope scope, bool shares_prefixes = true);
   void remove(SequenceId id);
 
   // Without `admit_new`, only sequences that have run before go on.
@@ -58,7 +72,8 @@ class Scheduler {
 
   // Nothing computed so far is reused. Running sequences go on with what they have, or start again.
   void reset_cache(bool recompute_running);
-  void forget(std::uint64_t weights) { cache_.forget(weights); }
+  // Drops what one set of weights has cached, or everything.
+  void forget(std::optional<std::uint64_t> weights);
 
   const Tokens& tokens(SequenceId id) const { return sequences_.at(id).tokens; }
   std::int64_t cached_tokens(SequenceId id) const { return sequences_.at(id).cached.value_or(0); }
@@ -68,23 +83,29 @@ class Scheduler {
   struct Sequence {
     Tokens tokens;
     BlockCache::Chain chain;
+    bool shares_prefixes = true;
     std::int64_t computed = 0;
     // Of the prompt, at the first admission.
     std::optional<std::int64_t> cached{};
     // False if it began before the last reset of the cache.
     bool shareable = true;
+    // While it runs on a model with recurrent state: its cell, and the lengths at which to save it, the next one last.
+    std::optional<std::int64_t> state{};
+    std::vector<std::int64_t> stops{};
 
     bool running() const { return !chain.blocks.empty(); }
     std::int64_t uncomputed() const { return std::ssize(tokens) - computed; }
   };
 
   void preempt(Sequence& sequence);
+  void start_state(Sequence& sequence, const StateTable::Snapshot* snapshot, std::int64_t common, Plan& plan);
   bool make_room(Sequence& sequence);
   bool gains_by_waiting(const Sequence& sequence, std::int64_t cached,
                         const std::vector<const Sequence*>& prefilling) const;
 
   SchedulerOptions options_;
   BlockCache cache_;
+  std::optional<StateTable> states_;
   std::map<SequenceId, Sequence> sequences_;
   Stats totals_;
 };

@@ -50,21 +50,26 @@ void models(const Parts& parts, const net::Request& /*request*/, const net::Resp
 void server_info(const Parts& parts, const net::Request& request, const net::Responder& responder) {
   const Options& options = parts.options;
   const Capacity& capacity = parts.engine.capacity();
+  const std::optional<std::string>& quantization = parts.card.quantization;
   const json config = {
       {"model_config",
        {{"model", options.served_model_name},
-        {"dtype", parts.dtype},
+        {"dtype", parts.card.dtype},
+        {"quantization", quantization ? json(*quantization) : json(nullptr)},
         {"max_model_len", parts.limits.max_model_len},
         {"logprobs_mode", "processed_logprobs"}}},
       {"lora_config", {{"max_lora_rank", options.max_lora_rank}, {"max_loras", options.max_loras}}},
       {"parallel_config", {{"data_parallel_size", 1}, {"tensor_parallel_size", 1}, {"pipeline_parallel_size", 1}}},
       {"cache_config",
-       {{"block_size", kBlockTokens}, {"num_gpu_blocks", capacity.blocks}, {"enable_prefix_caching", true}}},
+       {{"block_size", kBlockTokens},
+        {"num_gpu_blocks", capacity.blocks},
+        {"enable_prefix_caching", capacity.shares_prefixes}}},
       {"scheduler_config",
        {{"max_num_seqs", capacity.max_sequences}, {"max_num_batched_tokens", capacity.max_step_tokens}}},
   };
   const auto format = request.query.find("config_format");
   json info = {{"vllm_env", json::object()}, {"system_env", json::object()}, {"follower", nullptr}};
+  info["engine"] = parts.card.engine;
   info["vllm_config"] =
       format != request.query.end() && format->second == "json" ? config : json(net::dump_json(config));
   if (parts.follower != nullptr) {

@@ -45,12 +45,48 @@ double used_gib(const Capacity& capacity, const Options& options) {
   return cache_gib(capacity) + static_cast<double>(beside) / kGib;
 }
 
-TEST(Capacity, TheCpuGetsOneGibAndSmallSteps) {
-  const Capacity capacity = plan_capacity({}, kModel, std::nullopt);
-  EXPECT_EQ(capacity.blocks, 455);
-  EXPECT_EQ(capacity.max_model_len, 455 * 16);
-  EXPECT_EQ(capacity.max_sequences, 128);
-  EXPECT_EQ(capacity.max_step_tokens, 512);
+model::Memory host(double free_gib) { return {.peak = 0, .free = free_gib * kGib, .total = 512 * kGib}; }
+
+TEST(Capacity, TheCpuGetsAThirdOfWhatIsFreeAndSmallSteps) {
+  for (const double free : {3.0, 12.0, 96.0}) {
+    const Capacity capacity = plan_capacity({}, kModel, host(free), true);
+    EXPECT_NEAR(cache_gib(capacity), free / 3, 0.01);
+    EXPECT_EQ(capacity.max_model_len, std::min(capacity.blocks * kBlockTokens, kModel.max_positions));
+    EXPECT_EQ(capacity.max_sequences, 128);
+    EXPECT_EQ(capacity.max_step_tokens, 512);
+  }
+}
+
+TEST(Capacity, ReplicasOnOneHostDivideThatThirdAndLeaveRoomForEachOthersWeights) {
+  Options options;
+  options.colocated_replicas = 4;
+  const double weights_gib = static_cast<double>(kModel.weight_bytes) / kGib;
+  EXPECT_NEAR(4 * cache_gib(plan_capacity(options, kModel, host(100), true)), (100 - 3 * weights_gib) / 3, 0.01);
+  options.max_model_len = 40'000;
+  EXPECT_EQ(plan_capacity(options, kModel, host(8), true).max_model_len, 40'000);
+  EXPECT_THAT([&] { plan_capacity(options, kModel, host(4), true); }, Fails<BadInput>("fewer than max_model_len"));
+}
+
+TEST(Capacity, ASmallModelTakesNoMoreOfTheHostThanAFullBatchCanUse) {
+  const Footprint small{.max_positions = 512, .slot_bytes = 1024};
+  EXPECT_EQ(plan_capacity({}, small, host(64), true).blocks, 128 * 33);
+}
+
+TEST(Capacity, RecurrentStatesArePartOfTheCacheAndLimitTheBatch) {
+  Footprint hybrid = kModel;
+  hybrid.state_bytes = 32 << 20;
+  Options options;
+  for (const auto& [gib, sequences] : {std::pair{0.125, 1}, {2.0, 24}, {64.0, 128}}) {
+    options.kv_cache_gib = gib;
+    const Capacity capacity = plan_capacity(options, hybrid, host(100), true);
+    EXPECT_EQ(capacity.max_sequences, sequences);
+    EXPECT_GE(capacity.snapshots.value(), 1);
+    const double used = cache_gib(capacity) + static_cast<double>(sequences + *capacity.snapshots) / 32;
+    EXPECT_LE(used, gib);
+    EXPECT_GT(used, gib - 0.01);
+  }
+  options.kv_cache_gib = 0.1;
+  EXPECT_THAT([&] { plan_capacity(options, hybrid, host(100), true); }, Fails<BadInput>("need 0.125 GiB"));
 }
 
 TEST(Capacity, AReplicaFillsItsShareOfACardAndNoMore) {
@@ -58,7 +94,7 @@ TEST(Capacity, AReplicaFillsItsShareOfACardAndNoMore) {
     for (const double share : {0.45, 0.9, 1.0}) {
       Options options = for_a_run();
       options.gpu_memory_utilization = share;
-      const Capacity capacity = plan_capacity(options, kModel, card(total));
+      const Capacity capacity = plan_capacity(options, kModel, card(total), false);
       EXPECT_LT(used_gib(capacity, options), share * total - 0.5) << total << " " << share;
       EXPECT_GT(used_gib(capacity, options), share * total - 2) << total << " " << share;
       EXPECT_EQ(capacity.max_sequences, 256);
@@ -69,20 +105,20 @@ TEST(Capacity, AReplicaFillsItsShareOfACardAndNoMore) {
 
 TEST(Capacity, ItTakesNoMoreThanOtherProgramsLeave) {
   const Options options = for_a_run();
-  EXPECT_NEAR(used_gib(plan_capacity(options, kModel, card(80, 50)), options), 29, 0.5);
+  EXPECT_NEAR(used_gib(plan_capacity(options, kModel, card(80, 50), false), options), 29, 0.5);
 }
 
 TEST(Capacity, ItTakesNoMoreThanAFullBatchCanUse) {
   Options options = for_a_run();
   options.max_num_seqs = 8;
   options.max_model_len = 1000;
-  const Capacity capacity = plan_capacity(options, kModel, card(80));
+  const Capacity capacity = plan_capacity(options, kModel, card(80), false);
   EXPECT_EQ(capacity.blocks, 8 * 63);
   EXPECT_EQ(capacity.max_model_len, 1000);
 }
 
 TEST(Capacity, TheDefaultAdapterLimitsLeaveASmallCardACache) {
-  const Capacity capacity = plan_capacity({}, kModel, card(24));
+  const Capacity capacity = plan_capacity({}, kModel, card(24), false);
   EXPECT_GT(cache_gib(capacity), 2);
   EXPECT_EQ(capacity.max_model_len, capacity.blocks * kBlockTokens);
 }
@@ -91,13 +127,16 @@ TEST(Capacity, AGivenCacheSizeOutranksTheShareButMustBeFree) {
   Options options;
   options.gpu_memory_utilization = 0.1;
   options.kv_cache_gib = 9;
-  EXPECT_EQ(cache_gib(plan_capacity(options, kModel, card(80))), 9);
-  EXPECT_THAT([&] { plan_capacity(options, kModel, card(24)); }, Fails<BadInput>("9 GiB", "8.7 GiB that are free"));
+  EXPECT_EQ(cache_gib(plan_capacity(options, kModel, card(80), false)), 9);
+  EXPECT_THAT([&] { plan_capacity(options, kModel, card(24), false); },
+              Fails<BadInput>("9 GiB", "8.7 GiB that are free"));
 }
 
 TEST(Capacity, WhatCannotBeMetIsRefusedByName) {
   Options options = for_a_run();
-  const auto on = [&](const model::Memory& memory) { return [&, memory] { plan_capacity(options, kModel, memory); }; };
+  const auto on = [&](const model::Memory& memory) {
+    return [&, memory] { plan_capacity(options, kModel, memory, false); };
+  };
   EXPECT_THAT(on(card(16)), Fails<BadInput>("weights take 15.3 GiB", "gpu_memory_utilization 0.9 allows 14.4 GiB"));
   EXPECT_THAT(on(card(80, 64)), Fails<BadInput>("other programs leave 16.0 GiB"));
   options.max_model_len = 40'000;

@@ -12,7 +12,10 @@ namespace {
 class Simulation {
  public:
   explicit Simulation(const SchedulerOptions& options)
-      : scheduler(options), options_(options), store_(options.blocks * kBlockTokens) {}
+      : scheduler(options),
+        options_(options),
+        store_(options.blocks * kBlockTokens),
+        states_(options.max_sequences + options.snapshots.value_or(0)) {}
 
   void add(Tokens prompt, std::int64_t max_tokens, const Scope& scope = {}) {
     open[next_id_] = {max_tokens, scope.weights * 977 + scope.salt.size()};
@@ -25,6 +28,7 @@ class Simulation {
     ASSERT_LE(std::ssize(plan.entries), options_.max_sequences);
     computed += std::ssize(plan.layout.tokens);
     for (const auto& [from, to, count] : plan.copies) std::copy_n(&store_.at(from), count, &store_.at(to));
+    for (const auto& [from, to, count] : plan.state_copies) states_.at(to) = states_.at(from);
     for (const bool writing : {true, false}) {
       for (std::size_t i = 0; i < plan.entries.size(); ++i) {
         const model::AttentionSpan& span = plan.layout.spans[i];
@@ -32,12 +36,18 @@ class Simulation {
         std::uint64_t digest = open.at(plan.entries[i].id).scope_digest + 1'000'003 * base_version;
         for (std::int64_t p = 0; p < std::ssize(span.slots); ++p) {
           const bool fresh = p >= span.context();
+          if (writing && p > 0 && p == span.context() && options_.snapshots) {
+            ASSERT_EQ(states_.at(plan.states.at(i).cell), digest);
+          }
           digest = digest * 6364136223846793005 + 1 +
                    (fresh ? plan.layout.tokens[span.first_query + p - span.context()] : tokens[p]);
           if (writing && fresh) store_.at(span.slots[p]) = digest;
           ASSERT_TRUE(writing || store_.at(span.slots[p]) == digest) << "position " << p;
         }
         ASSERT_EQ(plan.entries[i].samples, span.slots.size() == tokens.size());
+        if (!writing || !options_.snapshots) continue;
+        states_.at(plan.states.at(i).cell) = digest;
+        if (const auto cell = plan.states[i].snapshot) states_.at(*cell) = digest;
       }
     }
     scheduler.complete(plan);
@@ -71,7 +81,7 @@ class Simulation {
 
  private:
   SchedulerOptions options_;
-  std::vector<std::uint64_t> store_;
+  std::vector<std::uint64_t> store_, states_;
   SequenceId next_id_ = 0;
 };
 
@@ -88,6 +98,26 @@ TEST(Scheduler, AGroupThatArrivesAtOnceComputesItsPromptOnce) {
     simulation.drain();
     EXPECT_EQ(simulation.computed, length + 7);
   }
+}
+
+TEST(Scheduler, WithRecurrentStateAGroupsPromptIsComputedOnceAndATemplateTwice) {
+  Simulation simulation({100, 64, 128, 8});
+  for (Token prompt = 0; prompt < 6; ++prompt) {
+    Tokens tokens = counting(50);
+    tokens.resize(70, prompt);
+    for (int i = 0; i < 8; ++i) simulation.add(tokens, 1);
+  }
+  simulation.drain();
+  EXPECT_EQ(simulation.computed, 2 * 50 + 6 * (20 + 7));
+  EXPECT_EQ(simulation.scheduler.stats().cached_tokens, 48 * 70 - simulation.computed);
+}
+
+TEST(Scheduler, ARunnerWithoutACacheIsCreditedWithNoHits) {
+  Simulation simulation({.blocks = 100, .max_sequences = 64, .max_step_tokens = 128, .shares_prefixes = false});
+  for (int i = 0; i < 8; ++i) simulation.add(counting(40), 1);
+  simulation.drain();
+  EXPECT_EQ(simulation.computed, 8 * 40);
+  EXPECT_EQ(simulation.scheduler.stats().cached_tokens, 0);
 }
 
 TEST(Scheduler, NothingIsReusedAcrossWeightsSaltsOrAReset) {
@@ -121,7 +151,9 @@ TEST(Scheduler, EverySequenceReadsItsOwnKeysUnderPressure) {
     SCOPED_TRACE(seed);
     std::mt19937 random(seed);
     const auto below = [&](std::int64_t limit) { return static_cast<std::int64_t>(random() % limit); };
-    Simulation simulation({6 + below(12), 1 + below(8), 1 + below(90)});
+    SchedulerOptions options{6 + below(12), 1 + below(8), 1 + below(90)};
+    if (seed % 3 == 0) options.snapshots = 1 + below(4);
+    Simulation simulation(options);
     for (int event = 0; event < 150; ++event) {
       if (const std::int64_t kind = below(40); kind < 10) {
         Tokens prompt = counting(1 + below(55));
