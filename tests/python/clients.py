@@ -65,17 +65,24 @@ class Client:
 
 
 @contextlib.contextmanager
-def replica(folder, backend="vector", text=False, bf16=False, **settings):
-    """In this process, which spares each test the time that torch takes to load."""
+def replica(folder, backend="vector", text=False, bf16=False, load_in_4bit=False, **settings):
+    """In this process, which spares each test the time that torch takes to load. One backend is "transformers"."""
     options = _core.ServeOptions()
     options.served_model_name, options.port = "base", 0
-    choose_backend(options.model, backend, bf16)
+    on_transformers = backend == "transformers"
+    choose_backend(options.model, "vector" if on_transformers else backend, bf16)
     for key, value in settings.items():
         setattr(options, key, value)
-    with contextlib.closing(
-        engine.Replica(folder, options, text_codec(folder) if text else engine.TextCodec())
-    ) as server:
-        yield Client(server.url, options.api_key)
+    runner = None
+    if on_transformers:
+        from noria.replica.runner import TransformersRunner
+
+        runner = TransformersRunner(folder, options, load_in_4bit=load_in_4bit)
+    codec = text_codec(folder) if text else engine.TextCodec()
+    with contextlib.closing(engine.Replica(folder, options, codec, runner=runner)) as server:
+        client = Client(server.url, options.api_key)
+        client.runner = runner
+        yield client
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from noria.config.file import make_config
 from noria.fleet.checks import complaints
 from noria.fleet.fleet import Fleet
 from noria.fleet.process import RestartBudget
-from noria.store.hub import open_model
+from noria.store.hub import ModelFiles, open_model
 from runs import ROWS, lower_half, read_metrics, settings
 from tiny import load
 from trainers import make_trainer
@@ -172,6 +172,11 @@ def test_urls_that_are_wrong_or_never_answer(tiny, tmp_path):
         ({"max_new_tokens": 3}, {}, "--override-generation-config"),
         ({"max_new_tokens": 4}, {}, None),
         ({"quantization": "fp8"}, {}, "without --quantization"),
+        ({"quantization": "bitsandbytes"}, {}, "without --load-in-4bit"),
+        ({"quantization": "bitsandbytes"}, {"load_in_4bit": True}, None),
+        ({"quantization": "fp8"}, {"load_in_4bit": True}, "noria serve --load-in-4bit"),
+        ({}, {"load_in_4bit": True, "allow_quantized_replicas": True}, "noria serve --load-in-4bit"),
+        ({"base": "org/model"}, {"model": "org/adapter"}, None),
         ({"cache_dtype": "fp8_e4m3"}, {}, "--kv-cache-dtype auto"),
         ({"cache_dtype": "bfloat16"}, {}, None),
         ({"quantization": "fp8", "cache_dtype": "fp8"}, {"allow_quantized_replicas": True}, None),
@@ -183,7 +188,7 @@ def test_urls_that_are_wrong_or_never_answer(tiny, tmp_path):
         ({"adapters": "/earlier/bucket"}, {}, "an adapter of another run"),
     ],
 )
-def test_each_wrong_setting_of_a_stock_server_names_its_cure(server, run, advice):
+def test_each_wrong_setting_of_a_stock_server_names_its_cure(tiny, server, run, advice):
     models = [{"id": "org/model", "parent": None}]
     if bucket := server.get("adapters"):
         name = "v3-0123456789ab"
@@ -204,7 +209,8 @@ def test_each_wrong_setting_of_a_stock_server_names_its_cure(server, run, advice
         },
         "vllm_env": {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": server.get("runtime_lora", True)},
     }
-    found = complaints(make_config(settings("org/model", "/run") | {"lora_r": 16} | run), models, info)
+    config = make_config(settings("org/model", "/run") | {"lora_r": 16} | run)
+    found = complaints(config, ModelFiles(server.get("base", config.model), tiny), models, info)
     assert [advice in complaint for complaint in found] == ([True] if advice else []), found
 
 

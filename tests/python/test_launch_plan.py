@@ -97,7 +97,13 @@ def test_what_is_left_to_auto_is_decided_by_the_jobs(tmp_path):
     plan = succeed("launch", task.file, *on_gpus, "--set=launch.replica_flavor=a100-large")
     assert "--device=auto" in plan and "--engine=auto" in plan
     plan = succeed("launch", task.file, "--on=slurm", "--dry-run", "--set=device=cpu")
-    assert "--engine=builtin" in plan and "--gpus" not in plan
+    assert "--engine" not in plan and "--gpus" not in plan
+
+
+def test_replica_jobs_serve_the_base_that_is_trained(tmp_path):
+    settings = ["load_in_4bit=true", "trust_remote_code=true", "replica_engine=transformers"]
+    plan = succeed("launch", Task(tmp_path).file, *DRY_ON_JOBS, *(f"--set={each}" for each in settings))
+    assert "--engine=transformers --load-in-4bit --trust-remote-code" in plan
 
 
 def test_a_missing_secret_is_a_note_in_a_dry_run_and_stops_a_launch(tmp_path):

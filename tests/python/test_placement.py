@@ -133,9 +133,9 @@ def test_auto_falls_back_if_vllm_does_not_start(machine, tmp_path, monkeypatch, 
     machine.set_cards((80, 80))
     machine.install_vllm()
     monkeypatch.setenv("VLLM_FAILS", "the driver is too old")
-    # Only the built-in engine looks for the model, and without a GPU it could get no further.
+    # Only the other engines look for the model, and without a GPU they could get no further.
     absent = tmp_path / "absent"
-    for engine, cause in [("vllm", "the driver is too old"), ("auto", f"{absent} does not exist")]:
+    for engine, cause in [("vllm", "the driver is too old"), ("auto", f"{absent} has no config.json")]:
         config = make_config(settings(absent, tmp_path / engine, device="cuda", replica_engine=engine))
         with pytest.raises(noria.Error, match=cause), Fleet(config, ModelFiles("absent", absent)):
             pass

@@ -12,9 +12,9 @@ from waiting import wait_until
 PROMPT = list(range(10, 50))
 
 
-@pytest.fixture(scope="module")
-def server(tiny):
-    with replica(tiny) as client:
+@pytest.fixture(scope="module", params=["vector", "transformers"])
+def server(tiny, request):
+    with replica(tiny, request.param) as client:
         yield client
 
 
@@ -29,14 +29,14 @@ def assert_logprobs_agree(choice, model, temperature=1.0):
     assert_same(choice["logprobs"]["token_logprobs"], expected)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", [*BACKENDS, "transformers"])
 def test_a_crowded_batch_of_several_adapters_equals_peft(tiny, tmp_path, backend):
     adapters = {
         "a": make_adapter(tiny, tmp_path / "a"),
         "b": make_adapter(tiny, tmp_path / "b", 2, r=9, target_modules=["k_proj"]),
     }
     models = {name: load(tiny, path) for name, path in adapters.items()} | {"base": load(tiny)}
-    # Room for 21 blocks, and steps shorter than a prompt.
+    # Room for about 20 blocks, and steps shorter than a prompt.
     with replica(tiny, backend, kv_cache_gib=1.25e-4, max_num_batched_tokens=24) as server:
         for name, path in adapters.items():
             assert server.load(name, path) == (200, f"Success: LoRA adapter '{name}' added successfully.")
@@ -109,6 +109,7 @@ def test_status_routes(server):
     assert config["lora_config"] == {"max_lora_rank": 512, "max_loras": 8}
     assert config["parallel_config"]["data_parallel_size"] == 1
     assert isinstance(server.get("/server_info")["vllm_config"], str)
+    assert server.get("/server_info")["engine"] == ("transformers" if server.runner else "builtin")
 
 
 @pytest.mark.parametrize(

@@ -5,11 +5,13 @@ import json
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 from clients import NORIA
-from commands import fail
+from commands import fail, succeed
 from noria.vllm import asgi
+from tiny import make_adapter
 
 
 def test_the_command_becomes_vllm_without_loading_torch(tmp_path):
@@ -81,3 +83,18 @@ def test_a_reply_is_edited_wherever_it_is_cut(status, kind, body, expected):
         return b"".join(message["body"] for message in sent[1:])
 
     assert {asyncio.run(deliver(cut)) for cut in range(len(body))} == {expected}
+
+
+def test_vllm_gets_the_base_of_an_adapter_and_the_way_to_load_it(tiny, tmp_path):
+    adapter = make_adapter(tiny, tmp_path / "adapter", r=24)
+
+    def arguments(*flags):
+        with mock.patch("noria.vllm.command.become_vllm", side_effect=SystemExit(0)) as become:
+            succeed("serve", adapter, "--engine=vllm", "--port=0", "--device=cpu", *flags)
+        return become.call_args.args[:3]
+
+    model, flags, extra = arguments("--load-in-4bit", "--trust-remote-code")
+    assert (model, extra) == (str(tiny), [f"--lora-modules={adapter}={adapter}", "--trust-remote-code"])
+    assert (flags["quantization"], flags["max-lora-rank"]) == ("bitsandbytes", 32)
+    model, flags, extra = arguments(f"--bucket={tmp_path / 'bucket'}")
+    assert (model, flags["served-model-name"], flags["quantization"], extra) == (str(tiny), str(tiny), None, [])

@@ -1,6 +1,8 @@
+import contextlib
 import enum
 import os
 import socket
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -8,10 +10,11 @@ import typer
 
 from noria import _core
 from noria.commands.listening import announce_and_wait
+from noria.fleet.engines import choose_engine, highest_rank
 from noria.machine.cards import find_cards
 from noria.machine.devices import choose_device
 from noria.store.buckets import open_bucket
-from noria.store.hub import model_folder
+from noria.store.hub import ModelFiles, is_adapter, open_model
 
 _DEFAULT = _core.ServeOptions()
 
@@ -19,6 +22,7 @@ _DEFAULT = _core.ServeOptions()
 class Engine(enum.StrEnum):
     auto = enum.auto()
     builtin = enum.auto()
+    transformers = enum.auto()
     vllm = enum.auto()
 
 
@@ -28,20 +32,36 @@ def _limit(meaning: str, default: object) -> object:
 
 
 def serve(
-    model: Annotated[str, typer.Argument(help="A Hub id or a folder.")],
+    model: Annotated[str, typer.Argument(help="A model's or an adapter's Hub id or folder.")],
     vllm_flags: Annotated[list[str] | None, typer.Argument(help="After --, more flags for vLLM.")] = None,
     engine: Annotated[
-        Engine, typer.Option(help="vllm runs an unpatched `vllm serve`. auto does on a GPU, where it is installed.")
-    ] = Engine.builtin,
+        Engine | None,
+        typer.Option(
+            help="vllm runs an unpatched `vllm serve`. auto does on a GPU, where it is installed.",
+            show_default="builtin where it can, else transformers",
+        ),
+    ] = None,
     bucket: Annotated[str, typer.Option(metavar="URL", help="Follow the versions in this bucket.")] = _DEFAULT.bucket,
     host: str = _DEFAULT.host,
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free port.")] = _DEFAULT.port,
     served_model_name: Annotated[str | None, typer.Option(help="The base model's name, if not MODEL.")] = None,
+    tokenizer: Annotated[
+        Path | None, typer.Option(exists=True, file_okay=False, help="The tokenizer's folder, if not the model's.")
+    ] = None,
+    load_in_4bit: Annotated[bool, typer.Option("--load-in-4bit", help="Quantize the base to NF4.")] = False,
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Run the code in the model's repository.")
+    ] = False,
     device: Annotated[
         str, typer.Option(help="A torch device; auto is a GPU if there is one. vLLM heeds only cuda:N.")
     ] = "auto",
     threads: Annotated[int | None, typer.Option(min=1, help="By default, every core.")] = None,
-    kv_cache_gib: Annotated[float | None, _limit("The KV cache's size.", "1, on a GPU what its share leaves")] = None,
+    kv_cache_gib: Annotated[
+        float | None, _limit("The KV cache's size.", "a third of the free memory, on a GPU what its share leaves")
+    ] = None,
+    colocated_replicas: Annotated[
+        int, typer.Option(min=1, help="How many replicas on this machine's CPU divide that third.")
+    ] = _DEFAULT.colocated_replicas,
     gpu_memory_utilization: Annotated[
         float | None,
         typer.Option(
@@ -53,6 +73,9 @@ def serve(
     max_num_batched_tokens: Annotated[int | None, _limit("Tokens in one step.", "512, on a GPU 4096")] = None,
     max_loras: Annotated[int, typer.Option(help="Adapters kept. 0 turns vLLM's LoRA off.")] = _DEFAULT.max_loras,
     max_lora_rank: Annotated[int | None, _limit("The highest rank of an adapter.", _DEFAULT.max_lora_rank)] = None,
+    lora_target_module: Annotated[
+        list[str] | None, typer.Option(help="A module that adapters will target, for the choice of engine. Repeat it.")
+    ] = None,
     bf16: Annotated[bool | None, typer.Option(help="Multiply in bf16; by default on a GPU. Not for vLLM.")] = None,
 ) -> None:
     """Serve a model on vLLM's completion and adapter routes. If NORIA_API_KEY is set, requests must carry it.
@@ -66,13 +89,25 @@ def serve(
     free_port = _check_address(host, port)
     followed = open_bucket(bucket) if bucket else None
 
-    if engine is Engine.auto:
-        engine = _best_engine(device, bf16)
-        max_loras = max_loras if engine is Engine.vllm else max_loras or 1
+    if engine is Engine.auto and _prefers_vllm(device, bf16):
+        print("using the vllm engine", file=sys.stderr, flush=True)
+        engine = Engine.vllm
     if engine is Engine.vllm:
         from noria.vllm.command import become_vllm, share_that_is_free, supported_rank
 
+        extra = [*(["--trust-remote-code"] if trust_remote_code else []), *(vllm_flags or [])]
+        if (files := _adapter_for_vllm(model, trust_remote_code)) and files.adapter:
+            if not bucket:
+                extra = [f"--lora-modules={served_model_name or model}={files.adapter}", *extra]
+                served_model_name, max_loras = None, max_loras or 1
+            model, served_model_name = str(files.folder), served_model_name or files.name
+            tokenizer, max_lora_rank = (
+                tokenizer or files.tokenizer,
+                max(max_lora_rank or 16, highest_rank(files.adapter)),
+            )
         flags = {
+            "tokenizer": tokenizer,
+            "quantization": "bitsandbytes" if load_in_4bit else None,
             "host": host,
             "port": free_port,
             "served-model-name": served_model_name,
@@ -84,51 +119,67 @@ def serve(
             "max-loras": max_loras or None,
             "max-lora-rank": supported_rank(max_lora_rank) if max_loras and max_lora_rank else None,
         }
-        become_vllm(model, flags, vllm_flags or [], bucket, device, threads)
+        become_vllm(model, flags, extra, bucket, device, threads)
+
+    def choose(files: ModelFiles) -> tuple[str, str]:
+        targets = lora_target_module or []
+        return choose_engine(
+            engine or "auto", files, targets, load_in_4bit=load_in_4bit, trust_remote_code=trust_remote_code
+        )
+
+    files = open_model(model, trust_remote_code, check=lambda folder: choose(ModelFiles(model, folder)))
+    chosen, explained = choose(files)
 
     options = _core.ServeOptions()
-    options.served_model_name, options.model.device, options.model.bf16 = served_model_name or model, device, bf16
+    # A run that starts from an adapter publishes it.
+    options.adapter = str(files.adapter) if files.adapter and not bucket else ""
+    options.served_model_name = served_model_name or (model if options.adapter else files.name)
+    options.model.device, options.model.bf16 = device, bf16
     options.host, options.port, options.api_key = host, port, os.environ.get("NORIA_API_KEY", "").strip()
     limits = {
         "kv_cache_gib": kv_cache_gib,
+        "colocated_replicas": colocated_replicas,
         "gpu_memory_utilization": gpu_memory_utilization,
         "max_model_len": max_model_len,
         "max_num_seqs": max_num_seqs,
         "max_num_batched_tokens": max_num_batched_tokens,
-        "max_loras": max_loras,
-        "max_lora_rank": max_lora_rank,
+        "max_loras": max_loras or (1 if engine is Engine.auto else 0),
+        "max_lora_rank": max_lora_rank and max(max_lora_rank, highest_rank(files.adapter)),
     }
     for name, value in limits.items():
         if value is not None:
             setattr(options, name, value)
-    _run_builtin(model, options, followed, threads)
 
-
-def _best_engine(device: str, bf16: bool | None) -> Engine:
-    from noria.vllm.installation import has_vllm_for_a_gpu, suits_vllm
-
-    return Engine.vllm if suits_vllm(device, bf16) and find_cards([]) and has_vllm_for_a_gpu() else Engine.builtin
-
-
-def _run_builtin(model: str, options: _core.ServeOptions, bucket: _core.Bucket | None, threads: int | None) -> None:
-    folder = model_folder(model, check=_check_config)
-
-    from noria import engine
+    from noria.engine import Replica, use_threads
     from noria.replica.text import text_codec
 
-    engine.use_threads(threads)
-    options.model.device = choose_device(options.model.device)
-    replica = engine.Replica(folder, options, text_codec(folder), bucket)
-    try:
+    use_threads(threads)
+    options.model.device = choose_device(device)
+    text, runner = text_codec(tokenizer or files.tokenizer, trust_remote_code), None
+    if chosen == "transformers":
+        from noria.replica.runner import TransformersRunner
+
+        runner = TransformersRunner(
+            files.folder, options, load_in_4bit=load_in_4bit, trust_remote_code=trust_remote_code
+        )
+        explained += f", with {runner.method}"
+    with contextlib.closing(Replica(files.folder, options, text, followed, runner)) as replica:
+        print(f"using {explained}", file=sys.stderr, flush=True)
         announce_and_wait(replica.url)
-    finally:
-        replica.close()
 
 
-def _check_config(folder: Path) -> None:
-    from noria import engine
+def _prefers_vllm(device: str, bf16: bool | None) -> bool:
+    from noria.vllm.installation import has_vllm_for_a_gpu, suits_vllm
 
-    engine.read_model_config(folder)
+    return suits_vllm(device, bf16) and bool(find_cards([])) and has_vllm_for_a_gpu()
+
+
+def _adapter_for_vllm(model: str, trust_remote_code: bool) -> ModelFiles | None:
+    """Any other name is left to vLLM, which knows more places than the Hub."""
+    found = False
+    with contextlib.suppress(_core.BadInput):
+        found = is_adapter(model)
+    return open_model(model, trust_remote_code) if found else None
 
 
 def _check_address(host: str, port: int) -> int:

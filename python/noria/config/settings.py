@@ -91,10 +91,10 @@ class _Replicas(_Section):
     replicas: Annotated[int, Field(ge=1, le=64)] | Annotated[list[str], Field(min_length=1)] = 1
     """How many to start, or the URLs of [servers that are already running](vllm.md)."""
     replica_engine: Literal["auto", "builtin", "transformers", "vllm"] = "auto"
-    """What the started replicas run: `builtin` or `vllm`. `auto` is vLLM on a GPU, where it is
-    [installed](vllm.md#installing)."""
+    """The [engine](serving.md#engines) of the started replicas: `builtin`, `transformers` or `vllm`. `auto` is vLLM on
+    a GPU where it is [installed](vllm.md#installing), else the built-in one if it can serve the model."""
     kv_cache_gib: PositiveFloat | None = _SERVE.kv_cache_gib
-    """For each started replica; by default 1 on the CPU, and on a GPU what its share of the card leaves."""
+    """For each started replica; by default [what the machine leaves](serving.md#memory)."""
     allow_quantized_replicas: bool = False
     """Accepts servers whose weights or KV cache are quantized. Their samples are off-policy, so more ratios are
     clipped."""

@@ -1,5 +1,6 @@
 """Whether a server's settings suit a run. Each complaint says what to change."""
 
+import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -8,11 +9,14 @@ from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 from noria.config.settings import Config
+from noria.store.hub import ModelFiles
 from noria.vllm.command import supported_rank
 
 Json = Mapping[str, Any]
 
 VERSION_NAME = re.compile(r"v\d+-[0-9a-f]{12}")
+# As /server_info names the method.
+_FOUR_BITS = "bitsandbytes"
 _PLAIN_CACHES = ("auto", "bfloat16", "float16", "float32")
 
 
@@ -24,21 +28,21 @@ def objects_folder(config: Config) -> Path | None:
     return Path(url2pathname(urlsplit(url).path) if "://" in url else url).absolute() / "objects"
 
 
-def complaints(config: Config, models: Sequence[Json], info: Json) -> list[str]:
+def complaints(config: Config, files: ModelFiles, models: Sequence[Json], info: Json) -> list[str]:
     """`models` is the data of /v1/models, and `info` the answer to /server_info?config_format=json."""
     settings = info["vllm_config"]
-    found = [*_about_the_model(config, models, settings), *_about_adapters(config, settings)]
-    if not config.allow_quantized_replicas:
-        found += _about_precision(settings)
+    found = [*_about_the_model(config, files, models, settings), *_about_adapters(config, settings)]
+    found += _about_precision(config, files, settings)
     if not info.get("follower"):
         found += _about_loading_by_path(config, models, info)
     return found
 
 
-def _about_the_model(config: Config, models: Sequence[Json], settings: Json) -> Iterator[str]:
+def _about_the_model(config: Config, files: ModelFiles, models: Sequence[Json], settings: Json) -> Iterator[str]:
     model = settings["model_config"]
     names = [card["id"] for card in models if not card.get("parent")]
-    if config.model not in names and Path(config.model).resolve() not in map(_as_folder, [*names, model["model"]]):
+    # For a run that starts from an adapter, a server may go by the base's name.
+    if not {*map(_as_folder, [config.model, files.name])} & {*map(_as_folder, [*names, model["model"]])}:
         yield (
             f"it serves {names[0]}, not {config.model}: start it with that model, or with "
             f"--served-model-name {config.model} if it is the same one"
@@ -59,13 +63,25 @@ def _about_the_model(config: Config, models: Sequence[Json], settings: Json) -> 
         yield f"a version would reach only one of its {size} engines: use --data-parallel-size 1, and a URL for each"
 
 
-def _about_precision(settings: Json) -> Iterator[str]:
+def _about_precision(config: Config, files: ModelFiles, settings: Json) -> Iterator[str]:
     """Such a server samples from another policy than the trainer's, and the clip then drops part of the gradient."""
     otherwise = "or set allow_quantized_replicas = true"
-    if method := settings["model_config"].get("quantization"):
-        yield f"its weights are quantized ({method}): start it without --quantization, {otherwise}"
+    method = settings["model_config"].get("quantization")
+    in_4bit = config.load_in_4bit or _is_stored_in_4bit(files.folder)
+    if in_4bit and method != _FOUR_BITS:
+        yield "the run trains on a 4-bit base, and it serves another: start it with `noria serve --load-in-4bit`"
+    if config.allow_quantized_replicas:
+        return
+    if method and not in_4bit:
+        flag = "--load-in-4bit" if method == _FOUR_BITS else "--quantization"
+        yield f"its weights are quantized ({method}): start it without {flag}, {otherwise}"
     if (kind := settings.get("cache_config", {}).get("cache_dtype", "auto")) not in _PLAIN_CACHES:
         yield f"its KV cache is quantized ({kind}): use --kv-cache-dtype auto, {otherwise}"
+
+
+def _is_stored_in_4bit(folder: Path) -> bool:
+    stored = json.loads((folder / "config.json").read_bytes()).get("quantization_config")
+    return bool(stored) and stored.get("quant_method", _FOUR_BITS) == _FOUR_BITS
 
 
 def _as_folder(name: str) -> Path:

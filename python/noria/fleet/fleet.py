@@ -10,6 +10,7 @@ from typing import Self
 from noria.config.settings import Config
 from noria.fleet.adapters import AdapterLoader
 from noria.fleet.calls import Endpoint
+from noria.fleet.engines import highest_rank
 from noria.fleet.local import LocalReplicas
 from noria.fleet.process import ServerProcess
 from noria.fleet.remote import RemoteReplicas
@@ -24,7 +25,8 @@ class Fleet:
 
     def __init__(self, config: Config, model: ModelFiles, ranks: int = 0) -> None:
         """`ranks` of the trainer are on this machine, and have loaded their weights."""
-        self._config, self._model, self._ranks = config, model, ranks
+        self._model, self._ranks = model, ranks
+        self._config = config.model_copy(update={"lora_r": max(config.lora_r, highest_rank(model.adapter))})
         # Other users of this machine can reach its loopback address too.
         self.key = os.environ.get("NORIA_API_KEY", "").strip() or secrets.token_hex(32)
         self._replicas: list[ServerProcess] = []
@@ -66,13 +68,13 @@ class Fleet:
         self.url = router.wait_for_url(time.monotonic() + timeout_s)
 
     def _start_replicas(self, count: int) -> None:
-        local = self._started.enter_context(closing(LocalReplicas(self._config, self._model.folder, self.key)))
+        local = self._started.enter_context(closing(LocalReplicas(self._config, self._model, self.key)))
         local.start(count, self._ranks)
         self._replicas, self.context, self.notes = local.processes, local.context, local.notes
         self._start_router(lambda: [f"--upstream={url}" for url in local.urls], NORIA_UPSTREAM_TOKEN=self.key)
 
     def _join_replicas(self, urls: list[str]) -> None:
-        remote = self._remote = self._started.enter_context(closing(RemoteReplicas(self._config, urls)))
+        remote = self._remote = self._started.enter_context(closing(RemoteReplicas(self._config, self._model, urls)))
         remote.wait_for_some(time.monotonic() + self._config.server_timeout)
         self.context = remote.context
         self._start_router(remote.router_flags)

@@ -5,15 +5,16 @@ import itertools
 import logging
 import time
 from collections.abc import Sequence
-from pathlib import Path
 
 from noria._core import Error
 from noria.config.settings import Config
 from noria.fleet.calls import Endpoint
+from noria.fleet.engines import choose_engine
 from noria.fleet.placement import Place, place_replicas
 from noria.fleet.process import ServerProcess
 from noria.machine.cards import Card, find_cards
 from noria.machine.devices import card_index, choose_device
+from noria.store.hub import ModelFiles
 from noria.vllm.installation import has_vllm_for_a_gpu, suits_vllm
 
 _logger = logging.getLogger("noria")
@@ -22,10 +23,10 @@ _logger = logging.getLogger("noria")
 _VLLM_START_S = 1200.0
 
 
-def serve_arguments(config: Config, model: str, engine: str, device: str) -> list[str]:
+def serve_arguments(config: Config, model: str, engine: str | None, device: str) -> list[str]:
     """The `noria serve` command that this run needs, without an address."""
     # vLLM is faster with no slots at all.
-    slots = config.adapter_slots if config.use_peft or engine == "builtin" else 0
+    slots = config.adapter_slots if config.use_peft or engine not in ("vllm", "auto") else 0
     return [
         "serve",
         model,
@@ -33,7 +34,10 @@ def serve_arguments(config: Config, model: str, engine: str, device: str) -> lis
         f"--device={device}",
         *{True: ["--bf16"], False: ["--no-bf16"], None: []}[config.bf16],
         *([f"--threads={config.threads}"] if config.threads else []),
-        f"--engine={engine}",
+        *([f"--engine={engine}"] if engine else []),
+        *(["--load-in-4bit"] if config.load_in_4bit else []),
+        *(["--trust-remote-code"] if config.trust_remote_code else []),
+        *(f"--lora-target-module={name}" for name in _targets(config) if engine in (None, "auto")),
         f"--served-model-name={config.model}",
         f"--max-lora-rank={config.lora_r}",
         f"--max-loras={slots}",
@@ -41,10 +45,15 @@ def serve_arguments(config: Config, model: str, engine: str, device: str) -> lis
     ]
 
 
-def engine_wanted(config: Config) -> str:
-    """`auto` is left only where the machine decides."""
+def engine_wanted(config: Config) -> str | None:
+    """`auto` is left only where the machine may choose vLLM. None leaves the choice between the other two."""
     is_open = config.replica_engine != "auto" or suits_vllm(config.device, config.bf16)
-    return config.replica_engine if is_open else "builtin"
+    return config.replica_engine if is_open else None
+
+
+def _targets(config: Config) -> list[str]:
+    targets = config.lora_target_modules
+    return targets if config.use_peft and isinstance(targets, list) else []
 
 
 def start_timeout_s(config: Config, engine: str) -> float:
@@ -55,29 +64,42 @@ def start_timeout_s(config: Config, engine: str) -> float:
 class LocalReplicas:
     """For the thread that starts them."""
 
-    def __init__(self, config: Config, model_folder: Path, key: str) -> None:
-        self._config, self._model_folder, self._key = config, model_folder, key
+    def __init__(self, config: Config, model: ModelFiles, key: str) -> None:
+        self._config, self._model, self._key = config, model, key
         self.processes: list[ServerProcess] = []
         self.urls: list[str] = []
         # The longest prompt and completion that every one takes.
         self.context = 0
-        # For the user, about those on a GPU.
+        # For the user.
         self.notes: list[str] = []
 
     def start(self, count: int, ranks: int) -> None:
         """`ranks` of the trainer are on this machine, and have loaded their weights."""
         device, engine = choose_device(self._config.device), engine_wanted(self._config)
         cards = _cards_for(device, ranks)
-        weight_bytes = sum(file.stat().st_size for file in self._model_folder.glob("model*.safetensors"))
+        weight_bytes = sum(file.stat().st_size for file in self._model.folder.glob("model*.safetensors"))
         places = place_replicas(count, device, ranks, cards, weight_bytes)
         if engine == "auto" and cards and has_vllm_for_a_gpu():
             try:
                 return self._start_all("vllm", places)
             except Error as error:
                 logs = self._config.output_dir / "logs"
-                _logger.warning("using the built-in engine, because vLLM did not start: %s (see %s)", error, logs)
+                _logger.warning("using another engine, because vLLM did not start: %s (see %s)", error, logs)
                 self.close()
-        return self._start_all("builtin" if engine == "auto" else engine, places)
+        if engine == "vllm":
+            return self._start_all(engine, places)
+        config = self._config
+        chosen, explained = choose_engine(
+            config.replica_engine,
+            self._model,
+            [] if self._model.adapter else _targets(config),
+            load_in_4bit=config.load_in_4bit,
+            trust_remote_code=config.trust_remote_code,
+        )
+        self._start_all(chosen, places)
+        if config.replica_engine == "auto":
+            self.notes.insert(0, f"replicas run {explained}")
+        return None
 
     def close(self) -> None:
         while self.processes:
@@ -91,7 +113,7 @@ class LocalReplicas:
             deadline = time.monotonic() + timeout_s
             for place in wave:
                 name = f"replica-{len(self.processes)}"
-                arguments = functools.partial(self._arguments, engine, place)
+                arguments = functools.partial(self._arguments, engine, place, len(places))
                 log = config.output_dir / "logs" / f"{name}.log"
                 self.processes.append(ServerProcess(name, arguments, log, timeout_s, {"NORIA_API_KEY": self._key}))
             urls += [process.wait_for_url(deadline) for process in self.processes[len(urls) :]]
@@ -105,10 +127,14 @@ class LocalReplicas:
             if place.share
         ]
 
-    def _arguments(self, engine: str, place: Place) -> list[str]:
-        arguments = serve_arguments(self._config, str(self._model_folder), engine, place.device)
+    def _arguments(self, engine: str, place: Place, count: int) -> list[str]:
+        arguments = serve_arguments(self._config, str(self._model.folder), engine, place.device)
+        if self._model.tokenizer != self._model.folder:
+            arguments.append(f"--tokenizer={self._model.tokenizer}")
         if place.share:
             arguments.append(f"--gpu-memory-utilization={place.share}")
+        elif place.device == "cpu" and engine != "vllm":
+            arguments.append(f"--colocated-replicas={count}")
         elif not self._config.kv_cache_gib:
             # It would otherwise take nearly all of a memory that it shares with the trainer.
             arguments.append("--kv-cache-gib=1.0")

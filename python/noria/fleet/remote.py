@@ -17,6 +17,7 @@ from noria.config.urls import replica_url
 from noria.fleet.calls import Endpoint, Reply, upstream_token
 from noria.fleet.checks import VERSION_NAME, complaints
 from noria.store.buckets import open_bucket
+from noria.store.hub import ModelFiles
 
 _logger = logging.getLogger("noria")
 
@@ -39,8 +40,8 @@ class _Replica:
 
 
 class RemoteReplicas:
-    def __init__(self, config: Config, urls: list[str]) -> None:
-        self._config = config
+    def __init__(self, config: Config, model: ModelFiles, urls: list[str]) -> None:
+        self._config, self._model = config, model
         self._bucket = open_bucket(config.bucket_url)
         self._replicas = [_Replica(url) for url in dict.fromkeys(map(replica_url, urls))]
         self._router: Endpoint | None = None
@@ -144,7 +145,7 @@ class RemoteReplicas:
             raise BadInput(f"cannot use {url}: its /server_info fails, as vLLM's does if its environment lacks pip")
         info = reply.json()
         try:
-            if found := complaints(self._config, listing["data"], info):
+            if found := complaints(self._config, self._model, listing["data"], info):
                 raise BadInput(f"cannot use {url}: {'; '.join(found)}")
             if follower := info.get("follower"):
                 self._check_run(url, follower)

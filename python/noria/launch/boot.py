@@ -44,7 +44,7 @@ def unpack(archive: Path, work: Path) -> Path:
 def prepare_python(plan: dict[str, Any], name: str, shipped: Path, folder: Path) -> Path:
     """A Python with the plan's Noria: this one if it will do, or else one in `folder`. This one is never changed."""
     beside_vllm = name != "trainer" and _runs_vllm(plan, shipped / "source")
-    packages = plan["packages"] if name == "trainer" else []
+    packages = plan["packages"] if name == "trainer" else plan["replica_packages"]
     has_noria = _has_noria(Path(sys.executable), plan["fingerprint"], beside_vllm)
     if has_noria and not packages:
         return Path(sys.executable)

@@ -101,8 +101,10 @@ def _make_plan(config: Config, on: str, shipment: UserFiles, overrides: Sequence
         run_file=shipment.run_file,
         overrides=[*(text for text in overrides if text.partition("=")[0].strip() not in replaced), *places],
         fingerprint=fingerprint(),
-        replica_engine=engine_wanted(config),
+        # A job asks only whether it is vLLM.
+        replica_engine=engine_wanted(config) or "builtin",
         packages=[*(_optional_packages(config) if on == HF_JOBS else []), *config.launch.packages],
+        replica_packages=_requirements({"4bit"}) if on == HF_JOBS and config.load_in_4bit else [],
         env=config.launch.env,
     )
 
@@ -114,7 +116,10 @@ def _optional_packages(config: Config) -> list[str]:
         "math": "math_verify" in config.reward_funcs,
         "tools": config.tools or config.environment_factory,
     }
-    extras = {*config.report_to, *(extra for extra, is_used in used.items() if is_used)}
+    return _requirements({*config.report_to, *(extra for extra, is_used in used.items() if is_used)})
+
+
+def _requirements(extras: set[str]) -> list[str]:
     needs = (need.partition(";") for need in requires("noria") or [])
     return [need for need, _, marker in needs if marker.rpartition("==")[2].strip(" '\"") in extras]
 

@@ -40,6 +40,7 @@ class Plan(BaseModel):
     fingerprint: str
     replica_engine: str
     packages: list[str]
+    replica_packages: list[str] = []
     env: dict[str, str]
 
     @classmethod

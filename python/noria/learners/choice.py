@@ -6,12 +6,11 @@ from typing import Any, Protocol
 from noria import _core, engine
 from noria.config.options import trainer_options
 from noria.config.settings import Config
-from noria.models.native import why_not_native
+from noria.models.native import foreign_target, why_not_native
 from noria.store.hub import ModelFiles
 
 # What the weights, gradients and moments may take of a device. Activations need the rest.
 _MOST_MEMORY = 0.9
-_NATIVE_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "lm_head", "all-linear")
 
 
 class Rank(Protocol):
@@ -47,8 +46,7 @@ def start_learner(config: Config, files: ModelFiles, device: str, group: Any = N
 
 def _foreign_target(config: Config, files: ModelFiles) -> str | None:
     targets = config.lora_target_modules if config.use_peft and not files.adapter else []
-    foreign = [name for name in targets if name.rpartition(".")[2] not in _NATIVE_TARGETS]
-    return f"{foreign[0]} is not one of its linear layers" if foreign and isinstance(targets, list) else None
+    return foreign_target(targets) if isinstance(targets, list) else None
 
 
 def _missing_kernels(config: Config) -> str | None:

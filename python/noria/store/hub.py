@@ -56,9 +56,13 @@ def open_model(
 
 def model_folder(model: str, trust_remote_code: bool = False, check: Callable[[Path], object] | None = None) -> Path:
     """As `open_model`, where only a whole model will do."""
-    if (_fetch(model, [ADAPTER_CONFIG]) / ADAPTER_CONFIG).exists():
+    if is_adapter(model):
         raise BadInput(f"{model} holds an adapter, where a whole model is needed")
     return open_model(model, trust_remote_code, check).folder
+
+
+def is_adapter(model: str) -> bool:
+    return (_fetch(model, [ADAPTER_CONFIG]) / ADAPTER_CONFIG).exists()
 
 
 def base_resolver(override: str | None) -> Callable[[str], Path]:

@@ -25,7 +25,7 @@ def find_vllm() -> str | None:
 
 
 def suits_vllm(device: str, bf16: bool | None) -> bool:
-    """Whether these settings leave `auto` the choice. Only the built-in engine heeds a wish for fp32."""
+    """Whether these settings leave `auto` the choice. Only Noria's own engines heed a wish for fp32."""
     return (device == "auto" or device.startswith("cuda")) and bf16 is not False
 
 
@@ -33,7 +33,7 @@ def has_vllm_for_a_gpu() -> bool:
     """Logs why one that is installed cannot be used."""
     program = find_vllm()
     if program and (obstacle := _obstacle(Path(program))):
-        _logger.warning("using the built-in engine and not %s: %s", program, obstacle)
+        _logger.warning("using another engine than %s: %s", program, obstacle)
         return False
     return bool(program)
 

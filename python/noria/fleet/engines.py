@@ -1,0 +1,34 @@
+"""Which of Noria's own two engines serves a model."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from noria._core import BadInput
+from noria.models.description import describe
+from noria.models.native import foreign_target, why_not_native
+from noria.store.hub import ADAPTER_CONFIG, ModelFiles
+
+
+def choose_engine(
+    wanted: str, files: ModelFiles, targets: Sequence[str], *, load_in_4bit: bool, trust_remote_code: bool
+) -> tuple[str, str]:
+    """`builtin` or `transformers`, and the same for the user, with the reason. The weights are not needed yet.
+
+    `targets` are the target modules of adapters to come. Raises BadInput if the `wanted` engine cannot serve them all.
+    """
+    obstacle = None if wanted == "transformers" else why_not_native(files, load_in_4bit) or foreign_target(targets)
+    if wanted != "transformers" and not obstacle:
+        return "builtin", "the builtin engine"
+    if wanted == "builtin":
+        raise BadInput(f"the builtin engine cannot serve {files.name}: {obstacle}; try the transformers engine")
+    describe(files.folder, trust_remote_code)
+    return "transformers", "the transformers engine" + (f" (the builtin one cannot: {obstacle})" if obstacle else "")
+
+
+def highest_rank(adapter: Path | None) -> int:
+    """Among the layers of a PEFT folder, or 0."""
+    if not adapter:
+        return 0
+    options = json.loads((adapter / ADAPTER_CONFIG).read_bytes())
+    return int(max([options.get("r") or 0, *(options.get("rank_pattern") or {}).values()]))
