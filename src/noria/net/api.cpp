@@ -62,6 +62,16 @@ Response error_response(const std::exception& error) {
   return error_response(status, error.what());
 }
 
+bool is_generation(std::string_view path) { return path.ends_with("/completions") || path.ends_with("/generate"); }
+
+Response busy_response(std::string_view message) {
+  Response response = error_response(503, message);
+  response.headers.emplace("retry-after", "1");
+  return response;
+}
+
+bool is_busy(const Response& response) { return response.status == 503 && response.headers.contains("retry-after"); }
+
 Response unknown_model_response(std::string_view model) {
   return error_response(404, fmt::format("The model `{}` does not exist.", model), {}, "model");
 }

@@ -20,6 +20,13 @@ Response error_response(int status, std::string_view message, std::string_view t
 // BadInput is 400, NotFound 404, Retryable 503 and anything else 500.
 Response error_response(const std::exception& error);
 
+// Whether the path is one of those that sample, and so may stay open for long.
+bool is_generation(std::string_view path);
+
+// The 503 of a server that has no room for a request now. Nothing has failed, and the same request may be sent again.
+Response busy_response(std::string_view message);
+bool is_busy(const Response& response);
+
 // vLLM's 404 for a model or adapter that is not loaded.
 Response unknown_model_response(std::string_view model);
 

@@ -1,5 +1,6 @@
 #include "noria/net/client.h"
 
+#include <algorithm>
 #include <boost/asio/connect.hpp>
 #include <boost/unordered/unordered_flat_map.hpp>
 #include <future>
@@ -140,6 +141,12 @@ struct Client::Pool : std::enable_shared_from_this<Pool> {
   }
 
   void start_fresh(const std::shared_ptr<Call>& call) {
+    if (calls.size() + idle_connections > options.max_connections) {
+      const auto idlest =
+          std::ranges::max_element(origins, {}, [](const auto& each) { return each.second.idle.size(); });
+      // A server's last one stays, to show a hang-up.
+      if (idlest->second.idle.size() > 1) idlest->second.idle.front()->close();
+    }
     std::make_shared<ClientConnection>(shared_from_this(), call->origin)->carry(call);
   }
 
@@ -177,6 +184,7 @@ struct Client::Pool : std::enable_shared_from_this<Pool> {
   Poller& poller;
   ClientOptions options;
   CallId last_id = 0;
+  std::size_t idle_connections = 0;
   boost::unordered_flat_map<CallId, std::shared_ptr<Call>> calls;
   std::map<std::tuple<std::uint16_t, bool, std::string>, Origin, std::less<>> origins;
   TlsStream::Context tls_context;
@@ -214,7 +222,9 @@ void ClientConnection::close() {
 
 void ClientConnection::leave_pool() {
   deadline_.clear();
-  if (place_in_pool_) origin_.idle.erase(*std::exchange(place_in_pool_, std::nullopt));
+  if (!place_in_pool_) return;
+  --pool_->idle_connections;
+  origin_.idle.erase(*std::exchange(place_in_pool_, std::nullopt));
 }
 
 void ClientConnection::connect() {
@@ -321,6 +331,7 @@ void ClientConnection::rest() {
   Idle& waiting = origin_.idle;
   if (waiting.size() >= pool_->options.max_idle_connections) return close();
   place_in_pool_ = waiting.insert(waiting.end(), shared_from_this());
+  ++pool_->idle_connections;
   deadline_.set(pool_->options.idle_timeout, [this] { close(); });
 }
 

@@ -25,6 +25,7 @@ struct ClientOptions {
   Seconds connect_timeout{10};
   Seconds idle_timeout{60};
   std::size_t max_idle_connections = 1024;  // For each server.
+  std::size_t max_connections = SIZE_MAX;   // To all servers. At this many, an idle one makes way for each new one.
   std::size_t max_body_bytes = 256 << 20;
   // Called on the loop when a server ends the last connection to it, as one does that restarts.
   std::function<void(const Url& server)> on_hang_up{};

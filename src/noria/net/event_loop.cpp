@@ -1,15 +1,14 @@
 #include "noria/net/event_loop.h"
 
 #include <spdlog/spdlog.h>
-#include <sys/resource.h>
 
-#include <algorithm>
 #include <boost/asio/executor_work_guard.hpp>
 #include <boost/asio/post.hpp>
 #include <future>
 #include <utility>
 
 #include "noria/net/loop_state.h"
+#include "noria/net/open_files.h"
 
 namespace noria::net {
 namespace {
@@ -27,19 +26,10 @@ void run_until_stopped(asio::io_context& io) {
 
 }  // namespace
 
-std::size_t allow_many_sockets() {
-  // Each open request takes a socket, and the usual soft limit is 1024.
-  rlimit limit{};
-  getrlimit(RLIMIT_NOFILE, &limit);
-  limit.rlim_cur = std::max(limit.rlim_cur, std::min<rlim_t>(limit.rlim_max, 1 << 16));
-  setrlimit(RLIMIT_NOFILE, &limit);
-  return limit.rlim_cur;
-}
-
 void LoopState::post(EventLoop::Task task) { asio::post(io, std::move(task)); }
 
 EventLoop::EventLoop() : state_(std::make_shared<LoopState>()) {
-  allow_many_sockets();
+  raise_open_file_limit();
   state_->thread = std::thread(run_until_stopped, std::ref(state_->io));
 }
 

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstddef>
 #include <functional>
 #include <memory>
 
@@ -9,9 +8,6 @@
 namespace noria::net {
 
 struct LoopState;
-
-// Raises the process's limit on open files as far as it may and is of use, and returns it. Each loop does so.
-std::size_t allow_many_sockets();
 
 // One thread that runs the sockets, timers and callbacks of the servers and clients made on it, so that state which
 // only callbacks touch needs no lock. Callbacks must not block. Declare the loop before its servers and clients.

@@ -3,6 +3,7 @@
 #include <openssl/crypto.h>
 #include <spdlog/spdlog.h>
 
+#include <algorithm>
 #include <boost/asio/post.hpp>
 #include <boost/beast/http/status.hpp>
 #include <optional>
@@ -11,6 +12,7 @@
 
 #include "noria/base/error.h"
 #include "noria/net/api.h"
+#include "noria/net/open_files.h"
 #include "noria/net/url.h"
 #include "noria/net/wire.h"
 
@@ -20,6 +22,15 @@ namespace {
 // Closing a socket with unread input resets it, and the client may then lose our last response.
 constexpr Seconds kLinger{2};
 constexpr Seconds kAcceptRetry{0.1};
+// Past max_connections, so that a full server still answers probes, and can tell its clients to wait.
+constexpr std::size_t kSurplusConnections = 16;
+
+// A quarter of the descriptors stay free for the bucket and the logs, and at a low limit up to half.
+std::size_t room_for_connections() {
+  const std::size_t available = free_descriptors();
+  const std::size_t for_files = std::max(available / 4, std::min<std::size_t>(available / 2, 64));
+  return std::max(available - for_files, kSurplusConnections + 1) - kSurplusConnections;
+}
 
 bool holds_key(const Headers& headers, std::string_view key) {
   constexpr std::string_view kScheme = "Bearer ";
@@ -69,6 +80,7 @@ class Connection : public Link::Owner, public std::enable_shared_from_this<Conne
   Deadline write_deadline_;
   Phase phase_ = Phase::kIdle;
   bool from_loopback_ = false;
+  bool surplus_ = false;
 
   std::string input_;
   std::optional<Parser<true>> parser_;
@@ -89,7 +101,9 @@ struct Server::Listener : std::enable_shared_from_this<Listener> {
         options(std::move(server_options)),
         handler(std::move(on_request)),
         acceptor(io),
-        retry(io) {}
+        retry(io) {
+    options.max_connections = std::min(options.max_connections, room_for_connections());
+  }
 
   void listen() {
     check_token("the API key", options.api_key);
@@ -113,7 +127,8 @@ struct Server::Listener : std::enable_shared_from_this<Listener> {
   }
 
   void accept() {
-    if (!acceptor.is_open()) return;
+    full = connections.size() >= options.max_connections + kSurplusConnections;
+    if (full || !acceptor.is_open()) return;
     acceptor.async_accept([this, self = shared_from_this()](error_code error, Socket socket) {
       if (!acceptor.is_open()) return;
       if (error) {
@@ -124,6 +139,13 @@ struct Server::Listener : std::enable_shared_from_this<Listener> {
       accept();
     });
   }
+
+  void remove(const std::shared_ptr<Connection>& connection) {
+    connections.erase(connection);
+    if (full) accept();
+  }
+
+  bool past_limit() const { return connections.size() > options.max_connections; }
 
   void close() {
     error_code ignored;
@@ -141,6 +163,7 @@ struct Server::Listener : std::enable_shared_from_this<Listener> {
   asio::basic_socket_acceptor<tcp, Executor> acceptor;
   Deadline retry;
   std::unordered_set<std::shared_ptr<Connection>> connections;
+  bool full = false;  // Nothing is accepted until a connection closes.
 };
 
 // Carries an answer from any thread to the connection, and the news of a disconnect the other way.
@@ -222,8 +245,8 @@ void Connection::start(Socket socket) {
   from_loopback_ = socket.remote_endpoint(ignored).address().is_loopback();
   link_.open(listener_->poller, socket.release(), weak_from_this());
   listener_->connections.insert(shared_from_this());
-  if (listener_->connections.size() <= options().max_connections) return await_request();
-  refuse(503, fmt::format("the server is at its limit of {} connections", options().max_connections));
+  surplus_ = listener_->past_limit();
+  await_request();
 }
 
 void Connection::close() {
@@ -232,7 +255,7 @@ void Connection::close() {
   link_.close();
   read_deadline_.clear();
   write_deadline_.clear();
-  listener_->connections.erase(self);
+  listener_->remove(self);
   if (const auto exchange = exchange_.lock()) exchange->disconnect();
 }
 
@@ -292,11 +315,14 @@ bool Connection::admitted() const {
 void Connection::dispatch() {
   phase_ = Phase::kAnswering;
   read_deadline_.clear();
-  keep_alive_ = parser_->keep_alive();
+  surplus_ = surplus_ && listener_->past_limit();
+  keep_alive_ = parser_->keep_alive() && !surplus_;
   head_only_ = parser_->method == "HEAD";
   chunked_ = parser_->version >= 11;
   const std::string_view target = parser_->target;
   const std::string_view path = path_of(target);
+  if (surplus_ && is_generation(path))
+    return send(busy_response(fmt::format("the server is at its limit of {} connections", options().max_connections)));
   Request request{.method = std::move(parser_->method),
                   .path = std::string(path),
                   .query = parse_query(target.substr(std::min(target.size(), path.size() + 1))),

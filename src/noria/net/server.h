@@ -45,10 +45,12 @@ struct ServerOptions {
   std::size_t max_header_bytes = 32 << 10;  // Past it: 431.
   std::size_t max_body_bytes = 64 << 20;    // Past it: 413.
   std::size_t max_unsent_bytes = 16 << 20;  // A stream whose reader falls this far behind is cut.
-  std::size_t max_connections = 16384;      // Past it: 503.
-  Seconds idle_timeout{75};                 // Between requests.
-  Seconds read_timeout{60};                 // From a request's first byte to its last. Past it: 408.
-  Seconds write_timeout{60};                // While the client accepts no bytes.
+  // Lower where the open-file limit demands it, since files keep a share of that. A connection past it gets one
+  // answer, which for a generation is busy_response(). While 16 such are open, further ones wait to be accepted.
+  std::size_t max_connections = 16384;
+  Seconds idle_timeout{75};   // Between requests.
+  Seconds read_timeout{60};   // From a request's first byte to its last. Past it: 408.
+  Seconds write_timeout{60};  // While the client accepts no bytes.
 };
 
 // An HTTP/1.1 server with keep-alive. It accepts connections from construction until destruction, which disconnects

@@ -10,6 +10,7 @@
 #include "noria/base/error.h"
 #include "noria/net/api.h"
 #include "noria/router/access.h"
+#include "noria/router/socket_shares.h"
 
 namespace noria::router {
 namespace {
@@ -77,7 +78,10 @@ struct Fleet::Watched : Replica {
 };
 
 Fleet::Fleet(net::EventLoop& loop, const Options& options)
-    : loop_(loop), options_(options), client_(loop, {.on_hang_up = [this](const net::Url& url) { hung_up(url); }}) {
+    : loop_(loop),
+      options_(options),
+      client_(loop, {.max_connections = SocketShares().to_replicas,
+                     .on_hang_up = [this](const net::Url& url) { hung_up(url); }}) {
   for (const std::string& upstream : options.upstreams) {
     const net::Url url = net::Url::parse(upstream);
     if (find_url(members_, url) != members_.end()) throw BadInput("the upstream {} is given twice", url.str());

@@ -11,16 +11,13 @@
 #include "noria/router/adapters.h"
 #include "noria/router/fields.h"
 #include "noria/router/reports.h"
+#include "noria/router/socket_shares.h"
 
 namespace noria::router {
 namespace {
 
 // The router keeps such bodies, to repeat them to a replica that returns.
 constexpr std::size_t kMaxControlBytes = 64 << 10;
-
-// An open request takes a socket on each side. Running out of them would make healthy replicas look dead.
-std::size_t sockets_per_side() { return std::max<std::size_t>(net::allow_many_sockets(), 64) / 2; }
-std::size_t spare_sockets() { return std::max<std::size_t>(sockets_per_side() / 16, 24); }
 
 Options validated(Options options) {
   if (options.upstreams.empty()) throw BadInput("the router needs at least one upstream");
@@ -46,13 +43,13 @@ Options validated(Options options) {
       throw BadInput("a pattern for upstreams must start with http:// or https://");
   }
   options.max_upstream_requests =
-      static_cast<int>(std::min<std::size_t>(options.max_upstream_requests, sockets_per_side() - spare_sockets()));
+      static_cast<int>(std::min<std::size_t>(options.max_upstream_requests, SocketShares().requests));
   return options;
 }
 
 net::ServerOptions server_options(const Options& options) {
   net::ServerOptions server{.host = options.host, .port = options.port, .api_key = options.api_key};
-  server.max_connections = std::min(server.max_connections, sockets_per_side() + spare_sockets() / 4);
+  server.max_connections = std::min(server.max_connections, SocketShares().clients);
   return server;
 }
 

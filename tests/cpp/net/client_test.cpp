@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <future>
+#include <semaphore>
 
 #include "net/raw_socket.h"
 #include "noria/base/error.h"
@@ -54,6 +55,24 @@ TEST_F(ClientTest, ReusesAConnectionAndSurvivesItsClose) {
   }
   answer(listener_.accept(), kOk);
   EXPECT_EQ(reply.get().response.body, "ok");
+}
+
+TEST_F(ClientTest, AtItsLimitAnIdleConnectionMakesWayForOneToAnotherServer) {
+  Client client(loop_, {.max_connections = 2});
+  std::counting_semaphore<2> answered(0);
+  const auto count = [&](const Reply&) { answered.release(); };
+  client.send(url_, {}, kPatience, count);
+  const RawSocket oldest = listener_.accept();
+  client.send(url_, {}, kPatience, count);
+  const RawSocket newest = listener_.accept();
+  answer(oldest, kOk);
+  answered.acquire();
+  answer(newest, kOk);
+  answered.acquire();
+  const RawSocket other = RawSocket::listen();
+  client.send({.host = "127.0.0.1", .port = static_cast<std::uint16_t>(other.port())}, {}, kPatience,
+              [](const Reply&) {});
+  EXPECT_EQ(oldest.read_until(), "");
 }
 
 TEST_F(ClientTest, ACutResponseIsAFailure) {

@@ -111,10 +111,14 @@ TEST_F(ServerTest, RefusesWhatIsPastItsLimits) {
   EXPECT_THAT(exchange("\x01 nonsense\r\n\r\n"), StartsWith("HTTP/1.1 400"));
 }
 
-TEST_F(ServerTest, RefusesConnectionsPastItsLimit) {
+TEST_F(ServerTest, PastItsLimitOfConnectionsItPutsOffGenerationsAndAnswersProbes) {
   start({.max_connections = 1});
   const RawSocket first = connect();
-  EXPECT_THAT(connect().read_until(), StartsWith("HTTP/1.1 503"));
+  EXPECT_THAT(exchange("POST /v1/completions HTTP/1.1\r\n\r\n"),
+              AllOf(StartsWith("HTTP/1.1 503"), HasSubstr("retry-after")));
+  EXPECT_THAT(exchange("GET /health HTTP/1.1\r\n\r\n"), StartsWith("HTTP/1.1 200"));
+  first.write("POST /v1/completions HTTP/1.1\r\n\r\n");
+  EXPECT_THAT(first.read_until("completions"), StartsWith("HTTP/1.1 200"));
 }
 
 TEST_F(ServerTest, TimesOutAnUnfinishedRequest) {
