@@ -46,7 +46,10 @@ void bind_data(nb::module_& module) {
       .def_rw("stale", &Ledger::stale)
       .def_rw("no_signal", &Ledger::no_signal)
       .def_rw("failed", &Ledger::failed)
-      .def_rw("pending", &Ledger::pending);
+      .def_rw("pending", &Ledger::pending)
+      .def(
+          "read", [](Ledger& self, const metrics::Record& record) { self = Ledger::of(record); }, nb::arg("record"),
+          "Takes its figures from a step's metrics.");
 }
 
 void raise_on_signal() {

@@ -16,18 +16,21 @@ from pathlib import Path
 
 import math_verify
 import pytest
+from clients import server_process
 from noria.store.buckets import open_bucket
 from noria.task.data import Example
 from noria.task.reward_health import Failures, Silence
 from noria.task.rewards import Answers, name_rewards
 from noria.task.scoring import Scorer
 from runs import ROWS, lower_half, read_metrics, settings
+from stalling_proxy import StallingProxy
 
 import noria
 from noria import _core
 
 TIMEOUT_S = 0.3
 LEDGER = ("trained_total", "stale_total", "no_signal_total", "failed_total", "pending")
+REQUESTS = ("completed_total", "failed_total", "cancelled_total", "open")
 
 
 def score(reward, rows, timeout_s=TIMEOUT_S):
@@ -205,7 +208,7 @@ def test_rows_without_a_score_end_the_run_only_if_chance_does_not_explain_them()
     assert first_alarm(([True] + [False] * 4) * 20 + [False] * 30) is None
 
 
-def test_a_run_outlasts_faults_and_its_ledger_closes_across_a_resume(tiny, tmp_path, capsys):
+def test_a_run_outlasts_faults_and_its_ledger_closes_across_a_resume_and_cancelled_requests(tiny, tmp_path, capsys):
     calls, faults = itertools.count(1), itertools.cycle([lambda: 1 / 0, sys.exit, lambda: time.sleep(600)])
     states = []
 
@@ -220,21 +223,39 @@ def test_a_run_outlasts_faults_and_its_ledger_closes_across_a_resume(tiny, tmp_p
         log_extra("letter", keywords["letter"])
         return lower_half(**keywords)
 
-    config = settings(tiny, tmp_path, reward_timeout=1)
-    for steps in (20, 40):
-        noria.train(
-            config | {"max_steps": steps}, dataset=ROWS, eval_dataset=ROWS[:8], reward_funcs=reward, resume=True
-        )
+    with (
+        server_process("serve", tiny, "--bucket", tmp_path / "bucket", "--threads=1") as replica,
+        StallingProxy(replica.url) as proxy,
+    ):
+        config = settings(tiny, tmp_path, reward_timeout=1, weight_sync_steps=4, replicas=[proxy.url])
+        # A group has a place for up to 20 steps. The first run needs its stalled one, and so waits for the timeout.
+        # The second is long enough to drop it for under 1% of the tokens.
+        for steps, timeout_s, stall_after in [(20, 5, 2), (64, 60, 18)]:
+            proxy.stall_after(32 * stall_after)
+            changes = {"max_steps": steps, "request_timeout": timeout_s}
+            noria.train(config | changes, dataset=ROWS, eval_dataset=ROWS[:8], reward_funcs=reward, resume=True)
 
     steps = read_metrics(tmp_path)
-    assert next(calls) > 150 and [record["batch/samples_per_step"] for record in steps] == [32] * 40
+    assert next(calls) > 150 and [record["batch/samples_per_step"] for record in steps] == [32] * 64
     assert all(r["tokens/generated_total"] == sum(r[f"tokens/{name}"] for name in LEDGER) for r in steps)
+    assert all(r["requests/sent_total"] == sum(r[f"requests/{name}"] for name in REQUESTS) for r in steps)
+    # The proxy's own counts: the trainer hung up on both requests, first at its timeout and then for staleness.
+    assert proxy.hung_up_on >= set(proxy.stalled) and len(proxy.stalled) == 2
+    assert sum(record["rollout/vllm_retry_total"] for record in steps[:20]) >= steps[19]["requests/cancelled_total"] > 0
+    assert sum(record["rollout/vllm_retry_total"] for record in steps[20:]) == 0
+    assert steps[-1]["requests/cancelled_total"] > steps[40]["requests/cancelled_total"]
+    assert steps[-1]["tokens/stale_total"] > steps[40]["tokens/stale_total"]
+    assert (steps[-1]["requests/open"], steps[-1]["tokens/pending"]) == (0, 0)
+    # A request can be cancelled before it reaches the proxy, or after its reply has left.
+    others = steps[-1]["requests/cancelled_total"] - 2
+    assert 0 <= steps[-1]["requests/sent_total"] - proxy.requests <= others
+    assert 0 <= proxy.tokens - steps[-1]["tokens/generated_total"] <= 4 * others
     assert steps[-1]["tokens/trained_total"] == sum(record["batch/trained_tokens_per_step"] for record in steps)
     left_out = sum(record["rollout/score_failed_total"] for record in steps)
     assert left_out >= 2 and 8 * left_out <= steps[-1]["tokens/failed_total"] <= 32 * left_out
     assert "left out a group, because the reward reward raised SystemExit" in capsys.readouterr().out
 
-    assert states == sorted(states) and (states[0], states[-1]) == ((0, 20), (40, 40))
+    assert states == sorted(states) and (states[0], states[-1]) == ((0, 20), (64, 64))
     assert all(r["mine"] == 3 and r["custom/loss"] == 1e6 > r["loss"] for r in steps)
     assert {(r["eval/prompts"], r["eval/mine"]) for r in read_metrics(tmp_path, "eval/reward")} == {(7, 3)}
     group = json.loads((tmp_path / "samples.jsonl").read_text().splitlines()[0])

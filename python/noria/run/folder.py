@@ -85,10 +85,7 @@ class RunFolder:
 
     def read_ledger(self, ledger: Ledger) -> None:
         """Sets it to the token ledger of the last step in the log, if there is one."""
-        if record := self._last_record("tokens/pending"):
-            ledger.pending = int(record["tokens/pending"])
-            for name in ("generated", "trained", "stale", "no_signal", "failed"):
-                setattr(ledger, name, int(record[f"tokens/{name}_total"]))
+        ledger.read(self._last_record("tokens/pending"))
 
     def _last_record(self, key: str) -> dict[str, Any]:
         if not self.metrics.exists():

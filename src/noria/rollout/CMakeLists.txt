@@ -1,7 +1,7 @@
 noria_library(rollout
-  SOURCES advantages.cpp attempts.cpp batch_metrics.cpp completion.cpp evaluation.cpp fleet_load.cpp
-          inflight_limit.cpp lookahead.cpp options.cpp pipeline.cpp rollout.cpp served_versions.cpp throughput_curve.cpp
-          watchdog.cpp
+  SOURCES admission.cpp advantages.cpp attempts.cpp batch_metrics.cpp batcher.cpp completion.cpp evaluation.cpp
+          fleet_load.cpp inflight_limit.cpp interval_metrics.cpp ledger.cpp lookahead.cpp options.cpp pipeline.cpp
+          rollout.cpp scoring.cpp served_versions.cpp throughput_curve.cpp watchdog.cpp
   LINKS noria_metrics noria_net
   PRIVATE_LINKS nlohmann_json::nlohmann_json PkgConfig::xxhash)
 

@@ -22,13 +22,14 @@ std::optional<SampleKey> Attempts::open_next(int limit, Seconds now) {
   return waiting_.extract(waiting_.begin()).value().second;
 }
 
-bool Attempts::retry(SampleKey key, Seconds now) {
+bool Attempts::retry(SampleKey key, bool counts, Seconds now) {
   State& state = samples_.at(key);
-  if (state.failures == options_.max_retries) {
+  if (counts && state.failures == options_.max_retries) {
     samples_.erase(key);
     return false;
   }
-  state.due = now + options_.retry_delay * std::exp2(std::min(state.failures++, kMostDoublings));
+  state.due = now + options_.retry_delay * std::exp2(std::min(state.failures, kMostDoublings));
+  if (counts) ++state.failures;
   waiting_.emplace(state.due, key);
   return true;
 }

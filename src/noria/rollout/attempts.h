@@ -34,8 +34,9 @@ class Attempts {
   void add(SampleKey key);
   // The sample to request now, which then counts as open.
   std::optional<SampleKey> open_next(int limit, Seconds now);
-  // For an open sample whose request failed. False, and the sample is removed, if it has no retry left.
-  bool retry(SampleKey key, Seconds now);
+  // For an open sample whose request failed. False, and the sample is removed, if it has no retry left. Only a
+  // failure that `counts` uses one up.
+  bool retry(SampleKey key, bool counts, Seconds now);
   void remove(SampleKey key);
 
  private:

@@ -38,12 +38,10 @@ metrics::Record batch_metrics(std::span<const LiveGroup> groups, const Ledger& l
     }
   }
 
-  metrics::Record record{{"completions/mean_length", length.mean()},   {"completions/min_length", length.min()},
-                         {"completions/max_length", length.max()},     {"rollout/request_max_s", request.max()},
-                         {"sample/staleness_mean", staleness.mean()},  {"sample/staleness_max", staleness.max()},
-                         {"tokens/generated_total", ledger.generated}, {"tokens/trained_total", ledger.trained},
-                         {"tokens/stale_total", ledger.stale},         {"tokens/no_signal_total", ledger.no_signal},
-                         {"tokens/failed_total", ledger.failed},       {"tokens/pending", ledger.pending}};
+  metrics::Record record{{"completions/mean_length", length.mean()},  {"completions/min_length", length.min()},
+                         {"completions/max_length", length.max()},    {"rollout/request_max_s", request.max()},
+                         {"sample/staleness_mean", staleness.mean()}, {"sample/staleness_max", staleness.max()}};
+  record.merge(ledger.record());
   for (const auto& [name, tally] : means) record[name] = tally.mean();
   return record;
 }

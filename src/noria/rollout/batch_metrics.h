@@ -3,6 +3,7 @@
 #include <span>
 
 #include "noria/metrics/record.h"
+#include "noria/rollout/ledger.h"
 #include "noria/rollout/live_group.h"
 
 namespace noria::rollout {

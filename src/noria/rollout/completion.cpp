@@ -61,6 +61,13 @@ void read_choice(json& choice, const Task& task, Version requested, Version newe
   }
 }
 
+Outcome::Kind kind_of_failure(const net::Reply& reply) {
+  constexpr std::array kRefusals{400, 401, 403, 413, 422};
+  if (std::ranges::count(kRefusals, reply.response.status) > 0) return Outcome::Kind::kRefused;
+  if (net::is_busy(reply.response)) return Outcome::Kind::kBusy;
+  return reply.timed_out ? Outcome::Kind::kTimedOut : Outcome::Kind::kFailed;
+}
+
 }  // namespace
 
 net::Request completion_request(const Task& task, const Target& target, const Options& options) {
@@ -86,11 +93,7 @@ net::Request completion_request(const Task& task, const Target& target, const Op
 }
 
 Outcome read_completion(const net::Reply& reply, const Task& task, Version requested, Version newest) {
-  if (!reply.ok()) {
-    constexpr std::array kRefusals{400, 401, 403, 413, 422};
-    const bool refused = std::ranges::count(kRefusals, reply.response.status) > 0;
-    return {.kind = refused ? Outcome::Kind::kRefused : Outcome::Kind::kFailed, .cause = net::describe_failure(reply)};
-  }
+  if (!reply.ok()) return {.kind = kind_of_failure(reply), .cause = net::describe_failure(reply)};
   Outcome outcome{.kind = Outcome::Kind::kFailed};
   try {
     json body = net::parse_json_object(reply.response.body);

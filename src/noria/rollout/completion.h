@@ -27,12 +27,17 @@ struct Target {
 struct Outcome {
   enum class Kind {
     kComplete,
-    kFailed,   // Another attempt may succeed.
-    kRefused,  // The server finds the request itself wrong.
+    kFailed,    // Another attempt may succeed.
+    kTimedOut,  // Likewise. It has been cancelled.
+    kBusy,      // The server has no room for it yet.
+    kRefused,   // The server finds the request itself wrong.
   };
   Kind kind = Kind::kComplete;
   Sample sample{};  // Unless complete, it only says how many tokens were wasted.
   std::string cause{};
+
+  // Otherwise the sample is not at fault, and keeps its retries.
+  bool is_own_failure() const { return kind != Kind::kComplete && kind != Kind::kBusy; }
 };
 
 net::Request completion_request(const Task& task, const Target& target, const Options& options);

@@ -56,7 +56,7 @@ void Evaluation::finish(SampleKey key, Outcome outcome, Seconds now) {
   if (outcome.kind == Outcome::Kind::kComplete) {
     completions_[key.group] = std::move(outcome.sample.tokens);
     attempts_.remove(key);
-  } else if (!attempts_.retry(key, now)) {
+  } else if (!attempts_.retry(key, outcome.is_own_failure(), now)) {
     throw Error("every attempt at held-out prompt {} failed: {}", key.group, outcome.cause);
   }
 }

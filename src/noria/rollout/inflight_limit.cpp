@@ -9,7 +9,6 @@ namespace {
 
 constexpr double kFirstPerReplica = 32;
 constexpr double kLeastPerReplica = 2;
-constexpr double kMost = 1 << 16;
 constexpr double kFewestAnswers = 16;
 
 // Waiting requests for each running one. A short queue covers the router's imbalance and the refill of a free slot.
@@ -31,15 +30,18 @@ double samples_per_step(const Options& options) { return 1.0 * options.groups_pe
 
 }  // namespace
 
-InflightLimit::InflightLimit(const Options& options)
+InflightLimit::InflightLimit(const Options& options, int sockets)
     : fixed_(options.max_inflight_tasks != Options::kSelfTuning),
-      budget_(std::min<double>(options.queue_maxsize,
+      sockets_(sockets),
+      budget_(std::min<double>(std::min(options.queue_maxsize, sockets),
                                samples_per_step(options) * (options.max_staleness + 1.0) * options.weight_sync_steps)),
       limit_(fixed_ ? options.max_inflight_tasks : std::clamp(samples_per_step(options), kFirstPerReplica, 128.0)) {}
 
-int InflightLimit::value() const { return static_cast<int>(fixed_ ? limit_ : std::min(std::ceil(limit_), budget_)); }
+int InflightLimit::value() const {
+  return fixed_ ? for_fleet() : static_cast<int>(std::min(std::ceil(limit_), budget_));
+}
 
-int InflightLimit::for_fleet() const { return static_cast<int>(std::ceil(limit_)); }
+int InflightLimit::for_fleet() const { return static_cast<int>(std::min<double>(std::ceil(limit_), sockets_)); }
 
 void InflightLimit::answered(const TimedRequest& request, Seconds now) {
   curve_.add(request);
@@ -60,7 +62,7 @@ void InflightLimit::observe(const FleetLoad& load, std::size_t open_requests) {
   if (load.replicas != before) {
     if (!fixed_) {
       limit_ = before == 0 ? std::max(limit_, kFirstPerReplica * load.replicas) : limit_ * load.replicas / before;
-      limit_ = std::min(limit_, kMost);
+      limit_ = std::min<double>(limit_, kMost);
     }
     round_ = {};
     forget_curve();

@@ -17,7 +17,10 @@ namespace noria::rollout {
 // requests gave the same throughput. It scales at once with the number of replicas.
 class InflightLimit {
  public:
-  explicit InflightLimit(const Options& options);
+  static constexpr int kMost = 1 << 16;
+
+  // It never exceeds `sockets`, even if max_inflight_tasks does.
+  explicit InflightLimit(const Options& options, int sockets = kMost);
 
   // For training, where more requests than the staleness budget or the queue has places for can never be open.
   int value() const;
@@ -49,6 +52,7 @@ class InflightLimit {
   double follow_load(const Round& round) const;
 
   const bool fixed_;
+  const int sockets_;
   const double budget_;
   double limit_;
   Round round_;

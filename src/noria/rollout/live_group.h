@@ -17,8 +17,8 @@ struct LiveGroup {
 
   GroupId id = 0;
   Prompt prompt{};
-  Stage stage = Stage::kGenerating;
-  Version version = 0;  // No token is older.
+  Stage stage = Stage::kGenerating;  // Changed only by LiveGroups.
+  Version version = 0;               // No token is older.
   int unfinished = 0;
   std::vector<Sample> samples{};  // While generating, one for each index, with the turns that are complete.
   std::vector<int> indices{};     // Afterwards, the indices of those that are left.

@@ -7,6 +7,7 @@
 
 #include "noria/base/time.h"
 #include "noria/base/types.h"
+#include "noria/rollout/ledger.h"
 #include "noria/rollout/types.h"
 
 namespace noria::rollout {
@@ -30,7 +31,7 @@ struct Options {
   std::int64_t max_steps = 1;   // Of the whole run, start_step included.
   std::int64_t start_step = 0;  // Steps already done.
   Version start_version = 0;
-  Ledger start_ledger{};  // At start_step. What was pending then is lost, and counts as stale.
+  Ledger start_ledger{};  // At start_step. The run goes on from its settled() form.
   // The trainer moves to the next version whenever its count of finished steps is a multiple of this.
   int weight_sync_steps = 1;
   // A sample is trained only if the trainer's version minus its oldest token's is at most this. 0 is on-policy.

@@ -9,6 +9,7 @@
 
 #include "noria/base/error.h"
 #include "noria/net/api.h"
+#include "noria/net/open_files.h"
 #include "noria/rollout/evaluation.h"
 #include "noria/rollout/pipeline.h"
 
@@ -24,6 +25,10 @@ constexpr Seconds kLoadPollAfterFailure{5};
 constexpr Seconds kHeartbeat{0.1};
 
 using Calls = std::map<SampleKey, net::Client::CallId>;
+
+// Half of the free descriptors, less a few for the polls. The rest are for the bucket, the logs, rewards and
+// environments, and a router under the same limit has two sockets for each request.
+int sockets_for_requests() { return std::max(1, static_cast<int>(net::free_descriptors() / 2) - 8); }
 
 // An error kept to be thrown on other threads, each getting an object of its own.
 struct Failure {
@@ -52,6 +57,10 @@ struct EvaluationJob {
 class Rollout::Impl {
  public:
   explicit Impl(Options options) : options_(std::move(options)), url_(net::Url::parse(options_.url)) {
+    if (options_.max_inflight_tasks > sockets_) {
+      spdlog::warn("max_inflight_tasks is {}, but the limit on open files (ulimit -Hn) has room for {} requests",
+                   options_.max_inflight_tasks, sockets_);
+    }
     loop_.post([this] { tick(); });
   }
   ~Impl() { loop_.stop(); }
@@ -227,11 +236,14 @@ class Rollout::Impl {
     if (pipeline_.finished()) return;
     watchdog_.await_version(std::max<Version>(0, trainer - options_.max_staleness), target, served_, now);
     if (!target) return;
-    while (auto task = pipeline_.next_task(target->version, now)) {
+    // Without an evaluation the pipeline's own limit is enough, and it must see that the limit holds requests back.
+    while (jobs_.empty() || has_free_socket()) {
+      const std::optional<Task> task = pipeline_.next_task(target->version, now);
+      if (!task) break;
       send(*task, *target, calls_,
            [this, task = *task, version = target->version](const net::Reply& reply, Seconds at) {
              Outcome outcome = read_completion(reply, task, version, pipeline_.version());
-             watchdog_.record(task.key, outcome, at);
+             watch(task.key, outcome, at);
              pipeline_.finish(task.key, std::move(outcome), at);
            });
     }
@@ -242,12 +254,30 @@ class Rollout::Impl {
     if (job->evaluation.done()) return finish(*job, std::nullopt);
     const std::optional<Target> target = job->evaluation.target(served_, now);
     if (!target) return;
-    while (auto task = job->evaluation.next_task(pipeline_.limit().for_fleet(), now)) {
+    while (has_free_socket()) {
+      const std::optional<Task> task = job->evaluation.next_task(pipeline_.limit().for_fleet(), now);
+      if (!task) break;
       send(*task, *target, job->calls,
            [this, job, task = *task, version = target->version](const net::Reply& reply, Seconds at) {
-             guard(*job, [&] { job->evaluation.finish(task.key, read_completion(reply, task, version, version), at); });
+             guard(*job, [&] {
+               Outcome outcome = read_completion(reply, task, version, version);
+               watch(task.key, outcome, at);
+               job->evaluation.finish(task.key, std::move(outcome), at);
+             });
            });
     }
+  }
+
+  std::size_t open_calls() const {
+    std::size_t count = calls_.size();
+    for (const auto& job : jobs_) count += job->calls.size();
+    return count;
+  }
+  bool has_free_socket() const { return std::cmp_less(open_calls(), sockets_); }
+
+  void watch(SampleKey key, const Outcome& outcome, Seconds now) {
+    // A server that is busy with this run's other requests is not failing.
+    if (outcome.kind != Outcome::Kind::kBusy || open_calls() == 0) watchdog_.record(key, outcome, now);
   }
 
   // An evaluation's failure is its caller's alone.
@@ -287,12 +317,13 @@ class Rollout::Impl {
 
   const Options options_;
   const net::Url url_;
+  const int sockets_ = sockets_for_requests();
 
   std::mutex mutex_;
   std::condition_variable changed_;
   bool ended_ = false;
   std::optional<Failure> failure_;
-  Pipeline pipeline_{options_};
+  Pipeline pipeline_{options_, sockets_};
   Watchdog watchdog_{options_};
   Calls calls_;
   std::list<std::shared_ptr<EvaluationJob>> jobs_;
@@ -365,7 +396,9 @@ std::vector<Tokens> Rollout::generate(std::vector<Tokens> prompts, Version versi
 }
 
 Ledger Rollout::ledger() const {
-  return impl_->read([](const Pipeline& pipeline) { return pipeline.ledger(); });
+  const bool ended = stopped();
+  const Ledger ledger = impl_->read([](const Pipeline& pipeline) { return pipeline.ledger(); });
+  return ended ? ledger.settled() : ledger;
 }
 
 void Rollout::fail(const std::string& reason) { impl_->end(Failure{reason}); }

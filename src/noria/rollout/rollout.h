@@ -56,6 +56,7 @@ class Rollout {
   std::vector<Tokens> generate(std::vector<Tokens> prompts, Version version, double temperature, int max_tokens,
                                const std::function<void()>& heartbeat = {}, std::size_t turn = 0);
 
+  // Settled once the rollout has ended.
   Ledger ledger() const;
 
   // Both cancel the open requests. Only the first of these calls counts.

@@ -47,14 +47,4 @@ struct Scores {
   std::map<std::string, double> metrics{};                   // Of the whole group. A batch reports their means.
 };
 
-// Where every token received for training went: generated is the sum of the others.
-struct Ledger {
-  std::int64_t generated = 0;
-  std::int64_t trained = 0;
-  std::int64_t stale = 0;
-  std::int64_t no_signal = 0;  // Unscored, masked, or with zero advantage.
-  std::int64_t failed = 0;     // Aborted, malformed, or in a group whose rewards failed.
-  std::int64_t pending = 0;
-};
-
 }  // namespace noria::rollout

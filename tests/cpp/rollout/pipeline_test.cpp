@@ -176,7 +176,45 @@ TEST_F(PipelineTest, ACheapStragglerIsCancelledWithAReason) {
   EXPECT_THAT(cancellations[0].reason, HasSubstr("max_staleness = 2"));
   complete({straggler});
   EXPECT_EQ(pipeline_.ledger().stale, 30);
+  EXPECT_EQ(pipeline_.ledger().requests.cancelled, 1);
   expect_closed(pipeline_.ledger());
+}
+
+TEST_F(PipelineTest, AResumedLedgerCountsWhatWasOpenAsCancelledAndWhatWasPendingAsStale) {
+  const std::vector<Task> open = tasks();
+  complete({open[0]});
+  pipeline_.finish(open[1].key, {.kind = Outcome::Kind::kTimedOut}, now_);
+  pipeline_.finish(open[2].key, {.kind = Outcome::Kind::kFailed}, now_);
+  Options resumed = options_;
+  resumed.start_ledger = Ledger::of(pipeline_.ledger().record());
+  const Ledger ledger = Pipeline(resumed).ledger();
+  EXPECT_THAT(ledger.requests, ::testing::FieldsAre(4, 1, 1, 2, 0));
+  EXPECT_EQ(ledger.stale, 10);
+  expect_closed(ledger);
+}
+
+TEST_F(PipelineTest, ABusyServerCostsNoSampleItsRetries) {
+  for (int attempt = 0; attempt <= 2 * options_.max_retries; ++attempt) {
+    for (const Task& task : tasks()) pipeline_.finish(task.key, {.kind = Outcome::Kind::kBusy}, now_);
+    now_ += options_.retry_delay;
+  }
+  complete(tasks());
+  score();
+  const Group group = pipeline_.take_batch(now_).value().groups.at(0);
+  EXPECT_EQ(group.prompt_id, 0);
+  EXPECT_EQ(group.samples.size(), 4);
+}
+
+TEST(PipelineSockets, CapAFixedLimitAndOneThatTunesItself) {
+  for (const int setting : {5000, Options::kSelfTuning}) {
+    const Options options{.groups_per_step = 64, .max_inflight_tasks = setting};
+    Pipeline pipeline(options, 20);
+    pipeline.observe(std::vector<ReplicaLoad>(8), {});
+    for (std::int64_t id = 0; pipeline.prompts_wanted() > 0; ++id) pipeline.add_prompt({id, {1}});
+    while (pipeline.next_task(0, {})) continue;
+    EXPECT_EQ(pipeline.ledger().requests.open, 20);
+    EXPECT_EQ(pipeline.limit().for_fleet(), 20);
+  }
 }
 
 TEST_F(PipelineTest, ADroppedPromptGoesAgainAndItsLateScoreIsIgnored) {

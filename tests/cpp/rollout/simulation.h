@@ -22,6 +22,8 @@ inline Outcome completed(std::size_t tokens, Version version) {
 
 inline void expect_closed(const Ledger& ledger) {
   EXPECT_EQ(ledger.generated, ledger.trained + ledger.stale + ledger.no_signal + ledger.failed + ledger.pending);
+  const Ledger::Requests& requests = ledger.requests;
+  EXPECT_EQ(requests.sent, requests.completed + requests.failed + requests.cancelled + requests.open);
 }
 
 // The speeds of the stages around the pipeline, in seconds.
@@ -62,6 +64,7 @@ class Simulation {
     ledger = pipeline_.ledger();
     expect_closed(ledger);
     EXPECT_EQ(ledger.pending, 0);
+    EXPECT_EQ(ledger.requests.cancelled, cancelled_requests_);
   }
 
   double mean(const std::string& metric) const {
@@ -96,6 +99,7 @@ class Simulation {
     for (const auto& cancellation : pipeline_.take_cancellations()) {
       for (const SampleKey key : cancellation.open_requests) {
         cancelled_tokens += open_.extract(key).mapped().tokens;
+        ++cancelled_requests_;
         for (SimulatedReplica& replica : fleet_) replica.cancel(key);
       }
     }
@@ -224,6 +228,7 @@ class Simulation {
   std::size_t home_ = 0;
   std::size_t least_inflight_ = 0;
   std::int64_t next_prompt_ = 0;
+  std::int64_t cancelled_requests_ = 0;
   std::int64_t step_ = options_.start_step;
   Version version_ = options_.start_version;
   Version served_ = version_;
