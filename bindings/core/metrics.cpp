@@ -50,7 +50,7 @@ void bind_diagnosis(nb::module_& module) {
       .def_ro("warnings", &Diagnosis::warnings)
       .def_ro("missing", &Diagnosis::missing)
       .def_ro("figures", &Diagnosis::figures);
-  module.def("diagnose", &diagnose, nb::arg("history"), nb::arg("setup"), WithoutGil());
+  module.def("diagnose", &diagnose, nb::arg("history"), nb::arg("setup"), nb::arg("earlier"), WithoutGil());
 }
 
 void bind_comparison(nb::module_& module) {

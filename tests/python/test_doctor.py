@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import math
+import random
 from pathlib import Path
 
 import pytest
@@ -130,6 +131,35 @@ def test_ratio_drift_and_no_signal_are_flagged(doctor):
     assert "Ratio drift" in warnings({"ratio": 0.93})
     assert "No reward signal" in warnings({"reward_std": 0})
     assert "No reward signal in 80%" in warnings({"frac_zero_std_groups": 0.8})
+
+
+def test_a_reward_that_stands_still_comes_before_the_speed(doctor, tmp_path):
+    def log(reward, seed=0, held_out=()):
+        noise = random.Random(seed)
+        found = [r | {"reward": reward(r["step"]) + noise.gauss(0, 0.06)} for r in records(RUNS[2])]
+        return found + [{"step": 40 * i, "eval/reward": score, "eval/prompts": 200} for i, score in enumerate(held_out)]
+
+    text = succeed("doctor", write(tmp_path / "flat.jsonl", log(lambda _: 0.36, held_out=[0.36, 0.35])))
+    assert text.startswith("The reward has not risen") and text.index("learning_rate") < text.index("bottleneck")
+    assert sum(bool(doctor(log(lambda _: 0.36, seed))["learning"]) for seed in range(20)) >= 18
+    for rising in (lambda step: 0.36 + step / 200, lambda step: min(0.8, 0.3 * step)):
+        assert not any(doctor(log(rising, seed))["learning"] for seed in range(10))
+    assert doctor(log(lambda _: 0.36, held_out=[0.36, 0.5]))["learning"] is None
+
+
+def test_a_collapse_comes_first_and_says_where_the_best_weights_are(doctor, tmp_path):
+    def run(*held_out):
+        scores = [{"step": 10 * i, "eval/reward": score, "eval/prompts": 50} for i, score in enumerate(held_out)]
+        write(tmp_path / "metrics.jsonl", records(RUNS[2]) + scores)
+        return tmp_path
+
+    (tmp_path / "run.json").write_text('{"config": {}}')
+    (tmp_path / "best").mkdir()
+    first = " ".join(succeed("doctor", run(0.49, 1, 0.21, 0, 0)).split("\n\n")[0].split())
+    assert first.startswith("The held-out reward fell from 1 at step 10 to 0 at step 40.")
+    assert str(tmp_path / "best") in first and "--resume-from" in first
+    assert doctor(run(0.3, 0.56, 0.44))["learning"] is None
+    assert "from -1 at step 10 to -3" in doctor(run(-4, -1, -3))["learning"]
 
 
 def test_a_damaged_log_still_gets_its_verdict(doctor, tmp_path):

@@ -113,7 +113,7 @@ def _duration(seconds: float) -> str:
 
 def _table(logs: Sequence[RunLog], totals: Sequence[Mapping[str, float]], target: float) -> Table:
     count, short, money = "{:,.0f}".format, "{:.3g}".format, "{:,.2f}".format
-    rows: dict[str, tuple[str, Callable[[float], str]]] = {
+    lines: dict[str, tuple[str, Callable[[float], str]]] = {
         "steps": ("Steps", count),
         "wall_s": ("Wall time", _duration),
         "samples": ("Samples trained", count),
@@ -132,7 +132,7 @@ def _table(logs: Sequence[RunLog], totals: Sequence[Mapping[str, float]], target
     table = Table("", box=None, pad_edge=False)
     for log in logs:
         table.add_column(log.name, justify="right", overflow="fold")
-    for key, (title, show) in rows.items():
+    for key, (title, show) in lines.items():
         absent = "not reached" if key == "target_s" else "-"
         if any(key in run for run in totals) or (key == "target_s" and math.isfinite(target)):
             table.add_row(title, *(show(run[key]) if key in run else absent for run in totals))

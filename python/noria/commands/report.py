@@ -1,6 +1,5 @@
 """`noria report`."""
 
-import functools
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +7,7 @@ import typer
 
 from noria._core import BadInput
 from noria.commands.doctor import MaxInflight, QueueMaxsize, Replicas, Run
-from noria.report.run_log import read_run
+from noria.report.run_log import RunReader
 
 
 def report(
@@ -29,7 +28,7 @@ def report(
     from noria.report.live import serve
     from noria.report.page import page
 
-    read = functools.partial(read_run, run, queue_maxsize, max_inflight, replicas)
+    read = RunReader(run, queue_maxsize, max_inflight, replicas).read
     log = read()
     if output or not live:
         output = output or (run if run.is_dir() else run.parent) / "report.html"

@@ -1,5 +1,6 @@
 """The report's charts, as plotly.js figures."""
 
+import bisect
 import html
 import math
 import re
@@ -56,11 +57,12 @@ def sections(log: RunLog) -> dict[str, list[Chart]]:
 
 
 def _learning(log: RunLog) -> Iterator[Chart]:
-    yield Chart("Reward by step", _rewards(log.series("reward"), log.series("eval/reward")), from_zero=False)
+    training = log.series("reward")
+    yield Chart("Reward by step", _rewards(training, log.evaluations, log.span), from_zero=False)
     clock = _clock(log)
-    unit, seconds = ("minutes", 60) if max(clock.values(), default=0) > 300 else ("seconds", 1)
-    timed = ([(clock[s] / seconds, y) for s, y in log.series(name) if s in clock] for name in ("reward", "eval/reward"))
-    yield Chart("Reward by time", _rewards(*timed), against=unit, from_zero=False)
+    unit, seconds = ("minutes", 60) if clock and clock[-1][1] > 300 else ("seconds", 1)
+    timed, held_out = ([(time / seconds, y) for time, y in _timed(clock, each)] for each in (training, log.evaluations))
+    yield Chart("Reward by time", _rewards(timed, held_out, log.span), against=unit, from_zero=False)
     yield Chart("Importance ratio", _lines(log, {"ratio": "ratio"}), from_zero=False)
     yield Chart("Staleness", _lines(log, {"sample/staleness_mean": "mean", "sample/staleness_max": "max"}), "versions")
     lengths = {"completions/mean_length": "mean", "completions/max_length": "max"}
@@ -93,15 +95,22 @@ def _replicas(log: RunLog) -> Iterator[Chart]:
         yield Chart(title, _lines(log, {f"replicas/{n}/{figure}": f"replica {n}" for n in numbers}), unit)
 
 
-def _clock(log: RunLog) -> dict[float, float]:
-    """The seconds since the start at each step."""
+def _clock(log: RunLog) -> Points:
+    """Steps, and the seconds since the start."""
     if logged := log.series("time"):
-        return dict(logged)
-    clock, last_step, now = {}, 0.0, 0.0
+        return logged
+    clock, last_step, now = [], 0.0, 0.0
     for step, seconds in log.series("perf/step_s"):
-        clock[step] = now = now + seconds * (step - last_step)
+        now += seconds * (step - last_step)
+        clock.append((step, now))
         last_step = step
     return clock
+
+
+def _timed(clock: Points, points: Points) -> Points:
+    """Each point at the first time that the clock has for its step or a later one."""
+    places = ((bisect.bisect_left(clock, step, key=lambda tick: tick[0]), value) for step, value in points)
+    return [(clock[place][1], value) for place, value in places if place < len(clock)]
 
 
 def _trace(name: str, points: Points, **style: Any) -> Trace:
@@ -126,14 +135,16 @@ def _stack(log: RunLog, metrics: Mapping[str, str]) -> list[Trace]:
     ]
 
 
-def _rewards(training: Points, held_out: Points) -> list[Trace]:
+def _rewards(training: Points, held_out: Points, span: int) -> list[Trace]:
     traces = []
     if training:
         length = min(max(len(training) // 10, 1), 100)
         values = [value for _, value in training]
         smooth = [(x, statistics.fmean(values[max(0, i + 1 - length) : i + 1])) for i, (x, _) in enumerate(training)]
-        traces.append(_trace("each step", training, line={"width": 1, "color": "#9dbcf0"}))
-        traces.append(_trace(f"mean of {length}", smooth, line={"width": 2.2, "color": "#2f6fde"}))
+        traces.append(
+            _trace("each step" if span == 1 else f"mean of {span}", training, line={"width": 1, "color": "#9dbcf0"})
+        )
+        traces.append(_trace(f"mean of {length * span}", smooth, line={"width": 2.2, "color": "#2f6fde"}))
     if held_out:
         traces.append(_trace("held out", held_out, mode="markers", marker={"size": 9, "color": "#e8801a"}))
     return traces

@@ -1,5 +1,6 @@
 """Serving the report during a run, to this machine only."""
 
+import threading
 from collections.abc import Callable
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -11,6 +12,7 @@ from noria.report.run_log import RunLog
 
 def serve(read: Callable[[], RunLog], port: int) -> None:
     """Until Ctrl-C."""
+    reading = threading.Lock()
 
     class Handler(BaseHTTPRequestHandler):
         timeout = 30
@@ -22,7 +24,9 @@ def serve(read: Callable[[], RunLog], port: int) -> None:
             if self.path not in ("/", "/content"):
                 return self.send_error(HTTPStatus.NOT_FOUND)
             try:
-                body = page(read(), live=True) if self.path == "/" else content(read())
+                with reading:
+                    log = read()
+                body = page(log, live=True) if self.path == "/" else content(log)
             except (Error, OSError) as error:
                 return self.send_error(HTTPStatus.SERVICE_UNAVAILABLE, explain=str(error))
             self.send_response(HTTPStatus.OK)

@@ -1,18 +1,19 @@
 """Reading what a run logged: a Noria run folder, JSON Lines, or a `trainer_state.json`, whole or cut short."""
 
+import functools
 import json
 import math
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from noria._core import BadInput, RunSetup
+from noria.report import json_stream
+from noria.report.history import History, Record
 
 SAMPLES_FILE = "samples.jsonl"
 SAMPLES_VERSION = 1
-_MAX_BYTES = 1 << 30
 # Noria's `time` counts from the run's start. Other loggers put a Unix time there.
 _A_DATE = 1e9
 # TRL has renamed some of its metrics since it published the list that Noria follows.
@@ -39,7 +40,10 @@ _SAME_NAME_IN_CONFIG = (
 @dataclass
 class RunLog:
     name: str
-    history: list[dict[str, float]]  # In the order of their steps.
+    history: list[Record]  # The whole run, in the order of its steps.
+    span: int  # How many logged records each of those stands for. Only a long run has more than 1.
+    latest: list[Record]  # The last records as they were logged, which for a short run are all.
+    evaluations: list[tuple[float, float]]  # Steps and held-out rewards.
     setup: RunSetup
     folder: Path | None = None  # Of a Noria run.
     config: Mapping[str, Any] = field(default_factory=dict)
@@ -49,44 +53,96 @@ class RunLog:
         return [(record[against], record[metric]) for record in self.history if metric in record and against in record]
 
 
+class RunReader:
+    """Reads a log again and again, each time only what has been added. For one thread at a time.
+
+    The arguments replace what the run's own config says.
+    """
+
+    def __init__(
+        self, path: Path, queue_maxsize: int | None = None, max_inflight: int | None = None, replicas: int | None = None
+    ) -> None:
+        self._path = path
+        self._given = {"queue_maxsize": queue_maxsize, "max_inflight": max_inflight, "replicas": replicas}
+        self._start_over()
+
+    def read(self) -> RunLog:
+        file = _log_file(self._path)
+        folder = file.parent if file.name == "metrics.jsonl" and file.with_name("run.json").exists() else None
+        if file.exists():
+            with file.open("rb") as stream:
+                self._take_news(stream)
+        else:
+            self._start_over()
+        unreadable = self._unreadable + self._ends_inside_a_line
+        history, span = self._history.overview()
+        if not history and unreadable > 1:
+            raise self._not_a_log()
+
+        config = _config(folder / "run.json") if folder else {}
+        setup = _setup(config)
+        if self._has_new_names:
+            setup.inflight_setting = "max_concurrent_rollouts"
+        for key, given in self._given.items():
+            if given is not None:
+                setattr(setup, key, given)
+        latest, evaluations = self._history.latest(), self._history.evaluations()
+        return RunLog(str(self._path), history, span, latest, evaluations, setup, folder, config, unreadable)
+
+    def _start_over(self) -> None:
+        self._history = History()
+        self._offset, self._last_line = 0, b""
+        self._unreadable, self._ends_inside_a_line, self._has_new_names = 0, False, False
+
+    def _take_news(self, stream: BinaryIO) -> None:
+        # A resume replaces the file, and TRL writes its state anew.
+        if self._offset:
+            stream.seek(self._offset - len(self._last_line))
+            if stream.read(len(self._last_line)) == self._last_line:
+                return self._take_lines(b"", stream)
+            stream.seek(0)
+        self._start_over()
+        head = stream.read(json_stream.PIECE_BYTES)
+        if (start := json_stream.array_start(head)) is None:
+            return self._take_lines(head, stream)
+        for found in json_stream.array_items(head[start:], stream):
+            self._take(found)
+
+    def _take_lines(self, head: bytes, rest: BinaryIO) -> None:
+        self._ends_inside_a_line = False
+        for line in json_stream.lines(head, rest):
+            if len(line) >= json_stream.LONGEST_RECORD:
+                raise self._not_a_log()
+            if not line.isspace():
+                found = json_stream.parse_line(line)
+                if found is None and not line.endswith(b"\n"):
+                    self._ends_inside_a_line = True
+                    return
+                self._take(found)
+            self._offset += len(line)
+            self._last_line = self._last_line[-json_stream.PIECE_BYTES :] + line if line.isspace() else line
+
+    def _take(self, found: json_stream.Found) -> None:
+        if found is None:
+            self._unreadable += 1
+        else:
+            self._has_new_names |= "rollout/concurrency" in found
+            self._history.add(_record(found))
+
+    def _not_a_log(self) -> BadInput:
+        return BadInput(f"{_log_file(self._path)} is neither JSON Lines nor a trainer_state.json, in UTF-8")
+
+
 def read_run(
     path: Path, queue_maxsize: int | None = None, max_inflight: int | None = None, replicas: int | None = None
 ) -> RunLog:
-    """The arguments replace what the run's own config says."""
-    file = _log_file(path)
-    is_noria = file.name == "metrics.jsonl" and file.with_name("run.json").exists()
-    text = _read(file) if file.exists() else ""
-    state = re.search(r'"log_history"\s*:\s*\[|\A\s*\[(?=\s*[{\]])', text)
-    objects = list(_array_items(text, state.end()) if state else json_lines(text))
-    records = [found for found in objects if found is not None]
-    if not records and len(objects) > 1:
-        raise BadInput(f"{file} is neither JSON Lines nor a trainer_state.json, in UTF-8")
-
-    config = _config(file.with_name("run.json")) if is_noria else {}
-    setup = _setup(config)
-    if any("rollout/concurrency" in record for record in records):
-        setup.inflight_setting = "max_concurrent_rollouts"
-    for key, given in {"queue_maxsize": queue_maxsize, "max_inflight": max_inflight, "replicas": replicas}.items():
-        if given is not None:
-            setattr(setup, key, given)
-    folder = file.parent if is_noria else None
-    return RunLog(str(path), _history(records), setup, folder, config, len(objects) - len(records))
+    return RunReader(path, queue_maxsize, max_inflight, replicas).read()
 
 
 def read_samples(folder: Path) -> list[dict[str, Any]]:
     path = folder / SAMPLES_FILE
-    groups = json_lines(path.read_text(encoding="utf-8-sig", errors="replace") if path.exists() else "")
+    groups = map(json_stream.parse_line, path.read_bytes().split(b"\n") if path.exists() else [])
     return [group for group in groups if group and group.get("format_version") == SAMPLES_VERSION]
-
-
-def json_lines(text: str) -> Iterator[dict[str, Any] | None]:
-    """Each line's object, or None for a line that holds something else."""
-    for line in filter(str.strip, text.split("\n")):
-        try:
-            found = json.loads(line)
-        except (ValueError, RecursionError):
-            found = None
-        yield found if isinstance(found, dict) else None
 
 
 def _log_file(path: Path) -> Path:
@@ -103,26 +159,6 @@ def _log_file(path: Path) -> Path:
     return max(states, key=lambda state: state.stat().st_size)
 
 
-def _read(file: Path) -> str:
-    with file.open(encoding="utf-8-sig", errors="replace") as stream:
-        text = stream.read(_MAX_BYTES + 1) if file.stat().st_size <= _MAX_BYTES else None
-    if text is None or len(text) > _MAX_BYTES:
-        raise BadInput(f"{file} is larger than the limit of 1 GiB")
-    return text
-
-
-def _array_items(text: str, position: int) -> Iterator[dict[str, Any] | None]:
-    """One at a time, so that those before a cut are kept."""
-    decoder, between = json.JSONDecoder(), re.compile(r"[\s,]*")
-    while (gap := between.match(text, position)) and not text.startswith("]", gap.end()):
-        try:
-            found, position = decoder.raw_decode(text, gap.end())
-        except (ValueError, RecursionError):
-            yield None
-            return
-        yield found if isinstance(found, dict) else None
-
-
 def _number(value: object) -> float:
     try:
         return float(value) if isinstance(value, int | float | str) else math.nan
@@ -130,28 +166,27 @@ def _number(value: object) -> float:
         return math.nan
 
 
-def _history(objects: list[dict[str, Any]]) -> list[dict[str, float]]:
-    """One record a step. Where a restart logged a step again, the later figures count."""
-    by_step: dict[float, dict[str, float]] = {}
-    step = 0.0
-    for found in objects:
-        names = (name.removeprefix("train/") for name in found)
-        numbers = zip((_OTHER_NAMES.get(name, name) for name in names), map(_number, found.values()), strict=True)
-        record = {_valid_text(name): number for name, number in numbers if math.isfinite(number)}
-        if record.get("time", 0) > _A_DATE:
-            del record["time"]
-        step = record.setdefault("step", step + 1)
-        by_step.setdefault(step, {}).update(record)
-    return [by_step[step] for step in sorted(by_step)]
+def _record(found: dict[str, Any]) -> Record:
+    try:
+        numbers = list(map(float, found.values()))
+    except (ValueError, OverflowError, TypeError):
+        numbers = list(map(_number, found.values()))
+    pairs = zip(_our_names(tuple(found)), numbers, strict=True)
+    record = dict(pairs) if math.isfinite(sum(numbers)) else {name: n for name, n in pairs if math.isfinite(n)}
+    if record.get("time", 0) > _A_DATE:
+        del record["time"]
+    return record
 
 
-def _valid_text(text: str) -> str:
-    return text.encode(errors="replace").decode()
+@functools.lru_cache(64)
+def _our_names(logged: tuple[str, ...]) -> list[str]:
+    names = (name.removeprefix("train/") for name in logged)
+    return [_OTHER_NAMES.get(name, name).encode(errors="replace").decode() for name in names]
 
 
 def _config(file: Path) -> dict[str, Any]:
     try:
-        return dict(json.loads(_read(file))["config"])
+        return dict(json.loads(file.read_text(encoding="utf-8-sig", errors="replace"))["config"])
     except (ValueError, RecursionError, LookupError, TypeError) as error:
         raise BadInput(f"{file} is not a run's record: {error!r}") from None
 

@@ -6,6 +6,7 @@ import textwrap
 from typing import Any
 
 from noria import _core
+from noria.report import learning
 from noria.report.run_log import RunLog
 
 Verdict = dict[str, Any]
@@ -13,9 +14,11 @@ Verdict = dict[str, Any]
 
 def diagnose(log: RunLog) -> Verdict:
     """docs/reading-a-run.md describes the keys."""
-    found = _core.diagnose(log.history, log.setup)
+    earlier = [record for record in log.history if record["step"] < log.latest[0]["step"]]
+    found = _core.diagnose(log.latest, log.setup, earlier)
     skipped = [f"Lines left out because they are cut or are not JSON objects: {log.unreadable_lines}."]
     return {
+        "learning": learning.trouble(log),
         "bottleneck": found.bottleneck,
         "summary": found.summary,
         "evidence": found.evidence,
@@ -59,7 +62,12 @@ def as_text(verdict: Verdict, width: int = 100) -> str:
         "History": phases[-8:] if len(phases) > 1 else [],
         "Not in the log": verdict["missing"] if verdict["bottleneck"] != "unknown" else [],
     }
-    lines = headline(verdict)
+    lines = (
+        [*textwrap.wrap(verdict["learning"], width, break_on_hyphens=False, break_long_words=False), ""]
+        if verdict["learning"]
+        else []
+    )
+    lines += headline(verdict)
     for title, items in sections.items():
         if items:
             lines += ["", title]

@@ -151,19 +151,19 @@ class Adviser {
   }
 
   void pack() {
-    const bool sparse_rows = known(f_.samples_per_row) ? f_.samples_per_row < 2 : f_.mfu < 0.3 * kPackedMfu;
-    if (!sparse_rows || f_.mfu >= kPackedMfu) return;
+    const bool unpacked = known(f_.samples_per_microbatch) ? f_.samples_per_microbatch < 2 : f_.mfu < 0.3 * kPackedMfu;
+    if (!unpacked || f_.mfu >= kPackedMfu) return;
     double speedup = std::fmin(kPackedMfu / f_.mfu, kMostFromPacking);
     const double group = known_or(f_.samples / f_.groups, 8);
     if (f_.explains_admission) {
-      // Noria computes a prompt once for each row that its group is spread over.
+      // Noria computes a prompt once for each micro-batch that its group is spread over.
       const double prompts = f_.forwarded_tokens - f_.trained_tokens;
-      speedup = f_.forwarded_tokens / (f_.trained_tokens + prompts * f_.samples_per_row / group);
+      speedup = f_.forwarded_tokens / (f_.trained_tokens + prompts * f_.samples_per_microbatch / group);
       if (!(speedup >= kWorthwhile)) return;
     }
-    const double budget = known_or(std::fmax(group * f_.row_tokens, 2 * setup_.token_budget), kUsualTokenBudget);
+    const double budget = known_or(std::fmax(group * f_.microbatch_tokens, 2 * setup_.token_budget), kUsualTokenBudget);
     offer_saving("token_budget", whole(power_of_two_from(budget)), f_.fwd_bwd * (1 - 1 / speedup), true,
-                 "packing several samples into each row fills the device, if its memory allows");
+                 "packing several samples into each micro-batch fills the device, if its memory allows");
   }
 
   void shorten_queue() {

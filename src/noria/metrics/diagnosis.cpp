@@ -29,7 +29,7 @@ struct Stretch {
 
 class Doctor {
  public:
-  Doctor(Window steps, const Setup& setup) : steps_(steps), setup_(setup), sync_steps_(sync_period(steps, setup)) {
+  Doctor(Window steps, const Setup& setup, double sync_steps) : steps_(steps), setup_(setup), sync_steps_(sync_steps) {
     // Waits come in a pattern that repeats with the syncs, or with the whole staleness window if that is what binds.
     const double span = value(steps.back(), "step") - value(steps.front(), "step");
     const double steps_a_record = std::fmax(1, span / (std::ssize(steps) - 1));
@@ -44,10 +44,10 @@ class Doctor {
       steps_ = steps_.first(steps_.size() - 1);
   }
 
-  Diagnosis diagnose() const {
+  Diagnosis diagnose(std::vector<Phase> earlier = {}) const {
     const std::vector<Stretch> stretches = phases();
     const Figures latest = figures(stretches.back());
-    Diagnosis diagnosis{.bottleneck = judge(latest)};
+    Diagnosis diagnosis{.bottleneck = judge(latest), .phases = std::move(earlier)};
     for (const Stretch& stretch : stretches) {
       const Bottleneck bottleneck = &stretch == &stretches.back() ? diagnosis.bottleneck : stretch.bottleneck;
       if (diagnosis.phases.empty() || diagnosis.phases.back().bottleneck != bottleneck)
@@ -152,13 +152,22 @@ class Doctor {
   std::size_t block_ = 0;
 };
 
+std::vector<Phase> phases_of_spans(History spans, const Setup& setup, double sync_steps) {
+  if (spans.size() < kFewestRecords) return {};
+  for (Record& span : spans) {
+    if (const auto sync = span.find("perf/weight_sync_s"); sync != span.end()) sync->second *= known_or(sync_steps, 1);
+  }
+  return Doctor(spans, setup, sync_steps).diagnose().phases;
+}
+
 }  // namespace
 
-Diagnosis diagnose(const History& history, const Setup& setup) {
+Diagnosis diagnose(const History& history, const Setup& setup, const History& earlier) {
   const History steps = training_steps(history);
   Diagnosis diagnosis;
   if (steps.size() >= kFewestRecords) {
-    diagnosis = Doctor(steps, setup).diagnose();
+    const double sync_steps = sync_period(steps, setup);
+    diagnosis = Doctor(steps, setup, sync_steps).diagnose(phases_of_spans(training_steps(earlier), setup, sync_steps));
   } else {
     diagnosis.summary = summary(kUnknown, {});
     diagnosis.missing = {

@@ -27,6 +27,9 @@ struct Diagnosis {
 
 // Judges blocks of a few steps, long enough to hold a whole cycle of syncs. A bottleneck counts once it has held for
 // three blocks in a row, so that a slow step or a short outage changes nothing.
-Diagnosis diagnose(const History& history, const Setup& setup);
+//
+// For a long run, `earlier` holds means over equal spans of the steps before `history`. They only add to the phases.
+// There, the time of syncs is spread over all of a span's steps.
+Diagnosis diagnose(const History& history, const Setup& setup, const History& earlier = {});
 
 }  // namespace noria::metrics

@@ -80,7 +80,10 @@ std::vector<std::string> evidence(const Figures& f, const Figures& early, const 
       if_known("The trainer waits {:.3g} s for samples in a step of {:.3g} s ({:.0f}%).", f.wait, f.step,
                percent(f.wait / f.step)),
       if_known("Forward and backward take {:.3g} s ({:.0f}% of a step).", f.fwd_bwd, percent(f.fwd_bwd / f.step)),
-      f.samples_per_row < 2 ? if_known("Rows are not packed: samples per row is {:.2g}.", f.samples_per_row) : "",
+      f.samples_per_microbatch < 2
+          ? if_known("Micro-batches are not packed: the mean number of samples in one is {:.2g}.",
+                     f.samples_per_microbatch)
+          : "",
       if_known("MFU is {:.3g}%.", f.mfu),
       f.checkpointing
           ? if_known("Forward and backward take {:.1f} times the forward pass: gradient checkpointing is on.",

@@ -45,15 +45,15 @@ void read_batches(Figures& f, Window window, const Setup& setup) {
   f.samples = known_or(mean(window, "batch/samples_per_step"), setup.samples_per_step);
   f.groups = known_or(f.samples / setup.num_generations, mean(window, "batch/groups_per_step"));
   f.recompute = mean(window, "perf/recompute_s");
-  f.samples_per_row = mean(window, "batch/samples_per_row");
-  f.row_tokens =
-      known_or(mean(window, "batch/row_tokens_mean"), mean(window, "sample/forwarded_tokens_mean") * f.samples_per_row);
+  f.samples_per_microbatch = mean(window, "batch/samples_per_row");
+  f.microbatch_tokens = known_or(mean(window, "batch/row_tokens_mean"),
+                                 mean(window, "sample/forwarded_tokens_mean") * f.samples_per_microbatch);
   f.forwarded_tokens = mean(window, "batch/forwarded_tokens_per_step");
   f.trained_tokens = mean(window, "batch/trained_tokens_per_step");
   f.mfu = known_or(mean(window, "perf/mfu_fwd_bwd"), mean(window, "perf/mfu_wall_clock"));
   f.memory_share = mean(window, "perf/memory_gib") / mean(window, "perf/memory_total_gib");
   double setting = known_or(setup.gradient_checkpointing, last(window, "gradient_checkpointing"));
-  // Left to itself, Noria checkpoints only the rows that would not fit, which is nothing to turn off.
+  // Left to itself, Noria checkpoints only the micro-batches that would not fit, which is nothing to turn off.
   if (known(last(window, "batch/checkpointed_frac"))) setting = known_or(setting, 0);
   f.checkpointing = known(setting) ? setting != 0 : f.fwd > 0 && f.fwd_bwd >= kPassesWithCheckpointing * f.fwd;
 }

@@ -17,7 +17,8 @@ struct Figures {
   bool sync_is_certain;  // Otherwise it is taken to come with every step.
   double unexplained;    // The part of a logged step that is neither compute nor sync.
 
-  double samples, groups, samples_per_row, row_tokens, forwarded_tokens, trained_tokens, mfu, memory_share;
+  double samples, groups, samples_per_microbatch, microbatch_tokens, forwarded_tokens, trained_tokens, mfu,
+      memory_share;
   bool checkpointing;
 
   double queue, queue_fill, backpressure;
