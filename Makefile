@@ -24,7 +24,7 @@ define wheel
 endef
 
 .PHONY: demo test chaos interop package-test launch-test install build lint check-style format sanitize fuzz
-.PHONY: bench bench-all bench-serve bench-memory bench-gpu bench-train bench-delta bench-sync bench-router bench-doctor
+.PHONY: bench bench-all bench-serve bench-memory bench-gpu bench-train bench-learners bench-delta bench-sync bench-router bench-doctor
 
 demo: install
 	@# An earlier quick start is kept under a numbered name.
@@ -128,7 +128,10 @@ fuzz:
 
 bench: bench-train bench-serve bench-memory
 
-bench-all: bench bench-delta bench-sync bench-router bench-doctor
+bench-all: bench bench-learners bench-delta bench-sync bench-router bench-doctor
+
+bench-learners: install
+	$(BIN)/python benchmarks/learners_vs_trl.py
 
 .PHONY: bench-defaults
 # DATA has the folders snips and banking77.

@@ -3,4 +3,4 @@
 import multiprocessing
 
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["noria.run.run", "tiny"])
+PROCESSES.set_forkserver_preload(["noria.run.run", "learners", "families"])

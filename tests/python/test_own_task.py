@@ -10,7 +10,7 @@ import datasets
 import pytest
 import torch
 from commands import fail, succeed
-from noria.store.merge import merge_adapter
+from noria.models.merge import merge_adapter
 from noria.task.builtin_rewards import BuiltinReward
 from noria.task.data import PromptForm, open_dataset
 from runs import ROWS, read_metrics, write_run

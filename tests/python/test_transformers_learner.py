@@ -10,8 +10,10 @@ import transformers
 from families import FAMILIES, load_family, make_family
 from learners import assert_all_same, make_learner, save_adapter, tensors_of, train
 from noria.models.checkpoint_layout import open_checkpoint
+from noria.models.loading import load_causal_lm
+from noria.models.merge import merge_adapter
 from safetensors.torch import load_file, save_file
-from tiny import VOCABULARY, assert_same, load, logprobs, make_adapter, make_model
+from tiny import VOCABULARY, assert_same, load, logprobs, make_adapter, make_model, make_tokenizer
 from trainers import BATCH, error_of, make_groups, make_trainer, reference_loss, trained_parameters
 from weights import assert_same_bits
 
@@ -197,6 +199,38 @@ def test_a_4bit_base_gives_the_gradient_of_qlora(tiny, groups, tmp_path):
     base = transformers.AutoModelForCausalLM.from_pretrained(tiny, quantization_config=nf4, device_map="cpu")
     model = peft.PeftModel.from_pretrained(base, save_adapter(learner, tmp_path / "adapter"), is_trainable=True)
     assert_gradients_are_autograds(learner, model.train(), groups)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("gpt2", {"load_in_4bit": True}),
+        ("qwen3_5_multimodal", {"load_in_4bit": True}),
+        ("qwen3_moe", {"lora_target_modules": ["q_proj", "gate_up_proj"]}),
+        ("gemma3_multimodal", {"lora_target_modules": ["all-linear", "lm_head"]}),
+    ],
+)
+def test_a_merged_adapter_answers_as_it_did_in_training(tmp_path, family, changes):
+    folder = make_family(tmp_path / "model", family)
+    learner = make_learner(folder, learning_rate=0.01, **changes)
+    train(learner, BATCH, 2)
+    merge_adapter(folder, save_adapter(learner, tmp_path / "merged"), "float32")
+    sampled = logprobs(load_family(tmp_path / "merged"), [1, 2, 3], [4, 5, 6, 7]).tolist()
+    assert train(learner, [([1, 2, 3], [([4, 5, 6, 7], sampled, 1.0)])])["kl"] < 1e-9
+
+
+def test_a_checkpoint_in_4bit_trains_and_merges_as_one_quantized_at_loading(tiny, groups, tmp_path):
+    load_causal_lm(tiny, load_in_4bit=True).save_pretrained(tmp_path / "model")
+    make_tokenizer().save_pretrained(tmp_path / "model")
+    merged = []
+    for name, folder, changes in (("stored", tmp_path / "model", {}), ("loaded", tiny, {"load_in_4bit": True})):
+        learner = make_learner(folder, **SMOOTH, **changes)
+        train(learner, groups)
+        merge_adapter(folder, save_adapter(learner, tmp_path / name), "float32")
+        merged.append(load(tmp_path / name).state_dict())
+    assert_all_same(*merged)
+    with pytest.raises(_core.BadInput, match="only an adapter can be trained"):
+        make_learner(tmp_path / "model", use_peft=False)
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gemma3_multimodal", "qwen3_5_multimodal"])

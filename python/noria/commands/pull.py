@@ -30,6 +30,9 @@ def pull(
         Literal["float32", "bfloat16", "float16"] | None,
         typer.Option(help="Of the merged model. Only float32, the default, keeps all of a small update."),
     ] = None,
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Let --merge run the code in the base model's repository.")
+    ] = False,
 ) -> None:
     """Write a version as a folder that transformers or PEFT loads.
 
@@ -39,13 +42,14 @@ def pull(
         raise BadInput("--dtype is for --merge")
     pulled = fetch_weights(open_bucket(bucket), output, base_resolver(base), version, step)
     if merge and (adapter_config := output / "adapter_config.json").exists():
-        from noria.store.merge import merge_adapter
+        from noria.models.merge import merge_adapter
 
         try:
             merge_adapter(
-                base_resolver(base)(json.loads(adapter_config.read_bytes())["base_model_name_or_path"]),
+                base_resolver(base, trust_remote_code)(json.loads(adapter_config.read_bytes())["base_model_name_or_path"]),
                 output,
                 dtype or "float32",
+                trust_remote_code,
             )
         except BaseException:
             # It held nothing before, and a second try needs it so again.

@@ -44,8 +44,21 @@ def read_adapter(folder: Path, model: Any) -> tuple[peft.LoraConfig, dict[str, T
     return config, tensors
 
 
+def set_adapter_values(adapted: peft.PeftModel, tensors: dict[str, Tensor], origin: Path) -> None:
+    """Where PEFT would only warn of a tensor too many or too few, this raises BadInput."""
+    try:
+        result = peft.set_peft_model_state_dict(adapted, tensors)
+    except (RuntimeError, KeyError) as error:
+        raise BadInput(f"the adapter {origin} does not fit its base model: {error}") from None
+    if wrong := [*result.unexpected_keys, *(name for name in result.missing_keys if ".lora_" in name)]:
+        raise BadInput(f"the adapter {origin} does not fit its base model, starting with {wrong[0]}")
+
+
 def four_bit_mark() -> dict[str, str]:
-    """The metadata of the weights of an adapter that was trained on a 4-bit base."""
+    """The metadata of the weights of an adapter that was trained on a 4-bit base.
+
+    It stands alone, since safetensors writes two keys in any order, and a version must always have the same bytes.
+    """
     return {"noria_base": "nf4"}
 
 

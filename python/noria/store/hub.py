@@ -65,10 +65,10 @@ def is_adapter(model: str) -> bool:
     return (_fetch(model, [ADAPTER_CONFIG]) / ADAPTER_CONFIG).exists()
 
 
-def base_resolver(override: str | None) -> Callable[[str], Path]:
+def base_resolver(override: str | None, trust_remote_code: bool = False) -> Callable[[str], Path]:
     def resolve(recorded: str) -> Path:
         try:
-            return model_folder(override or recorded)
+            return model_folder(override or recorded, trust_remote_code)
         except BadInput as error:
             raise BadInput(f"the run's base model is needed (--base says where it is): {error}") from None
 

@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from noria._core import BadInput
 from noria.config.settings import Config
 from noria.learners.transformers.trained import Trained
-from noria.models.adapters import ADAPTER_WEIGHTS, four_bit_mark, read_adapter
+from noria.models.adapters import ADAPTER_WEIGHTS, four_bit_mark, read_adapter, set_adapter_values
 from noria.models.structure import fused_experts, inner_linear_layers, linear_layers
 from noria.store.hub import ADAPTER_CONFIG, ModelFiles
 
@@ -49,7 +49,7 @@ class Adapter:
     def load(self, dtype: torch.dtype) -> list[Trained]:
         """The forward pass reads the adapter in that type."""
         if self._origin:
-            self._load_start()
+            set_adapter_values(self._peft, self._start, self._origin)
         else:
             self._draw()
         trained: dict[int, Trained] = {}
@@ -68,15 +68,6 @@ class Adapter:
             ADAPTER_CONFIG: (json.dumps(self._settings, indent=2, sort_keys=True, default=sorted) + "\n").encode(),
             ADAPTER_WEIGHTS: safetensors.torch.save(tensors, self._metadata),
         }
-
-    def _load_start(self) -> None:
-        try:
-            result = peft.set_peft_model_state_dict(self._peft, self._start)
-        except (RuntimeError, KeyError) as error:
-            raise BadInput(f"the adapter {self._origin} does not fit its base model: {error}") from None
-        missing = [name for name in result.missing_keys if ".lora_" in name]
-        if wrong := [*result.unexpected_keys, *missing]:
-            raise BadInput(f"the adapter {self._origin} does not fit its base model, starting with {wrong[0]}")
 
     @torch.no_grad()  # type: ignore[untyped-decorator]
     def _draw(self) -> None:
