@@ -2,10 +2,12 @@
 
 #include <nanobind/nanobind.h>
 
+#include "gil.h"
+
 namespace noria::bindings {
 
 namespace nb = nanobind;
 
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+using WithoutGil = nb::call_guard<GilReleased>;
 
 }  // namespace noria::bindings

@@ -10,6 +10,8 @@ void bind_metrics(nb::module_& module);
 void bind_router(nb::module_& module);
 void bind_rollout(nb::module_& module);
 void bind_store(nb::module_& module);
+void bind_python_call(nb::module_& module);
+void bind_python_bucket(nb::module_& module);
 void bind_weights(nb::module_& module);
 void bind_sync(nb::module_& module);
 void bind_following(nb::module_& module);

@@ -5,6 +5,7 @@
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/variant.h>
 
+#include "../buckets.h"
 #include "noria/sync/pull.h"
 #include "noria/sync/update_slot.h"
 #include "noria/sync/verify.h"
@@ -21,7 +22,7 @@ using BucketOrUrl = std::variant<std::shared_ptr<Bucket>, std::string>;
 
 std::shared_ptr<Bucket> bucket_of(const BucketOrUrl& bucket) {
   const auto* url = std::get_if<std::string>(&bucket);
-  return url != nullptr ? open_bucket(*url) : std::get<std::shared_ptr<Bucket>>(bucket);
+  return url != nullptr ? open_in_python(*url) : std::get<std::shared_ptr<Bucket>>(bucket);
 }
 
 struct HeldPublisher {
@@ -53,7 +54,7 @@ class HeldFollower {
     std::optional<Commit> commit;
     std::vector<std::optional<std::vector<std::int64_t>>> positions;
     {
-      const nb::gil_scoped_release release;
+      const GilReleased released;
       slot_.take(Seconds(patience_s), [&](WeightUpdate& update) {
         for (const std::size_t i : mirrored) positions.push_back(update.patch.positions(view_of(tensors_.at(i))));
         update.patch.commit();
@@ -132,7 +133,6 @@ void bind_sync(nb::module_& module) {
       .def_ro("problem", &Verdict::problem)
       .def_prop_ro("weights_hash",
                    [](const Verdict& self) { return self.weights_hash ? self.weights_hash->hex() : ""; });
-  module.def("check_bucket_url", [](const std::string& bucket) { open_bucket(bucket); }, "bucket"_a);
   module.def("list_versions", &list_versions, "bucket"_a, WithoutGil());
   module.def(
       "pull",

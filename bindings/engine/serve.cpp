@@ -4,6 +4,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "../buckets.h"
 #include "areas.h"
 #include "noria/base/error.h"
 #include "noria/serve/native_runner.h"
@@ -38,7 +39,8 @@ struct RunningReplica {
                  std::shared_ptr<Bucket> bucket, nb::handle runner)
       : replica(std::make_unique<serve::Replica>(
             runner.is_none() ? serve::make_native_runner(folder, options) : make_python_runner(runner, options), folder,
-            options, blaming_the_request(text), std::move(bucket))),
+            options, blaming_the_request(text),
+            bucket || options.bucket.empty() ? std::move(bucket) : open_in_python(options.bucket))),
         url(replica->url()) {}
   RunningReplica(const RunningReplica&) = delete;
   RunningReplica& operator=(const RunningReplica&) = delete;

@@ -34,7 +34,7 @@ def _serve(handler, **state):
     server.request_queue_size = 1024
     server.server_bind()
     server.server_activate()
-    server.__dict__.update(state, url=f"http://127.0.0.1:{server.server_port}")
+    server.__dict__.update(state, accepts_token=True, url=f"http://127.0.0.1:{server.server_port}")
     threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
     return server
 
@@ -48,7 +48,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         with contextlib.suppress(ConnectionError):
-            if self.headers.get("Authorization") == f"Bearer {TOKEN}":
+            if self.headers.get("Authorization") == f"Bearer {TOKEN}" and self.server.accepts_token:
                 self.handle_signed(body)
             else:
                 self.reply({"error": "Invalid credentials"}, 401)
@@ -232,6 +232,9 @@ class JobsStandIn:
 
     def cancel(self, name):
         self.job(name).stop("CANCELED")
+
+    def revoke_token(self):
+        self._server.accepts_token = False
 
     def close(self):
         for job in self.jobs:

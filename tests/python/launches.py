@@ -25,6 +25,9 @@ def reward(completion_ids, letter, **_):
 _CHEAP_COMMANDS = """
 import ctypes, json, os, signal, sys, time
 
+if "noria.launch.job" in sys.orig_argv:
+    now, later = time.time, os.path.join(os.path.dirname(__file__), "later")
+    time.time = lambda: now() + (float(os.readlink(later)) if os.path.islink(later) else 0)
 if "noria.child" in sys.orig_argv:
     ctypes.CDLL(None).prctl(1, signal.SIGKILL)
     signal.signal(signal.SIGTERM, lambda *_: os._exit(143))
@@ -96,6 +99,10 @@ class CheapCommands:
     def started(self, command):
         path = self.folder / f"{command}.jsonl"
         return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+    def advance_clocks(self, seconds):
+        """Those of the jobs' supervisors."""
+        (self.folder / "later").symlink_to(str(seconds))
 
     def end_trainer(self, status):
         (self.folder / "staged").write_text(str(status))

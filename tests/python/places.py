@@ -32,17 +32,33 @@ def set_environment(monkeypatch, variables: dict[str, str]) -> None:
         monkeypatch.setenv(name, str(value))
 
 
-@contextlib.contextmanager
-def make_place(kind: str, request, tmp_path, monkeypatch):
+def clear_aws_variables(monkeypatch) -> None:
     for name in [name for name in os.environ if name.startswith("AWS_") and name != "AWS_EC2_METADATA_DISABLED"]:
         monkeypatch.delenv(name)
+
+
+@contextlib.contextmanager
+def make_place(kind: str, request, tmp_path, monkeypatch):
+    clear_aws_variables(monkeypatch)
     monkeypatch.setenv("HOME", str(tmp_path))
     if kind == "folder":
         yield _folder(tmp_path / "bucket")
     elif kind == "hub":
+        from huggingface_hub.utils._xet import abort_xet_session
+
         with Hub("user/runs") as hub:
             set_environment(monkeypatch, hub.environment(tmp_path / "hf"))
-            monkeypatch.setattr("noria.store.buckets._RELAY_PART_BYTES", PART_BYTES)
+            monkeypatch.setattr("noria.store.hub_bucket._IN_MEMORY_BYTES", PART_BYTES)
+            # The library has read these when it was imported.
+            for name, value in {
+                "ENDPOINT": hub.url,
+                "HF_HUB_OFFLINE": False,
+                "HF_TOKEN_PATH": str(tmp_path / "hf/token"),
+                "HF_STORED_TOKENS_PATH": str(tmp_path / "hf/stored_tokens"),
+            }.items():
+                monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
+            # Xet would remember which chunks another test's Hub has.
+            abort_xet_session()
             yield Place(
                 "hf://buckets/user/runs/one",
                 lambda key: hub.files[f"one/{key}"],

@@ -11,6 +11,7 @@ import time
 from dataclasses import dataclass, field
 from email.message import Message
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 from botocore.auth import S3SigV4Auth
@@ -203,6 +204,7 @@ class Hub(Server):
         super().__init__()
         self.bucket, self.files = bucket, {}
         self.quota = '"api";r=1000;t=100'
+        self.writers = {self.TOKEN}
         self._chunks, self._terms = {}, {}
         self.cdn, self._xet = Server(self._serve_file), Server(self._serve_xet)
 
@@ -211,12 +213,12 @@ class Hub(Server):
 
     def answer(self, request: Request) -> Response:
         token = request.headers.get("Authorization", "").removeprefix("Bearer ")
-        if token not in (self.TOKEN, self.READ_TOKEN):
+        if token not in (*self.writers, self.READ_TOKEN):
             return self._json({"error": "Invalid credentials in Authorization header"}, 401)
         bucket, route, rest = re.fullmatch(r"(?:/api)?/buckets/([^/]+/[^/]+)/?([^/]*)/?(.*)", request.path).groups()
         if bucket != self.bucket:
             return self._json({"error": "Repository not found"}, 404)
-        if route in ("batch", "xet-write-token") and token != self.TOKEN:
+        if route in ("batch", "xet-write-token") and token not in self.writers:
             return self._json({"error": "You have read access but not the required permissions"}, 403)
         if route == "resolve":
             location = {"Location": f"{self.cdn.url}/{quote(rest)}"}
@@ -306,3 +308,42 @@ class Hub(Server):
         self.cdn.__exit__()
         self._xet.__exit__()
         super().__exit__()
+
+
+class AwsSignIn(Server):
+    """AWS's services that give temporary credentials: STS, single sign-on, and the metadata services."""
+
+    def __init__(self, lifetime_s: float = 3600) -> None:
+        super().__init__()
+        self.lifetime_s, self.issued = lifetime_s, []
+        self.on_issue = lambda credentials: None
+
+    def environment(self) -> dict[str, str]:
+        return {"AWS_ENDPOINT_URL_STS": self.url, "AWS_ENDPOINT_URL_SSO": self.url}
+
+    def answer(self, request: Request) -> Response:
+        if request.path in ("/latest/api/token", "/latest/meta-data/iam/security-credentials/"):
+            return Response(200, b"role")
+        number, expiry = len(self.issued), time.time() + self.lifetime_s
+        keys = Credentials(f"ASIAISSUED{number}", f"issued/secret/{number}", f"issued-token-{number}")
+        self.issued.append(keys)
+        self.on_issue(keys)
+        named = {"AccessKeyId": keys.access_key, "SecretAccessKey": keys.secret_key, "SessionToken": keys.token}
+        if request.path == "/federation/credentials":
+            named = {name[0].lower() + name[1:]: value for name, value in named.items()}
+            return Response(200, json.dumps({"roleCredentials": named | {"expiration": int(expiry * 1000)}}).encode())
+        named["Expiration"] = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(expiry))
+        if request.method == "GET":
+            return Response(200, json.dumps(named | {"Code": "Success", "Token": keys.token}).encode())
+        content = "".join(f"<{name}>{value}</{name}>" for name, value in named.items())
+        for tag in "Credentials", "AssumeRoleResult", "AssumeRoleResponse":
+            content = f"<{tag}>{content}</{tag}>"
+        return Response(200, content.encode())
+
+
+def save_login(home: Path, token: str, expires_at: float) -> None:
+    """As `hf auth login` does after a sign-in through the browser."""
+    home.mkdir(exist_ok=True)
+    fields = f"hf_token = {token}\nrefresh_token = refresh\nexpires_at = {int(expires_at)}\n"
+    (home / "stored_tokens").write_text(f"[login]\n{fields}")
+    (home / "token").write_text(token)

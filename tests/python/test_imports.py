@@ -13,7 +13,7 @@ from trl_logs import LIMITS, RUNS, records, write
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 FOR_TRAINING = ["pydantic", "datasets", "plotly", "jinja2", "trl"]
 FOR_REFERENCE = ["transformers", "peft"]
-HEAVY = [*FOR_TRAINING, *FOR_REFERENCE, "torch", "huggingface_hub"]
+HEAVY = [*FOR_TRAINING, *FOR_REFERENCE, "torch", "huggingface_hub", "botocore"]
 # Newer releases of typer need pydantic themselves, and older ones do not. So typer alone may import what is absent.
 PROGRAM = """
 import builtins, importlib.util, sys

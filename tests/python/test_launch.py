@@ -5,17 +5,23 @@ import os
 import secrets
 import shutil
 import signal
+import ssl
+import subprocess
+import sys
+import time
 import zipfile
 from pathlib import Path
 
 import psutil
 import pytest
+import trustme
 from clients import Client
 from jobs_stand_in import TOKEN, JobsStandIn
 from launches import AWKWARD, CheapCommands, Launcher, Task, wait_for
 from runs import read_metrics
 from s3_server import WRITER
 from slurm_cluster import SlurmCluster
+from stand_ins import AwsSignIn, S3Proxy, save_login
 from tiny import load
 
 on_both = pytest.mark.parametrize("site", ["hf-jobs", "slurm"], indirect=True)
@@ -267,6 +273,57 @@ def test_an_outage_of_the_hub_ends_nothing_and_loses_no_line(site):
         "the last line",
     ]
     site.assert_all_end()
+
+
+@on_jobs
+def test_a_run_stops_in_order_while_its_login_is_still_good(site):
+    hub, life_s = site.scheduler, 2 * 86400
+    site.env["HF_TOKEN"] = ""
+    save_login(Path(site.env["HF_HOME"]), TOKEN, time.time() + life_s)
+    launcher = site.start_training()
+    launcher.vanish()
+    assert "jobs cannot renew the token of `hf auth login`, so a run that is still going in 47." in launcher.output
+    site.commands.advance_clocks(life_s - 600)
+    site.assert_all_end()
+    # SIGTERM is what makes a trainer write its checkpoint.
+    assert hub.job("trainer").lines[-1].endswith("exit status is 143")
+    assert any("credentials are at their end; launch again with --resume" in x for x in hub.job("trainer").lines)
+    assert hub.job("replica-0").stage == "CANCELED"
+
+
+@on_jobs
+def test_no_job_bills_on_once_the_token_is_refused(site):
+    site.start_training(launch={"poll_interval": 0.1}).vanish()
+    site.scheduler.revoke_token()
+    site.assert_all_end()
+    assert site.scheduler.job("trainer").lines[-1].endswith("exit status is 143")
+    assert any("leaving, because the scheduler no longer" in line for line in site.scheduler.job("replica-0").lines)
+
+
+@on_jobs
+def test_a_profiles_role_addressing_style_and_authority_reach_the_jobs(site, s3, tmp_path):
+    authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("launches.localhost").configure_cert(context)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    with S3Proxy(s3, context) as proxy, AwsSignIn() as aws:
+        aws.on_issue = lambda keys: setattr(proxy, "credentials", keys)
+        (tmp_path / "config").write_text(
+            f"[default]\nrole_arn = arn:aws:iam::123456789012:role/runs\nsource_profile = me\n"
+            f"ca_bundle = {tmp_path}/ca.pem\ns3 =\n  addressing_style = virtual\n"
+            "[profile me]\naws_access_key_id = AKIAME\naws_secret_access_key = opens-every-role\n"
+        )
+        site.env |= s3.environment(("", "")) | aws.environment() | {"AWS_CONFIG_FILE": str(tmp_path / "config")}
+        site.env["AWS_ENDPOINT_URL_S3"] = f"https://localhost:{proxy.port}"
+        assert "jobs cannot renew the bucket's temporary credentials" in site.start_training().output
+        for name in "ca.pem", "config":
+            (tmp_path / name).unlink()
+        proxy.credentials = aws.issued[0]
+        proxy.requests.clear()
+        for (job,) in map(site.commands.started, ("serve", "train")):
+            assert "opens-every-role" not in str(job)
+            script = "from noria.store.buckets import open_bucket; open_bucket('s3://launches/run')"
+            subprocess.run([sys.executable, "-c", script], env=job["env"], check=True)
+        assert [request.headers["Host"] for request in proxy.requests] == [f"launches.localhost:{proxy.port}"] * 2
 
 
 @on_slurm

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import shlex
+import time
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from noria.launch.source import source_files
 from noria.launch.watch import TrainerWatch
 from noria.task.task import Given, import_code
 from s3_server import WRITER, aws_environment
+from stand_ins import save_login
 
 from noria import _core
 
@@ -51,6 +53,13 @@ def test_a_dry_run_lists_what_is_needed_and_nothing_that_merely_lies_there(tmp_p
     everything = succeed("launch", task.file, *DRY_ON_JOBS)
     assert shipped(everything, task) == sorted([*needed, "parts/table.csv", "scratch.py"])
     assert not task.output_dir.exists()
+
+
+def test_a_login_that_is_about_to_expire_starts_no_job(tmp_path, monkeypatch):
+    save_login(tmp_path, TOKEN, time.time() + 300)
+    monkeypatch.setattr("huggingface_hub.constants.HF_STORED_TOKENS_PATH", str(tmp_path / "stored_tokens"))
+    message = fail(2, "launch", Task(tmp_path).file, "--on=hf-jobs", "--set=bucket=s3://runs/first")
+    assert "`hf auth login` will have expired within 10 minutes" in message
 
 
 def test_the_plans_commands_keep_the_users_text(tmp_path):

@@ -1,4 +1,4 @@
-"""S3 buckets: credentials, addressing, and faults injected between Noria and a real server."""
+"""S3 buckets: refusals, addressing, and faults injected between Noria and a real server."""
 
 import os
 import random
@@ -13,9 +13,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import trustme
-from botocore.credentials import Credentials
 from commands import fail
-from noria.store.buckets import bucket_environment
 from places import PART_BYTES, make_place, set_environment
 from s3_server import READER, WRITER, aws_environment
 from stand_ins import Response, S3Proxy, s3_error
@@ -80,34 +78,6 @@ def test_wrong_credentials_a_missing_bucket_and_a_read_only_one_fail_at_once(s3,
     assert place.stored() == []
 
 
-def test_a_profile_gives_session_credentials_region_endpoint_and_style_and_is_renewed(
-    place, proxy, tmp_path, monkeypatch
-):
-    def renew(token):
-        proxy.credentials = Credentials("ASIASESSION", f"secret/{token[:5]}", token)
-        lines = ["[gpu]", "aws_access_key_id = ASIASESSION", f"aws_secret_access_key = secret/{token[:5]}"]
-        (tmp_path / ".aws/credentials").write_text("\n".join([*lines, f"aws_session_token = {token}"]))
-
-    for name in [name for name in os.environ if name.startswith("AWS_") and name != "AWS_EC2_METADATA_DISABLED"]:
-        monkeypatch.delenv(name)
-    monkeypatch.setenv("AWS_PROFILE", "gpu")
-    (tmp_path / ".aws").mkdir()
-    endpoint = f"http://localhost:{proxy.port}"
-    (tmp_path / ".aws/config").write_text(
-        f"[profile gpu]\nregion = eu-west-3\nendpoint_url = {endpoint}\ns3 =\n  addressing_style = virtual\n"
-    )
-    proxy.region = "eu-west-3"
-    renew("first" + "+/=" * 400)
-    # Before anything is sent, since a mistake here would send it to AWS.
-    assert bucket_environment(place.url)["AWS_ENDPOINT_URL"] == endpoint
-    bucket = place.open()
-    assert bucket.put("a/1", b"one")
-    renew("second")
-    assert bucket.keys("a") == ["a/1"]
-    assert {request.headers["Host"] for request in proxy.requests} == {f"runs.localhost:{proxy.port}"}
-    assert bucket_environment(place.url)["AWS_SESSION_TOKEN"] == "second"
-
-
 def test_the_region_that_the_server_names_is_taken(place, proxy):
     proxy.region = "ap-south-1"
     proxy.intercept(always, s3_error(301, "PermanentRedirect", {"x-amz-bucket-region": "ap-south-1"}))
@@ -156,10 +126,11 @@ def test_a_large_transfer_holds_only_a_few_parts(s3, place, monkeypatch):
 import re, sys, threading, time, numpy as np
 from pathlib import Path
 from noria import _core
+from noria.store.buckets import open_bucket
 heap = lambda: int(re.search(r"RssAnon:\\s+(\\d+)", Path("/proc/self/status").read_text())[1]) << 10
 options = _core.WeightPublisherOptions()
 options.run_id = "run"
-bucket, before, peak = _core.open_bucket(sys.argv[1]), heap(), 0
+bucket, before, peak = open_bucket(sys.argv[1]), heap(), 0
 publisher = _core.WeightPublisher(bucket, [("w", "U8", [160 << 20], np.zeros(160 << 20, np.uint8))], options)
 (flusher := threading.Thread(target=publisher.flush)).start()
 while flusher.is_alive():

@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 # What `noria serve --engine vllm` and a job import. Without bounds, because vLLM's own releases of them must stay.
-_BESIDE_VLLM = ["huggingface-hub", "pydantic", "rich", "typer"]
+_BESIDE_VLLM = ["botocore", "huggingface-hub", "pydantic", "rich", "typer"]
 
 
 def unpack(archive: Path, work: Path) -> Path:

@@ -1,18 +1,28 @@
 """The environment variables that a launch passes as secrets."""
 
+import configparser
+import contextlib
 import os
+import time
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from noria._core import BadInput
 from noria.config.launch import SECRET_NAME
 from noria.config.settings import Config
-from noria.store.buckets import bucket_environment
+from noria.launch.plan import ACCESS_FOLDER, EXPIRY_MARGIN_S
+from noria.store.buckets import Access, bucket_access
 
 
 @dataclass
 class Credentials:
     shared: dict[str, str] = field(default_factory=dict, repr=False)
     for_trainer: dict[str, str] = field(default_factory=dict, repr=False)
+    # More for the archive, by their places in it.
+    files: dict[str, Path] = field(default_factory=dict)
+    # See Plan.
+    expires_at: float | None = None
+    notes: list[str] = field(default_factory=list)
     # What a launch lacks, in sentences. A dry run only mentions these.
     missing: list[str] = field(default_factory=list)
 
@@ -20,9 +30,21 @@ class Credentials:
         """Leaves out such things as a bucket's region and endpoint."""
         return {name: value for name, value in self.shared.items() if SECRET_NAME.search(name)} | self.for_trainer
 
+    def note_expiry(self, expires_at: float | None, what: str, remedy: str) -> None:
+        if expires_at is None:
+            return
+        self.expires_at = min(expires_at, self.expires_at or expires_at)
+        if (left_s := expires_at - EXPIRY_MARGIN_S - time.time()) <= 0:
+            self.missing.append(f"{what} will have expired within {EXPIRY_MARGIN_S // 60} minutes: {remedy}")
+        else:
+            self.notes.append(
+                f"jobs cannot renew {what}, so a run that is still going in {left_s / 3600:.1f} h stops with a "
+                f"checkpoint; to avoid that, {remedy}"
+            )
+
 
 def find_credentials(config: Config, remote: bool) -> Credentials:
-    """Jobs that are not `remote` have the user's environment and home folder anyway."""
+    """Jobs that are not `remote` have the user's environment and home folder, and so renew what expires."""
     from huggingface_hub import get_token
 
     found = Credentials()
@@ -31,9 +53,15 @@ def find_credentials(config: Config, remote: bool) -> Credentials:
     elif remote:
         found.missing.append("there is no Hugging Face token: set HF_TOKEN, or run `hf auth login`")
     try:
-        found.shared |= bucket_environment(config.bucket_url)
+        access = bucket_access(config.bucket_url)
     except BadInput as error:
+        access = Access()
         found.missing.append(str(error))
+    found.shared |= access.variables
+    if remote:
+        found.files = {f"{ACCESS_FOLDER}/{variable}": file for variable, file in access.files.items()}
+        found.note_expiry(_login_expiry(token), "the token of `hf auth login`", "set HF_TOKEN to an access token")
+        found.note_expiry(access.expires_at, "the bucket's temporary credentials", "give it keys that last")
     implied = ["WANDB_API_KEY"] if "wandb" in config.report_to else []
     implied += ["NORIA_UPSTREAM_TOKEN"] if isinstance(config.replicas, list) else []
     for name in [*config.launch.secrets, *implied]:
@@ -44,3 +72,16 @@ def find_credentials(config: Config, remote: bool) -> Credentials:
         elif name == "WANDB_API_KEY" and remote and "WANDB_MODE" not in config.launch.env:
             found.missing.append("report_to has wandb, but WANDB_API_KEY is not set here")
     return found
+
+
+def _login_expiry(token: str | None) -> float | None:
+    """huggingface_hub keeps it beside the token, and has no public call for it."""
+    from huggingface_hub import constants
+
+    stored = configparser.ConfigParser(interpolation=None)
+    with contextlib.suppress(configparser.Error, ValueError):
+        stored.read(constants.HF_STORED_TOKENS_PATH, encoding="utf-8")
+        for login in stored.values():
+            if token and login.get("hf_token") == token:
+                return login.getfloat("expires_at")
+    return None

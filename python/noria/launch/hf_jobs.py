@@ -17,7 +17,7 @@ from huggingface_hub.errors import HfHubHTTPError
 from noria._core import BadInput, Error
 from noria.config.settings import Config
 from noria.launch.plan import ARCHIVE_FILE, TRAINER, Plan
-from noria.launch.scheduler import Job, Scheduler, State
+from noria.launch.scheduler import Job, Scheduler, SignedOut, State
 
 # The launcher's Python, which is the one that its wheel is for.
 _PYTHON_IMAGE = f"python:3.{sys.version_info.minor}-bookworm"
@@ -43,7 +43,7 @@ def _hub(task: str) -> Iterator[HfApi]:
         raise
     except HfHubHTTPError as error:
         status = error.response.status_code
-        kind = BadInput if status in (400, 401, 402, 403, 404) else Error
+        kind = SignedOut if status == 401 else BadInput if status in (400, 402, 403, 404) else Error
         raise kind(f"cannot {task}: {' '.join((error.server_message or str(error)).split())} ({status})") from None
     except Exception as error:
         # The client passes on the errors of Xet, and of whichever HTTP library its release uses.

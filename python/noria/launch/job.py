@@ -14,20 +14,23 @@ from pathlib import Path
 
 from noria._core import Error, Retryable
 from noria.fleet.calls import Endpoint
-from noria.launch.plan import HF_JOBS, STATUS_LINE, TRAINER, Plan, serve_command, shown
-from noria.launch.scheduler import Job, open_scheduler
+from noria.launch.plan import ACCESS_FOLDER, EXPIRY_MARGIN_S, HF_JOBS, STATUS_LINE, TRAINER, Plan, serve_command, shown
+from noria.launch.scheduler import Job, SignedOut, open_scheduler
 from noria.launch.watch import TrainerWatch
 
 _STOPPED = 128 + signal.SIGTERM
 _TICK_S = 0.1
 _HEALTH_TIMEOUT_S = 10
 _REPLICA_EXIT_S = 20
+# Fewer in a row may be the Hub's own fault.
+_MAX_REFUSALS = 20
 
 
 class _Supervisor:
     def __init__(self, work: Path, name: str) -> None:
         self._name = name
         self._plan = Plan.read(work / "shipped")
+        os.environ.update({file.name: str(file.resolve()) for file in (work / "shipped" / ACCESS_FOLDER).glob("*")})
         os.chdir((work / "shipped" / self._plan.run_file).parent)
         self._config = self._plan.config()
         self._settings = self._config.launch
@@ -38,6 +41,7 @@ class _Supervisor:
         self._restarts = self._settings.max_restarts
         self._child: subprocess.Popen[bytes] | None = None
         self._signalled = False
+        self._refusals = 0
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._pass_on)
 
@@ -48,7 +52,8 @@ class _Supervisor:
 
         def is_over() -> bool:
             jobs = self._jobs()
-            if reason := jobs is not None and watch.reason_to_end(jobs.get(TRAINER), time.monotonic()):
+            reason = jobs is not None and watch.reason_to_end(jobs.get(TRAINER), time.monotonic())
+            if reason := reason or self._loss_of_access(margin_s=0):
                 _say(f"leaving, because {reason}")
                 self._cancel_the_others()
             return bool(reason)
@@ -79,11 +84,15 @@ class _Supervisor:
             return any(job.url not in urls and _is_healthy(job) for job in (self._replicas() or {}).values())
 
         while True:
+            self._require_access()
             urls = self._wait_for_replicas(patient=not urls) if self._plan.replicas else []
             if self._signalled:
                 return _STOPPED
             command = self._plan.train_command(urls)
-            status, interrupted = self._run(command, has_newcomer, None)
+            status, interrupted = self._run(command, lambda: has_newcomer() or bool(self._loss_of_access()), None)
+            if status != 0 and (reason := self._loss_of_access()):
+                _say(f"stopped, because {reason}; launch again with --resume")
+                return status
             if interrupted and status == _STOPPED and not self._signalled:
                 _say("starting again from that checkpoint, with a replica that has joined")
             elif not self._may_restart(status):
@@ -96,6 +105,7 @@ class _Supervisor:
         deadline = time.monotonic() + self._settings.start_timeout
         replicas: dict[str, Job] = {}
         while not self._signalled:
+            self._require_access()
             answer = self._replicas()
             replicas = replicas if answer is None else answer
             alive = [job for job in replicas.values() if not job.ended]
@@ -139,13 +149,26 @@ class _Supervisor:
         _say(f"starting {self._name} again after status {status}")
         return True
 
+    def _loss_of_access(self, margin_s: float = EXPIRY_MARGIN_S) -> str | None:
+        """A job that has lost it can neither be of use nor cancel the others, so each ends by itself."""
+        if self._plan.expires_at is not None and time.time() >= self._plan.expires_at - margin_s:
+            return "the jobs' credentials are at their end"
+        return "the scheduler no longer accepts the token" if self._refusals >= _MAX_REFUSALS else None
+
+    def _require_access(self) -> None:
+        if reason := self._loss_of_access():
+            raise Error(f"{reason}; launch again with --resume")
+
     def _jobs(self) -> dict[str, Job] | None:
         """None if the scheduler does not answer. That ends no run: the jobs' time limits still hold."""
         try:
-            return self._scheduler.jobs()
+            jobs = self._scheduler.jobs()
         except Error as error:
+            self._refusals += isinstance(error, SignedOut)
             _say(f"warning: {error}")
             return None
+        self._refusals = 0
+        return jobs
 
     def _replicas(self) -> dict[str, Job] | None:
         jobs = self._jobs() if self._plan.replicas else {}

@@ -18,6 +18,10 @@ HF_JOBS = "hf-jobs"
 TRAINER = "trainer"
 PLAN_FILE = "launch.json"
 ARCHIVE_FILE = "launch.zip"
+# In the archive: files that the bucket needs, each with the name of the variable that must point to it.
+ACCESS_FOLDER = "access"
+# The trainer stops this long before the jobs' credentials expire, so that it can still write a checkpoint.
+EXPIRY_MARGIN_S = 600
 # The trainer's job ends its log with this and a number, since not every scheduler keeps an exit status.
 STATUS_LINE = "noria launch: the trainer's exit status is "
 
@@ -42,6 +46,8 @@ class Plan(BaseModel):
     packages: list[str]
     replica_packages: list[str] = []
     env: dict[str, str]
+    # When the first of the credentials that the jobs cannot renew expires, in seconds since 1970.
+    expires_at: float | None = None
 
     @classmethod
     def read(cls, folder: Path) -> Self:

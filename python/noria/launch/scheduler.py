@@ -6,9 +6,13 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
 
-from noria._core import Error
+from noria._core import BadInput, Error
 from noria.config.settings import Config
 from noria.launch.plan import HF_JOBS, TRAINER, Plan
+
+
+class SignedOut(BadInput):
+    """The scheduler does not accept the token."""
 
 
 class State(Enum):

@@ -1,25 +1,38 @@
-"""From a bucket's URL to the core's bucket."""
+"""From a bucket's URL to the bucket, by the module of noria.store.schemes that has the scheme's name."""
 
-import os
-import socket
-import subprocess
-import sys
-import tempfile
+import importlib
+import pkgutil
 import threading
 from concurrent.futures import Future
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
 
 from noria import _core
+from noria._core import BadInput
+from noria.store import schemes
 
-_RELAY_PART_BYTES = 32 << 20
+
+@dataclass(frozen=True)
+class Access:
+    """What another machine needs to open a bucket."""
+
+    # Environment variables, secrets among them.
+    variables: dict[str, str] = field(default_factory=dict, repr=False)
+    # Files that hold no secret, by the variable that must name each.
+    files: dict[str, Path] = field(default_factory=dict)
+    # In seconds since 1970.
+    expires_at: float | None = None
 
 
 def open_bucket(url: str) -> _core.Bucket:
     """Raises BadInput for wrong credentials, or for a bucket on the network that does not exist."""
+    store = _store_of(url)
     opened: Future[_core.Bucket] = Future()
 
     def attempt() -> None:
         try:
-            opened.set_result(_open_through_relay(url) if _needs_relay(url) else _core.open_bucket(url))
+            opened.set_result(store.open_bucket(url))
         except Exception as error:
             opened.set_exception(error)
 
@@ -29,38 +42,17 @@ def open_bucket(url: str) -> _core.Bucket:
     return opened.result()
 
 
-def bucket_environment(url: str) -> dict[str, str]:
-    """The variables, secrets among them, with which another machine opens the bucket. HF_TOKEN is not included."""
-    return _core.bucket_environment(url) if url.startswith(("s3://", "hf://")) and not _needs_relay(url) else {}
+def bucket_access(url: str) -> Access:
+    """It does not contact the bucket. The Hub's token is not included."""
+    store = _store_of(url)
+    return store.access(url) if hasattr(store, "access") else Access()
 
 
-def _needs_relay(url: str) -> bool:
-    return url.startswith("hf://") and not _core.has_gateway_keys()
-
-
-def _open_through_relay(url: str) -> _core.Bucket:
-    # Only this user can enter the folder, and so reach the socket. The relay removes it when its input closes.
-    folder = tempfile.mkdtemp(prefix="noria-")
-    address = os.path.join(folder, "relay")
-    relay_end, lifeline = os.pipe()
-    with socket.socket(socket.AF_UNIX) as listener, open(relay_end, "rb") as relay_input:
-        listener.bind(address)
-        listener.listen(socket.SOMAXCONN)
-        relay = subprocess.Popen(
-            [
-                sys.executable,
-                "-P",
-                "-m",
-                "noria.store.hub_relay",
-                str(listener.fileno()),
-                folder,
-                str(_RELAY_PART_BYTES),
-            ],
-            stdin=relay_input,
-            stdout=subprocess.DEVNULL,
-            pass_fds=[listener.fileno()],
-            env={**os.environ, "HF_HUB_DISABLE_PROGRESS_BARS": "1"},
-            start_new_session=True,
-        )
-    threading.Thread(target=relay.wait, daemon=True).start()
-    return _core.open_relayed_bucket(url, address, _RELAY_PART_BYTES, lifeline)
+def _store_of(url: str) -> ModuleType:
+    scheme = url.partition("://")[0] if "://" in url else "file"
+    known = sorted(module.name for module in pkgutil.iter_modules(schemes.__path__))
+    if scheme not in known:
+        # Only the scheme is quoted: the rest may hold credentials.
+        choices = ", ".join(f"{name}://" for name in known)
+        raise BadInput(f"{scheme}:// buckets are not supported; give a folder or one of {choices}")
+    return importlib.import_module(f"{schemes.__name__}.{scheme}")

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import os
+import threading
 import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Self
@@ -67,7 +68,7 @@ class Publisher:
         """
         if self._native is None:
             self._native = self._start(named_tensors)
-            weakref.finalize(self, self._native.flush)
+            weakref.finalize(self, _flush_dropped, self._native)
             if self._native.inherited is None:
                 return 0
             self._version = self._native.inherited
@@ -123,3 +124,11 @@ class Publisher:
             previous[positions] = values
         if previous is not None:
             self._on_device[name] = previous
+
+
+def _flush_dropped(native: _core.WeightPublisher) -> None:
+    # The garbage collector may have interrupted the very upload that a flush waits for.
+    if _core.is_call_thread():
+        threading.Thread(target=native.flush, daemon=False).start()
+    else:
+        native.flush()

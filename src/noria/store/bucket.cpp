@@ -14,7 +14,10 @@ std::vector<std::string> Bucket::list_after(const std::string& folder, const std
 
 std::shared_ptr<Bucket> stoppable(const std::shared_ptr<Bucket>& bucket, const std::stop_token& stop) {
   std::shared_ptr<Bucket> view = bucket->stopped_by(stop);
-  return view ? view : bucket;
+  if (!view) return bucket;
+  // A view may rely on its bucket.
+  const auto both = std::make_shared<std::pair<std::shared_ptr<Bucket>, std::shared_ptr<Bucket>>>(bucket, view);
+  return {both, view.get()};
 }
 
 bool is_valid_key(std::string_view key) {

@@ -120,9 +120,7 @@ struct HttpPool::Connection {
 };
 
 HttpPool::HttpPool(const S3Settings& settings)
-    : ca_bundle_(settings.ca_bundle.empty() ? system_ca_bundle() : settings.ca_bundle),
-      unix_socket_(settings.unix_socket),
-      silence_(settings.silence) {
+    : ca_bundle_(settings.ca_bundle.empty() ? system_ca_bundle() : settings.ca_bundle), silence_(settings.silence) {
   static const CURLcode started = curl_global_init(CURL_GLOBAL_DEFAULT);
   if (started != CURLE_OK) throw Error("cannot start libcurl: {}", curl_easy_strerror(started));
 }
@@ -154,10 +152,6 @@ HttpResponse HttpPool::send(const HttpRequest& request, const std::stop_token& s
   curl_easy_setopt(easy, CURLOPT_BUFFERSIZE, 512L << 10);
   curl_easy_setopt(easy, CURLOPT_UPLOAD_BUFFERSIZE, 512L << 10);
   if (!ca_bundle_.empty()) curl_easy_setopt(easy, CURLOPT_CAINFO, ca_bundle_.c_str());
-  if (!unix_socket_.empty()) {
-    curl_easy_setopt(easy, CURLOPT_UNIX_SOCKET_PATH, unix_socket_.c_str());
-    curl_easy_setopt(easy, CURLOPT_NOPROXY, "*");
-  }
 
   const CURLcode result = connection->perform(stop);
   const char* location = nullptr;

@@ -59,7 +59,6 @@ class HttpPool {
   std::unique_ptr<Connection> take();
 
   const std::string ca_bundle_;
-  const std::string unix_socket_;
   const Seconds silence_;
   std::mutex mutex_;
   // They take turns, so that polling keeps them all from being closed as idle.

@@ -6,14 +6,11 @@
 
 #include <algorithm>
 #include <array>
-#include <condition_variable>
-#include <random>
 #include <thread>
 #include <utility>
 
 #include "noria/base/error.h"
 #include "noria/store/bucket.h"
-#include "noria/store/pacing.h"
 #include "noria/store/text.h"
 
 namespace noria::store {
@@ -21,19 +18,11 @@ namespace {
 
 constexpr int kMaxRedirects = 5;
 constexpr int kMaxAdaptations = 3;
-constexpr Seconds kWarningInterval{15};
+constexpr Seconds kRenewalPause{30};
 constexpr Seconds kTimeInPassing{3};
 
 bool is_one_of(const std::string& code, std::initializer_list<std::string_view> codes) {
   return std::ranges::find(codes, code) != codes.end();
-}
-
-// Returns false if it was stopped.
-bool pause(Seconds time, const std::stop_token& stop) {
-  std::mutex mutex;
-  std::unique_lock lock(mutex);
-  std::condition_variable_any().wait_for(lock, stop, time, [] { return false; });
-  return !stop.stop_requested();
 }
 
 std::string one_line(std::string text) {
@@ -88,9 +77,11 @@ pugi::xml_document S3Response::document() const {
 S3Client::S3Client(S3Settings settings)
     : settings_(std::move(settings)),
       pool_(settings_),
-      credentials_(settings_.credentials()),
+      credentials_(settings_.credentials),
       region_(settings_.region),
-      address_(settings_.address()) {}
+      address_(settings_.address()) {
+  check_credentials(credentials_, settings_.credentials_source);
+}
 
 HttpRequest S3Client::prepare(const S3Request& request) {
   std::string target = request.key.empty() ? "" : '/' + encode_path(settings_.prefix + request.key);
@@ -132,18 +123,44 @@ S3Response S3Client::exchange(HttpRequest request, const std::stop_token& stop) 
   return response;
 }
 
-// Takes up the region that the server names, or renewed credentials.
-void S3Client::adapt_to(const S3Response& refusal) {
+// Takes up the region that the server names, or renewed credentials. If those are out of reach for now, the refusal
+// becomes a passing fault.
+void S3Client::adapt_to(S3Response& refusal, const std::stop_token& stop) {
   if (refusal.status != 301 && refusal.status != 400 && refusal.status != 401 && refusal.status != 403) return;
-  const std::string region = refusal.header("x-amz-bucket-region");
-  const Credentials credentials = settings_.credentials();
-  const std::lock_guard lock(mutex_);
-  if (is_plain_name(region)) {
+  if (const std::string region = refusal.header("x-amz-bucket-region"); is_plain_name(region)) {
+    const std::lock_guard lock(mutex_);
     S3Settings moved = settings_;
     moved.region = region_ = region;
     address_ = moved.address();
   }
-  credentials_ = credentials;
+  try {
+    renew(stop);
+  } catch (const Retryable& error) {
+    refusal.failure = error.what();
+  }
+}
+
+// One thread renews, while the others go on with the old credentials, which are still good.
+void S3Client::renew_if_due(const std::stop_token& stop) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (monotonic_now() < credentials_.renew_at) return;
+    credentials_.renew_at = monotonic_now() + kRenewalPause;
+  }
+  try {
+    renew(stop);
+  } catch (const Error& error) {
+    if (stop.stop_requested()) throw;
+    spdlog::warn("{}", error.what());
+  }
+}
+
+void S3Client::renew(const std::stop_token& stop) {
+  if (!settings_.renew_credentials) return;
+  Credentials renewed = settings_.renew_credentials(stop);
+  check_credentials(renewed, settings_.credentials_source);
+  const std::lock_guard lock(mutex_);
+  credentials_ = std::move(renewed);
 }
 
 S3Response S3Client::repeat(const S3Request& request, const Attempt& attempt, const std::stop_token& stop) {
@@ -154,30 +171,22 @@ S3Response S3Client::repeat(const S3Request& request, const Attempt& attempt, co
   Backoff backoff(settings_.patience, settings_.max_attempts);
   bool repeated = false;
   for (int adaptations = 0;;) {
-    const auto used = identity();
+    renew_if_due(stop);
+    const auto [used_credentials, used_region] = identity();
     bool progressed = false;
     S3Response response = attempt(progressed);
     repeated = response.repeated = repeated || response.repeated;
+    if (!is_passing(request, response)) adapt_to(response, stop);
     if (!is_passing(request, response)) {
-      adapt_to(response);
-      if (response.ok() || identity() == used || adaptations++ == kMaxAdaptations) return response;
+      const auto [credentials, region] = identity();
+      const bool is_unchanged = credentials.has_keys_of(used_credentials) && region == used_region;
+      if (response.ok() || is_unchanged || adaptations++ == kMaxAdaptations) return response;
       continue;
     }
     repeated = true;
     if (progressed) backoff.after_progress();
-    std::random_device random;
-    const Seconds now = monotonic_now();
-    const std::optional<Seconds> wait =
-        backoff.after_failure(now, asked_wait(response), std::uniform_real_distribution()(random));
-    const std::string problem =
-        fmt::format("{} at {}: {}", url_of(request.key), settings_.address(), cause_of(response));
-    if (!wait) throw Retryable("gave up on {}", problem);
-    // Single failures are routine.
-    if (wait->count() > 0.5 && now >= next_warning_.load()) {
-      next_warning_ = now + kWarningInterval;
-      spdlog::warn("still trying {}", problem);
-    }
-    if (!pause(*wait, stop)) throw Error("stopped trying {}", problem);
+    retries_.wait(backoff, fmt::format("{} at {}: {}", url_of(request.key), settings_.address(), cause_of(response)),
+                  asked_wait(response), stop);
   }
 }
 

@@ -4,6 +4,7 @@
 #include <pugixml.hpp>
 
 #include "noria/store/http_pool.h"
+#include "noria/store/retries.h"
 
 namespace noria::store {
 
@@ -73,12 +74,14 @@ class S3Client {
   S3Response repeat(const S3Request& request, const Attempt& attempt, const std::stop_token& stop);
   HttpRequest prepare(const S3Request& request);
   S3Response exchange(HttpRequest request, const std::stop_token& stop);
-  void adapt_to(const S3Response& refusal);
+  void adapt_to(S3Response& refusal, const std::stop_token& stop);
+  void renew_if_due(const std::stop_token& stop);
+  void renew(const std::stop_token& stop);
 
   const S3Settings settings_;
   HttpPool pool_;
   std::atomic<double> quota_interval_s_ = 0;
-  std::atomic<Seconds> next_warning_{};
+  Retries retries_;
   std::mutex mutex_;
   // These follow what the server says.
   Credentials credentials_;

@@ -1,11 +1,10 @@
 #pragma once
 
 #include <functional>
-#include <memory>
+#include <stop_token>
 #include <string>
 
 #include "noria/base/time.h"
-#include "noria/store/aws_profile.h"
 
 namespace noria::store {
 
@@ -14,25 +13,38 @@ struct Credentials {
   std::string key_id;
   std::string secret;
   std::string session_token;
-  bool operator==(const Credentials&) const = default;
+  // When to ask for their successors, by monotonic_now().
+  Seconds renew_at = Seconds::max();
+
+  bool has_keys_of(const Credentials& other) const {
+    return key_id == other.key_id && secret == other.secret && session_token == other.session_token;
+  }
 };
 
-// How to reach a bucket that speaks S3.
-struct S3Settings {
+// s3://BUCKET[/PREFIX] or hf://buckets/OWNER/BUCKET[/PREFIX].
+struct BucketUrl {
   // As the user names it. It holds no secret.
   std::string url;
+  // Empty for s3://.
+  std::string owner;
   std::string bucket;
   // Goes before every key. Empty, or with a slash at its end.
   std::string prefix;
+
+  // Throws BadInput, which does not quote the URL.
+  static BucketUrl parse(std::string_view url);
+};
+
+// How to reach a bucket that speaks S3.
+struct S3Settings : BucketUrl {
   // Empty for AWS's own.
   std::string endpoint;
   std::string region = "us-east-1";
   bool path_style = true;
   std::string ca_bundle;
-  // If set, connections go here, whatever the endpoint.
-  std::string unix_socket;
-  // Called again after a refusal, since a session's credentials may have been renewed in their file.
-  std::function<Credentials()> credentials = [] { return Credentials(); };
+  Credentials credentials;
+  // If set, it is called at `renew_at` and after a refusal, on any thread. It must give up on a stop.
+  std::function<Credentials(const std::stop_token&)> renew_credentials;
   // Completes "the credentials in ...".
   std::string credentials_source;
 
@@ -45,25 +57,20 @@ struct S3Settings {
   // A connection that is silent for this long is given up.
   Seconds silence{30};
   Seconds poll_interval{1};
-  // Released when the bucket is no longer used.
-  std::shared_ptr<void> lifeline;
 
   // The bucket's HTTP URL, without a slash at its end.
   std::string address() const;
 };
 
-// For s3://BUCKET[/PREFIX], or for hf://buckets/NAMESPACE/NAME[/PREFIX] through its gateway. It contacts nothing.
+// The value of an environment variable, or nothing.
+using Environment = std::function<std::string(const std::string& name)>;
+std::string process_environment(const std::string& name);
+
+// From the variables of docs/buckets.md; an hf:// URL goes through its gateway. It reads no file and contacts nothing.
 // Throws BadInput for a malformed URL or setting, and if there are no credentials.
 S3Settings s3_settings(const std::string& url, const Environment& environment = process_environment);
 
-// The variables with which a machine that has no AWS files opens the same bucket. They hold its secrets.
-std::map<std::string, std::string> portable_environment(const std::string& url,
-                                                        const Environment& environment = process_environment);
-
-// Whether the AWS variables or profile hold keys for Hugging Face's gateway. No other keys are ever sent there.
-bool has_gateway_keys(const Environment& environment = process_environment);
-
-// For an hf:// URL through the relay of python/noria/store/hub_relay.py, which listens on `unix_socket`.
-S3Settings relay_settings(const std::string& url, const std::string& unix_socket, std::size_t part_bytes);
+// Throws BadInput for credentials that cannot go into a request.
+void check_credentials(const Credentials& credentials, const std::string& source);
 
 }  // namespace noria::store

@@ -1,10 +1,8 @@
 // What is decided before any request is sent. tests/python/test_s3.py has the requests, on a real server.
 
 #include "noria/base/error.h"
-#include "noria/base/files.h"
 #include "noria/store/http_pool.h"
 #include "noria/store/pacing.h"
-#include "support/temp_dir.h"
 #include "support/throws.h"
 
 namespace noria::store {
@@ -16,9 +14,7 @@ class Settings : public ::testing::Test {
  protected:
   S3Settings of(const std::string& url) { return s3_settings(url, environment); }
 
-  testing::TempDir home;
-  std::map<std::string, std::string> variables = {
-      {"HOME", home.path()}, {"AWS_ACCESS_KEY_ID", "AKIA"}, {"AWS_SECRET_ACCESS_KEY", "secret"}};
+  std::map<std::string, std::string> variables = {{"AWS_ACCESS_KEY_ID", "AKIA"}, {"AWS_SECRET_ACCESS_KEY", "secret"}};
   Environment environment = [this](const std::string& name) { return variables[name]; };
 };
 
@@ -39,59 +35,48 @@ TEST_F(Settings, AddressesAreThoseOfAwsUnlessThereIsAnEndpoint) {
 
 TEST_F(Settings, TheGatewayGetsOnlyKeysOfItsOwn) {
   const std::string url = "hf://buckets/user/runs/one";
-  EXPECT_FALSE(has_gateway_keys(environment));
   EXPECT_THAT([&] { of(url); }, Fails<BadInput>("HFAK"));
-  write_file(home / ".aws/credentials", "[default]\naws_access_key_id = HFAK1\naws_secret_access_key = s\n");
+  variables["AWS_ACCESS_KEY_ID"] = "HFAK1";
   variables["AWS_ENDPOINT_URL"] = "https://store.example";
   variables["AWS_REGION"] = "eu-west-3";
   const S3Settings settings = of(url);
   EXPECT_EQ(settings.address(), "https://s3.hf.co/user/runs");
   EXPECT_EQ(settings.region, "us-east-1");
   EXPECT_EQ(settings.prefix, "one/");
-  write_file(home / ".aws/credentials", "[default]\naws_access_key_id = AKIA\naws_secret_access_key = t\n");
-  EXPECT_EQ(settings.credentials(), (Credentials{"HFAK1", "s", ""}));
 }
 
-TEST_F(Settings, ProfilesAreReadAsTheAwsToolsReadThem) {
-  write_file(home / ".aws/config",
-             "\xEF\xBB\xBF# A comment\r\n[default]\r\nregion = wrong\r\n[profile gpu]\r\n  s3 =\r\n"
-             "    addressing_style = virtual\r\n    multipart_chunksize = 64MB\r\n  Region=auto\r\n"
-             "services = r2\r\naws_access_key_id = old\r\n[services r2]\r\nsts =\r\n endpoint_url = https://wrong\r\n"
-             "s3 =\r\n\tendpoint_url = https://r2.example");
-  write_file(home / "keys", "[gpu]\naws_access_key_id = id\naws_secret_access_key = a=b\naws_session_token = t\n");
-  variables["AWS_SHARED_CREDENTIALS_FILE"] = "~/keys";
-  variables["AWS_PROFILE"] = "gpu";
-  EXPECT_EQ(of("s3://runs").credentials().key_id, "AKIA");
-  variables.erase("AWS_ACCESS_KEY_ID");
+TEST_F(Settings, VariablesGiveWhatAProfileWould) {
+  variables.insert({{"AWS_ENDPOINT_URL", "https://r2.example"},
+                    {"AWS_SESSION_TOKEN", "t"},
+                    {"NORIA_S3_ADDRESSING_STYLE", "virtual"},
+                    {"NORIA_S3_MULTIPART_CHUNKSIZE", "64MB"},
+                    {"NORIA_S3_MAX_CONCURRENT_REQUESTS", "3"}});
   const S3Settings settings = of("s3://runs");
-  EXPECT_EQ(settings.credentials(), (Credentials{"id", "a=b", "t"}));
+  EXPECT_TRUE(settings.credentials.has_keys_of({"AKIA", "secret", "t"}));
   EXPECT_EQ(settings.address(), "https://runs.r2.example");
-  EXPECT_EQ(settings.region, "auto");
   EXPECT_EQ(settings.part_bytes, 64 << 20);
+  EXPECT_EQ(settings.concurrency, 3);
 }
 
 TEST_F(Settings, MistakesAreNamedAndSecretsAreNot) {
   for (const char* url : {"s3://", "s3:///a", "s3://id:secret@runs", "s3://runs//a", "s3://runs/../a",
-                          "s3://runs/a?secret", "hf://user/runs", "hf://buckets/user"}) {
+                          "s3://runs/a?secret", "hf://user/runs", "hf://buckets/user", "gs://runs", ""}) {
     EXPECT_THAT([&] { of(url); }, AllOf(Fails<BadInput>("must have the form"), Not(Fails<Error>("secret")))) << url;
   }
-  const std::vector<std::pair<std::string, std::string>> mistakes = {
-      {"[default]\nsecret", "line 2 of"},
-      {"[default]\nendpoint_url = https://id:secret@host", "endpoint must"},
-      {"[default]\nendpoint_url = host:9000", "endpoint must"},
-      {"[default]\nregion = evil.example/", "not the name of an AWS region"},
-      {"[default]\ns3 =\n multipart_chunksize = 1MB", "multipart_chunksize is '1MB'"},
-      {"[default]\ns3 =\n addressing_style = dns", "addressing_style"},
-      {std::string("\xFF\xFE[\0", 4), "not UTF-8"}};
-  for (const auto& [config, complaint] : mistakes) {
-    write_file(home / ".aws/config", config);
+  const std::vector<std::array<std::string, 3>> mistakes = {
+      {"AWS_ENDPOINT_URL", "https://id:secret@host", "endpoint must"},
+      {"AWS_ENDPOINT_URL", "host:9000", "endpoint must"},
+      {"AWS_REGION", "evil.example/", "not the name of an AWS region"},
+      {"NORIA_S3_MULTIPART_CHUNKSIZE", "1MB", "multipart_chunksize is '1MB'"},
+      {"NORIA_S3_ADDRESSING_STYLE", "dns", "addressing_style"},
+      {"AWS_ACCESS_KEY_ID", "", "no credentials"}};
+  for (const auto& [name, value, complaint] : mistakes) {
+    variables[name] = value;
     EXPECT_THAT([&] { of("s3://runs"); }, AllOf(Fails<BadInput>(complaint), Not(Fails<Error>("secret"))));
+    variables.erase(name);
   }
-  write_file(home / ".aws/config", "");
-  variables["AWS_SESSION_TOKEN"] = "a\r\nHost: b";
-  EXPECT_THAT([&] { of("s3://runs"); }, Fails<BadInput>("line break"));
-  variables["AWS_PROFILE"] = "gpu";
-  EXPECT_THAT([&] { of("s3://runs"); }, Fails<BadInput>("profile gpu is in neither"));
+  EXPECT_THAT([] { check_credentials({"id", "s", "a\r\nHost: b"}, "a file"); }, Fails<BadInput>("line break"));
+  EXPECT_THAT([] { check_credentials({"id", "", ""}, "a file"); }, Fails<BadInput>("no secret"));
 }
 
 // When the last of a request's attempts starts, if all of them fail.
