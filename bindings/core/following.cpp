@@ -39,7 +39,7 @@ class CallbackFollower {
 
   void close() {
     std::unique_ptr<Follower> closing = std::move(follower_);
-    const nb::gil_scoped_release release;
+    const GilReleased released;
     closing.reset();
   }
 

@@ -80,6 +80,9 @@ void bind_run(nb::module_& module) {
       .def("log_evaluation", &Loop::log_evaluation, "record"_a, WithoutGil())
       .def("skip_prompt", &Loop::skip_prompt, "prompt"_a)
       .def("take_steps", &Loop::take_steps);
+  destroy_without_gil<Trainer>();
+  destroy_without_gil<RunState>();
+  destroy_without_gil<Loop>();
 }
 
 }  // namespace noria::bindings

@@ -28,3 +28,8 @@ class MemoryBucket(Bucket):
     def delete(self, key):
         self.before(key)
         self.objects.pop(key, None)
+
+
+def pause_at(prefix, arrived, wait):
+    """A `before` for the keys that start so."""
+    return lambda key: key.startswith(prefix) and (arrived.set(), wait())

@@ -6,6 +6,7 @@ import json
 import pytest
 from botocore.credentials import Credentials
 from commands import fail
+from noria.store.aws import AwsAccount
 from noria.store.buckets import bucket_access
 from places import clear_aws_variables, make_place, set_environment
 from s3_server import WRITER
@@ -107,6 +108,19 @@ def test_a_role_is_assumed_once_and_its_refusal_is_explained(place, aws, config)
     assert "Credential=AKIAME/" in request.headers["Authorization"]
     aws.intercept(lambda _: True, Response(403, REFUSAL))
     assert "from the AWS profile default: An error occurred (AccessDenied)" in fail(2, "verify", place.url)
+
+
+def test_only_a_refusal_or_an_expiry_makes_the_client_call_python(place, aws, config, monkeypatch):
+    config.write_text(ROLE_PROFILES)
+    calls, serve = [], AwsAccount._serve
+    monkeypatch.setattr(AwsAccount, "_serve", lambda *arguments: (calls.append(None), serve(*arguments)))
+    bucket = place.open()
+    assert bucket.put("a/key", b"x") and bucket.get("a/key") == b"x" and bucket.keys("a") == ["a/key"]
+    assert calls == []
+    place.server.intercept(lambda _: True, Response(403))
+    with pytest.raises(BadInput):
+        bucket.get("a/key")
+    assert len(calls) == 1
 
 
 def test_credentials_are_renewed_with_no_refusal_and_a_failed_renewal_loses_nothing(place, aws, config, capfd):

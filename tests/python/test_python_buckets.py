@@ -17,7 +17,7 @@ from noria import BadInput, Corrupt, Error, NotFound, Retryable
 
 PRELUDE = """
 import gc, sys, threading, time, numpy as np, noria
-from memory_bucket import MemoryBucket
+from memory_bucket import MemoryBucket, pause_at
 from noria import _core
 
 def tensors(size=1):
@@ -146,6 +146,38 @@ arrivals.acquire(), arrivals.acquire()
 )
 def test_a_call_that_hangs_holds_up_neither_a_destructor_nor_the_exit(wait, end):
     run(HANG.format(wait=wait, end=end))
+
+
+def test_a_trainer_may_be_dropped_or_left_behind_while_its_lease_is_being_checked(tiny):
+    script = """
+from noria import engine
+
+def publishing(wait):
+    bucket, arrived = MemoryBucket(), threading.Event()
+    trainer = _core.Trainer(engine.NativeLearner(sys.argv[1], _core.TrainerOptions()), sys.argv[1])
+    state = _core.RunState(trainer, _core.Lease(bucket, _core.LeaseRequest()), None, options, _core.CheckpointOptions())
+    trainer.flush()
+    bucket.before = pause_at("trainers/", arrived, wait)
+    trainer.publish(1)
+    arrived.wait()
+    return state
+
+state = publishing(lambda: time.sleep(0.2))
+del state
+
+# By the collector, on the thread that the trainer waits for.
+gc.disable()
+dropped, collected = threading.Event(), threading.Event()
+cycle = [publishing(lambda: (dropped.wait(), gc.collect(), collected.set()))]
+cycle.append(cycle)
+del cycle
+dropped.set()
+collected.wait()
+
+# No frame of this script is left running, so Python destroys its globals at exit.
+state = publishing(threading.Event().wait)
+"""
+    run(script, tiny)
 
 
 def test_a_bucket_lives_as_long_as_its_users_and_no_longer():

@@ -63,7 +63,7 @@ class AwsAccount:
         endpoint = ConfiguredEndpointProvider(self._session.full_config, profile, "s3").provide()
         return {
             "AWS_ENDPOINT_URL": endpoint or _s3_section(profile).get("endpoint_url", ""),
-            "AWS_REGION": self._session.get_config_variable("region") or "",
+            "AWS_REGION": self._session.get_config_variable("region"),
             **_s3_setting(profile, "addressing_style"),
         }
 
@@ -139,7 +139,7 @@ def _new_session() -> Session:
     session = Session(
         {
             "profile": (None, those_set("AWS_PROFILE", "AWS_DEFAULT_PROFILE"), None, None),
-            "region": ("region", those_set("AWS_REGION", "AWS_DEFAULT_REGION"), None, None),
+            "region": ("region", those_set("AWS_REGION", "AWS_DEFAULT_REGION"), "us-east-1", None),
         }
     )
     # The mode "auto" asks for the instance's region.
