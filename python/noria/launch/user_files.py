@@ -10,9 +10,8 @@ from importlib import metadata
 from pathlib import Path
 
 from noria._core import BadInput
-from noria.config.settings import Config
+from noria.config.settings import BUILTIN_REWARDS, Config
 from noria.launch.plan import override
-from noria.task import builtin_rewards
 from noria.task.user_code import split_reference
 
 MAX_BYTES = 1 << 30
@@ -39,7 +38,7 @@ def find_user_files(run_file: Path, config: Config, with_data: bool) -> UserFile
     chosen.add(home / run_file.name)
 
     def ship(reference: str, key: str) -> str:
-        if reference in builtin_rewards.NAMES:
+        if reference in BUILTIN_REWARDS:
             return reference
         file, name = split_reference(reference, key)
         chosen.add_with_imports(file)
