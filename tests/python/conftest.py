@@ -17,6 +17,7 @@ os.environ.update(
     TRACKIO_DIR=_TRACKIO.name,
     OMP_WAIT_POLICY="PASSIVE",
 )
+os.environ.pop("AWS_CA_BUNDLE", None)
 
 import psutil
 import pytest

@@ -2,14 +2,16 @@
 
 import hashlib
 import json
+import ssl
 
 import pytest
+import trustme
 from botocore.credentials import Credentials
 from commands import fail
 from noria.store.aws import AwsAccount
 from noria.store.buckets import bucket_access
 from places import clear_aws_variables, make_place, set_environment
-from s3_server import WRITER
+from s3_server import WRITER, aws_environment
 from stand_ins import AwsSignIn, Response
 from waiting import wait_until
 
@@ -82,6 +84,17 @@ def test_a_variable_wins_over_the_profile_unless_it_is_empty(place, config, monk
     given = dict(zip(expected, ["other", "c", "eu-west-3", "http://127.0.0.1:3", "4", "8MB"], strict=True))
     set_environment(monkeypatch, given)
     assert bucket_access(place.url).variables == given
+
+
+def test_other_machines_get_the_bundles_certificates_and_the_public_ones_and_no_key(place, config, monkeypatch):
+    authority, bundle = trustme.CA(), config.with_name("bundle.pem")
+    set_environment(monkeypatch, aws_environment(place.server.url) | {"AWS_CA_BUNDLE": bundle})
+    with pytest.raises(BadInput, match="ca_bundle names"):
+        bucket_access(place.url)
+    bundle.write_bytes(authority.private_key_pem.bytes() + authority.cert_pem.bytes())
+    shipped = bucket_access(place.url).files["AWS_CA_BUNDLE"]
+    assert shipped.startswith(authority.cert_pem.bytes()) and b"KEY-----" not in shipped
+    assert len(ssl.create_default_context(cadata=shipped.decode()).get_ca_certs()) > 50
 
 
 @pytest.mark.parametrize(

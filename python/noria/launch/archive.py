@@ -9,7 +9,7 @@ from pathlib import Path
 
 from noria._core import BadInput
 from noria.launch import boot
-from noria.launch.plan import PLAN_FILE, Plan
+from noria.launch.plan import ACCESS_FOLDER, PLAN_FILE, Plan
 from noria.launch.source import source_files
 
 # A shorter value, such as a region or "true", turns up in files by chance.
@@ -24,12 +24,16 @@ def refuse_secrets(plan: Plan, files: Mapping[str, Path], secrets: Mapping[str, 
             raise BadInput(f"{file or '--set'} holds the value of {name}; have the job read it from its environment")
 
 
-def write_archive(path: Path, plan: Plan, files: Mapping[str, Path], wheels: Sequence[Path]) -> None:
+def write_archive(
+    path: Path, plan: Plan, files: Mapping[str, Path], wheels: Sequence[Path], access: Mapping[str, bytes]
+) -> None:
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False) as archive:
         archive.write(boot.__file__, "__main__.py")
         archive.writestr(PLAN_FILE, plan.model_dump_json())
         for name, file in source_files().items():
             archive.write(file, f"source/{name}")
+        for variable, content in access.items():
+            archive.writestr(f"{ACCESS_FOLDER}/{variable}", content)
         for wheel in wheels:
             archive.write(wheel, f"wheels/{wheel.name}", zipfile.ZIP_STORED)
         for name, file in files.items():

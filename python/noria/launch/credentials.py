@@ -5,12 +5,11 @@ import contextlib
 import os
 import time
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from noria._core import BadInput
 from noria.config.launch import SECRET_NAME
 from noria.config.settings import Config
-from noria.launch.plan import ACCESS_FOLDER, EXPIRY_MARGIN_S
+from noria.launch.plan import EXPIRY_MARGIN_S
 from noria.store.buckets import Access, bucket_access
 
 
@@ -18,8 +17,8 @@ from noria.store.buckets import Access, bucket_access
 class Credentials:
     shared: dict[str, str] = field(default_factory=dict, repr=False)
     for_trainer: dict[str, str] = field(default_factory=dict, repr=False)
-    # More for the archive, by their places in it.
-    files: dict[str, Path] = field(default_factory=dict)
+    # See Access.
+    files: dict[str, bytes] = field(default_factory=dict)
     # See Plan.
     expires_at: float | None = None
     notes: list[str] = field(default_factory=list)
@@ -59,7 +58,8 @@ def find_credentials(config: Config, remote: bool) -> Credentials:
         found.missing.append(str(error))
     found.shared |= access.variables
     if remote:
-        found.files = {f"{ACCESS_FOLDER}/{variable}": file for variable, file in access.files.items()}
+        found.files = access.files
+        found.notes += [f"the jobs get a copy of the bucket's {variable}" for variable in access.files]
         found.note_expiry(_login_expiry(token), "the token of `hf auth login`", "set HF_TOKEN to an access token")
         found.note_expiry(access.expires_at, "the bucket's temporary credentials", "give it keys that last")
     implied = ["WANDB_API_KEY"] if "wandb" in config.report_to else []

@@ -46,8 +46,7 @@ def launch(run_file: Path, overrides: Sequence[str], on: str, *, resume: bool, d
     run_id = RunFolder(config, resume).run_id
     credentials = find_credentials(config, remote)
     plan = plan.model_copy(update={"expires_at": credentials.expires_at})
-    files = shipment.files | credentials.files
-    refuse_secrets(plan, files, credentials.secret_values())
+    refuse_secrets(plan, shipment.files, credentials.secret_values())
     if credentials.missing and not dry_run:
         raise BadInput("; ".join(credentials.missing))
     if remote and not dry_run and not plan.namespace:
@@ -58,7 +57,7 @@ def launch(run_file: Path, overrides: Sequence[str], on: str, *, resume: bool, d
     with tempfile.TemporaryDirectory(prefix="noria-") as scratch:
         archive = Path(scratch, ARCHIVE_FILE)
         wheels = find_wheels(Path(scratch))
-        write_archive(archive, plan, files, wheels)
+        write_archive(archive, plan, shipment.files, wheels, credentials.files)
         notes = [*credentials.missing, *credentials.notes, rehearse(archive)]
         notes += unlisted_packages(shipment, config) if remote else []
         print(_describe(plan, config, shipment, wheels, jobs, credentials, notes), flush=True)
@@ -136,7 +135,7 @@ def _describe(
     credentials: Credentials,
     notes: list[str],
 ) -> str:
-    files = [*shipment.files.values(), *credentials.files.values()]
+    files = list(shipment.files.values())
     lines = [
         f"launch {plan.id} on {plan.on}" + (f", for {plan.namespace}" if plan.namespace else ""),
         f"bucket: {plan.bucket}",

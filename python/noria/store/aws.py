@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import re
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 from botocore import exceptions
 from botocore.configprovider import ConfiguredEndpointProvider
 from botocore.credentials import Credentials, RefreshableCredentials
+from botocore.httpsession import get_cert_path
 from botocore.session import Session
 
 from noria import _core
@@ -47,9 +49,7 @@ class AwsAccount:
         """Only the credentials that the bucket sees, never those that a role is assumed with."""
         _core.S3Settings.parse(self._url, variables := self._variables())
         bundle = variables.pop("AWS_CA_BUNDLE", None)
-        if bundle and not os.path.isfile(bundle):
-            raise BadInput(f"the AWS setting ca_bundle names {bundle}, which is not a file")
-        return Access(variables, {"AWS_CA_BUNDLE": Path(bundle)} if bundle else {}, self._expires_at())
+        return Access(variables, {"AWS_CA_BUNDLE": _authorities(bundle)} if bundle else {}, self._expires_at())
 
     def _find_credentials(self, session: Session) -> Any:
         if credentials := session.get_credentials():
@@ -140,6 +140,8 @@ def _new_session() -> Session:
         {
             "profile": (None, those_set("AWS_PROFILE", "AWS_DEFAULT_PROFILE"), None, None),
             "region": ("region", those_set("AWS_REGION", "AWS_DEFAULT_REGION"), "us-east-1", None),
+            "ca_bundle": ("ca_bundle", those_set("AWS_CA_BUNDLE"), None, None),
+            "max_attempts": ("max_attempts", those_set("AWS_MAX_ATTEMPTS"), None, int),
         }
     )
     # The mode "auto" asks for the instance's region.
@@ -148,6 +150,15 @@ def _new_session() -> Session:
         for provider in _METADATA_PROVIDERS:
             session.get_component("credential_provider").remove(provider)
     return session
+
+
+def _authorities(bundle: str) -> bytes:
+    """Its certificates and no key, with the public ones: it may be for a proxy that only this network has."""
+    try:
+        text = Path(bundle).read_bytes() + Path(get_cert_path(True)).read_bytes()
+    except OSError as error:
+        raise BadInput(f"the AWS setting ca_bundle names {bundle}: {error.strerror}") from None
+    return b"\n".join(re.findall(rb"(?s)-----BEGIN [A-Z ]*CERTIFICATE-----.*?-----END [A-Z ]*-----", text)) + b"\n"
 
 
 def _variable(name: str) -> str:

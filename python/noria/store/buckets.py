@@ -5,7 +5,6 @@ import pkgutil
 import threading
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from pathlib import Path
 from types import ModuleType
 
 from noria import _core
@@ -19,8 +18,8 @@ class Access:
 
     # Environment variables, secrets among them.
     variables: dict[str, str] = field(default_factory=dict, repr=False)
-    # Files that hold no secret, by the variable that must name each.
-    files: dict[str, Path] = field(default_factory=dict)
+    # The contents of files that hold no secret, by the variable that must name each.
+    files: dict[str, bytes] = field(default_factory=dict)
     # In seconds since 1970.
     expires_at: float | None = None
 

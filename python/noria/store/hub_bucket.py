@@ -115,8 +115,9 @@ class HubBucket(Bucket):
                     yield response
                     return
             # The client leaves the token out of a request to another host.
-            if not (request := response.next_request):
+            if response.next_request is None:
                 break
+            request = response.next_request
             if first.url.scheme == "https" and request.url.scheme != "https":
                 raise Error(f"{self.url} redirects to a host without TLS")
         raise Retryable(f"HTTP {status} leads nowhere")
