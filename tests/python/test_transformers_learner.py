@@ -12,6 +12,8 @@ from learners import assert_all_same, make_learner, save_adapter, tensors_of, tr
 from noria.models.checkpoint_layout import open_checkpoint
 from noria.models.loading import load_causal_lm
 from noria.models.merge import merge_adapter
+from noria.replica.adapters import load_adapter
+from noria.vllm.adapter_names import name_as_in_checkpoint
 from safetensors.torch import load_file, save_file
 from tiny import VOCABULARY, assert_same, load, logprobs, make_adapter, make_model, make_tokenizer
 from trainers import BATCH, error_of, make_groups, make_trainer, reference_loss, trained_parameters
@@ -133,6 +135,12 @@ def test_samples_past_a_rope_limit_do_not_change_the_others(tmp_path):
     assert assert_gradients_are_autograds(learner, load_family(folder), groups[:1])["batch/samples_per_row"] > 1
 
 
+def test_odd_sizes_and_a_short_table_of_positions_work(tmp_path):
+    for family, changes in (("mixtral", {"intermediate_size": 37}), ("gpt2", {"max_position_embeddings": 16})):
+        learner = make_learner(make_family(tmp_path / family, family, **changes), use_peft=False)
+        assert train(learner, BATCH)["batch/forwarded_tokens_per_step"] == 4
+
+
 def test_a_model_that_looks_ahead_is_refused_though_its_config_hides_it(tmp_path):
     config = transformers.XLNetConfig(vocab_size=VOCABULARY, d_model=16, n_layer=1, n_head=2, d_inner=16)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
@@ -179,7 +187,14 @@ def test_an_adapter_of_a_whole_multimodal_model_trains_on_in_its_text_half(tmp_p
     adapted = peft.get_peft_model(whole, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))
     adapted.save_pretrained(tmp_path / "start")
     result = save_adapter(make_learner(folder, tmp_path / "start"), tmp_path / "result")
-    assert_same(logprobs(load_family(folder, result), [1, 2], [3, 4]), logprobs(adapted, [1, 2], [3, 4]))
+    expected = logprobs(adapted, [1, 2], [3, 4])
+    assert_same(logprobs(load_family(folder, result), [1, 2], [3, 4]), expected)
+    served = load_adapter(load_causal_lm(folder), {x.name: x.read_bytes() for x in (tmp_path / "start").iterdir()})
+    assert_same(logprobs(served.model, [1, 2], [3, 4]), expected)
+
+    name_as_in_checkpoint(result / "adapter_model.safetensors", folder)
+    layers = {name.removeprefix("base_model.model.").partition(".lora_")[0] for name in open_checkpoint(result)}
+    assert {f"{layer}.weight" for layer in layers} < open_checkpoint(folder).keys()
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])

@@ -46,7 +46,9 @@ def pull(
 
         try:
             merge_adapter(
-                base_resolver(base, trust_remote_code)(json.loads(adapter_config.read_bytes())["base_model_name_or_path"]),
+                base_resolver(base, trust_remote_code)(
+                    json.loads(adapter_config.read_bytes())["base_model_name_or_path"]
+                ),
                 output,
                 dtype or "float32",
                 trust_remote_code,

@@ -14,7 +14,7 @@ from noria.fleet.engines import choose_engine, highest_rank
 from noria.machine.cards import find_cards
 from noria.machine.devices import choose_device
 from noria.store.buckets import open_bucket
-from noria.store.hub import ModelFiles, is_adapter, open_model
+from noria.store.hub import ModelFiles, is_adapter, open_model, was_trained_in_4bit
 
 _DEFAULT = _core.ServeOptions()
 
@@ -98,6 +98,7 @@ def serve(
         extra = [*(["--trust-remote-code"] if trust_remote_code else []), *(vllm_flags or [])]
         if (files := _adapter_for_vllm(model, trust_remote_code)) and files.adapter:
             if not bucket:
+                load_in_4bit = load_in_4bit or was_trained_in_4bit(files.adapter)
                 extra = [f"--lora-modules={served_model_name or model}={files.adapter}", *extra]
                 served_model_name, max_loras = None, max_loras or 1
             model, served_model_name = str(files.folder), served_model_name or files.name
@@ -128,6 +129,7 @@ def serve(
         )
 
     files = open_model(model, trust_remote_code, check=lambda folder: choose(ModelFiles(model, folder)))
+    load_in_4bit = load_in_4bit or (not bucket and was_trained_in_4bit(files.adapter))
     chosen, explained = choose(files)
 
     options = _core.ServeOptions()

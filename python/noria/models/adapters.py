@@ -9,8 +9,7 @@ import safetensors.torch
 from torch import Tensor
 
 from noria._core import BadInput
-
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
+from noria.store.hub import ADAPTER_WEIGHTS
 
 _PREFIX = "base_model.model."
 # The others, such as PiSSA, subtract from the base model's weights.
@@ -34,14 +33,7 @@ def read_adapter(folder: Path, model: Any) -> tuple[peft.LoraConfig, dict[str, T
     for key in ("alora_invocation_tokens", "layer_replication"):
         if getattr(config, key, None):
             raise BadInput(f"the adapter {folder} sets {key}, which is not supported")
-    modules = {name for name, _ in model.named_modules()}
-    if any(".language_model." in name for name in tensors) and not any("language_model" in name for name in modules):
-        # It was trained on the whole of a multimodal model, of which transformers has loaded only the text half.
-        renamed = {name.replace(".language_model.", "."): values for name, values in tensors.items()}
-        tensors = {name: values for name, values in renamed.items() if _in_text_half(name, modules)}
-        adapted = {name.removeprefix(_PREFIX).partition(".lora_")[0] for name in tensors if ".lora_" in name}
-        config.target_modules = {name for name in adapted if hasattr(_module(model, name, modules), "weight")}
-    return config, tensors
+    return config, keep_text_half(config, tensors, model) or tensors
 
 
 def set_adapter_values(adapted: peft.PeftModel, tensors: dict[str, Tensor], origin: Path) -> None:
@@ -54,23 +46,20 @@ def set_adapter_values(adapted: peft.PeftModel, tensors: dict[str, Tensor], orig
         raise BadInput(f"the adapter {origin} does not fit its base model, starting with {wrong[0]}")
 
 
-def four_bit_mark() -> dict[str, str]:
-    """The metadata of the weights of an adapter that was trained on a 4-bit base.
+def keep_text_half(config: Any, tensors: dict[str, Tensor], model: Any) -> dict[str, Tensor] | None:
+    """For an adapter of a whole multimodal model, of which transformers has loaded only the text half.
 
-    It stands alone, since safetensors writes two keys in any order, and a version must always have the same bytes.
+    Changes the config and returns the tensors, both to that half's names. For any other adapter it returns None.
     """
-    return {"noria_base": "nf4"}
-
-
-def was_trained_in_4bit(folder: Path) -> bool:
-    with safetensors.safe_open(folder / ADAPTER_WEIGHTS, "pt") as weights:
-        return bool(four_bit_mark().items() <= (weights.metadata() or {}).items())
-
-
-def _in_text_half(tensor_name: str, modules: set[str]) -> bool:
-    outer, inner, *_ = tensor_name.removeprefix(_PREFIX).split(".")
-    return outer != "model" or f"{outer}.{inner}" in modules
-
-
-def _module(model: Any, name: str, modules: set[str]) -> object:
-    return model.get_submodule(name) if name in modules else None
+    modules = dict(model.named_modules())
+    if not any(".language_model." in name for name in tensors) or any("language_model" in name for name in modules):
+        return None
+    kept = {}
+    for name, values in tensors.items():
+        if ".lm_head." in name:
+            kept[_PREFIX + name[name.index("lm_head.") :]] = values
+        elif inner := name.partition(".language_model.")[2]:
+            kept[f"{_PREFIX}model.{inner.removeprefix('model.')}"] = values
+    adapted = {name.removeprefix(_PREFIX).partition(".lora_")[0] for name in kept if ".lora_" in name}
+    config.target_modules = {name for name in adapted if hasattr(modules.get(name), "weight")}
+    return kept

@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from noria._core import BadInput
 from noria.models.description import auto_class, quantization_of, read_config
-from noria.models.structure import inner_linear_layers
+from noria.models.structure import fused_experts, inner_linear_layers
 
 
 def compute_dtype(device: str, bf16: bool | None) -> torch.dtype:
@@ -68,7 +68,7 @@ def load_causal_lm(
             # On such a CPU bitsandbytes would repack the weights for inference, with rounded scales and no gradient.
             module.support_avx512bf16_for_cpu = False
             module.compute_dtype = dtype
-    return model.eval().requires_grad_(False)
+    return _ready(model)
 
 
 def empty_causal_lm(folder: Path, dtype: torch.dtype, trust_remote_code: bool = False) -> Any:
@@ -82,6 +82,14 @@ def empty_causal_lm(folder: Path, dtype: torch.dtype, trust_remote_code: bool = 
     for name, weight in model.named_parameters():
         if any(part in name for part in model._get_dtype_plan(dtype)):
             weight.data = weight.data.float()
+    return _ready(model)
+
+
+def _ready(model: Any) -> Any:
+    # torch's grouped product takes only rows that start at multiples of 16 bytes.
+    experts = map(model.get_parameter, fused_experts(model))
+    if any(size * weight.element_size() % 16 for weight in experts for size in weight.shape[1:]):
+        model.set_experts_implementation("eager")
     return model.eval().requires_grad_(False)
 
 

@@ -10,10 +10,10 @@ import torch
 import transformers
 from transformers.pytorch_utils import Conv1D
 
-from noria.models.adapters import ADAPTER_WEIGHTS, read_adapter, set_adapter_values, was_trained_in_4bit
+from noria.models.adapters import read_adapter, set_adapter_values
 from noria.models.description import quantization_of
 from noria.models.loading import load_causal_lm
-from noria.store.hub import ADAPTER_CONFIG
+from noria.store.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, was_trained_in_4bit
 
 
 def merge_adapter(base: Path, adapter: Path, dtype: str, trust_remote_code: bool = False) -> None:
@@ -44,7 +44,7 @@ def merge_adapter(base: Path, adapter: Path, dtype: str, trust_remote_code: bool
 
 
 def _base_as_trained(base: Path, in_4bit: bool, trust_remote_code: bool) -> Any:
-    """In fp32, so that the sum is rounded once. An adapter has learnt to make up for its base's 4-bit rounding."""
+    """In fp32, so that the sum is rounded once."""
     model = load_causal_lm(base, trust_remote_code=trust_remote_code)
     if quantization_of(model.config) == "bitsandbytes":
         return model.dequantize()

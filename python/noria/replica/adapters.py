@@ -44,6 +44,7 @@ def load_adapter(base: Any, files: Mapping[str, bytes]) -> Adapter:
             Path(folder, name).write_bytes(files[name])
         try:
             with warnings.catch_warnings(action="ignore"):
+                _fit_to_text_half(Path(folder), model)
                 adapted = peft.PeftModel.from_pretrained(
                     model, folder, torch_device=str(base.device), strict_adapter_check="error"
                 )
@@ -56,6 +57,18 @@ def load_adapter(base: Any, files: Mapping[str, bytes]) -> Adapter:
         getattr(config, option, None) for option in ("alora_invocation_tokens", "layer_replication")
     )
     return Adapter(model if only_changes_layers else adapted, rank, only_changes_layers)
+
+
+def _fit_to_text_half(folder: Path, model: Any) -> None:
+    import peft
+    from safetensors.torch import load, save_file
+
+    from noria.models.adapters import keep_text_half
+
+    config, weights = peft.PeftConfig.from_pretrained(str(folder)), folder / peft.utils.SAFETENSORS_WEIGHTS_NAME
+    if tensors := keep_text_half(config, load(weights.read_bytes()), model):
+        config.save_pretrained(str(folder))
+        save_file(tensors, weights)
 
 
 def _unshare(model: nn.Module, incoming: Mapping[str, Tensor], prefix: str, *_: object) -> None:

@@ -9,6 +9,10 @@ from noria._core import BadInput
 from noria.store.conversion import as_safetensors
 
 ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+# The metadata of those weights if they were trained on a 4-bit base. It has one key, since safetensors writes two in
+# any order, and a version must always have the same bytes.
+TRAINED_IN_4BIT = {"noria_base": "nf4"}
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 
 
@@ -59,6 +63,18 @@ def model_folder(model: str, trust_remote_code: bool = False, check: Callable[[P
     if is_adapter(model):
         raise BadInput(f"{model} holds an adapter, where a whole model is needed")
     return open_model(model, trust_remote_code, check).folder
+
+
+def was_trained_in_4bit(adapter: Path | None) -> bool:
+    """Such an adapter has learnt to make up for its base's rounding, and answers otherwise on the original."""
+    if not adapter:
+        return False
+    try:
+        with (adapter / ADAPTER_WEIGHTS).open("rb") as weights:
+            header = json.loads(weights.read(min(int.from_bytes(weights.read(8), "little"), 1 << 27)))
+    except (OSError, ValueError) as error:
+        raise BadInput(f"cannot read {adapter / ADAPTER_WEIGHTS}: {error}") from None
+    return isinstance(header, dict) and header.get("__metadata__") == TRAINED_IN_4BIT
 
 
 def is_adapter(model: str) -> bool:

@@ -7,14 +7,15 @@ from typing import Any
 from noria._core import BadInput
 from noria.config.settings import Config
 from noria.models.description import ModelDescription
-from noria.store.hub import ADAPTER_CONFIG, ModelFiles
+from noria.store.hub import ADAPTER_CONFIG, ModelFiles, was_trained_in_4bit
 
 _PEFT_NAMES = {"lora_r": "r", "lora_alpha": "lora_alpha", "use_rslora": "use_rslora"}
 
 
 def adapter_settings(config: Config, files: ModelFiles, model: ModelDescription) -> dict[str, Any]:
     """The config's values that a starting adapter decides. Raises BadInput for settings that contradict the model."""
-    if config.load_in_4bit and not importlib.util.find_spec("bitsandbytes"):
+    in_4bit = config.load_in_4bit if "load_in_4bit" in config.model_fields_set else was_trained_in_4bit(files.adapter)
+    if in_4bit and not importlib.util.find_spec("bitsandbytes"):
         raise BadInput("load_in_4bit needs bitsandbytes, which is not installed; pip install 'noria[4bit]'")
     if not config.use_peft and (config.load_in_4bit or model.quantization):
         raise BadInput("quantized weights cannot be trained, only an adapter on them; leave use_peft at true")
@@ -32,4 +33,4 @@ def adapter_settings(config: Config, files: ModelFiles, model: ModelDescription)
     for key, value in values.items():
         if key in config.model_fields_set and getattr(config, key) != value:
             raise BadInput(f"{key} is {getattr(config, key)}, but the adapter {config.model} has {value}; leave it out")
-    return values
+    return values | {"load_in_4bit": in_4bit}

@@ -15,7 +15,8 @@ from typing import Any
 from noria import _core
 from noria._core import BadInput, Error
 from noria.store.buckets import open_bucket
-from noria.store.hub import model_folder
+from noria.store.hub import ADAPTER_WEIGHTS, model_folder
+from noria.vllm.adapter_names import name_as_in_checkpoint
 from noria.vllm.adapters import Adapters
 from noria.vllm.mirror import Mirror, path_for_workers
 
@@ -105,6 +106,9 @@ class Following:
             folder.mkdir()
             for file, content in files.items():
                 (folder / file).write_bytes(content)
+            model = self._config.model_config
+            if model.hf_text_config is not model.hf_config:
+                name_as_in_checkpoint(folder / ADAPTER_WEIGHTS, model_folder(model.model))
             self._on_loop(self.adapters.add(name, version, folder))
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)

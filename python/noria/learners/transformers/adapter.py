@@ -14,9 +14,9 @@ from transformers.pytorch_utils import Conv1D
 from noria._core import BadInput
 from noria.config.settings import Config
 from noria.learners.transformers.trained import Trained
-from noria.models.adapters import ADAPTER_WEIGHTS, four_bit_mark, read_adapter, set_adapter_values
+from noria.models.adapters import read_adapter, set_adapter_values
 from noria.models.structure import fused_experts, inner_linear_layers, linear_layers
-from noria.store.hub import ADAPTER_CONFIG, ModelFiles
+from noria.store.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, TRAINED_IN_4BIT, ModelFiles
 
 
 class Adapter:
@@ -24,7 +24,7 @@ class Adapter:
 
     def __init__(self, model: Any, files: ModelFiles, config: Config) -> None:
         self._origin, self._seed = files.adapter, config.seed
-        self._metadata = four_bit_mark() if config.load_in_4bit else {"format": "pt"}
+        self._metadata = TRAINED_IN_4BIT if config.load_in_4bit else {"format": "pt"}
         self._targets: list[str] = []
         if files.adapter:
             lora, self._start = read_adapter(files.adapter, model)

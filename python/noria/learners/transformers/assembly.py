@@ -29,7 +29,8 @@ class Parts:
 
 
 def assemble(files: ModelFiles, config: Config, device: torch.device, ranks: Ranks) -> Parts:
-    quantization = describe(files.folder, config.trust_remote_code).quantization
+    description = describe(files.folder, config.trust_remote_code)
+    quantization = description.quantization
     if not config.use_peft and (files.adapter or quantization or config.load_in_4bit):
         what = "an adapter as the model" if files.adapter else "quantized weights"
         raise BadInput(f"use_peft = false cannot be combined with {what}, where only an adapter can be trained")
@@ -67,7 +68,7 @@ def assemble(files: ModelFiles, config: Config, device: torch.device, ranks: Ran
 
     tensors = adapter.load(dtype) if adapter else full.make_masters(ranks.rank == 0) if full else []
     trainables = Trainables(tensors, ranks, keep_start=config.beta != 0)
-    abilities = probe(network)
+    abilities = probe(network, description.max_positions)
     network.release()
     if not trainables.is_fresh():
         raise BadInput(f"{type(model).__name__} changes its own weights as it runs, so they cannot be trained")

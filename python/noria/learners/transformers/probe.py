@@ -15,10 +15,6 @@ from noria.learners.transformers.tree_attention import Tree
 
 _logger = logging.getLogger("noria")
 
-# Two sequences that share their first 8 tokens. In the tree the second's own 16 follow all 48 of the first.
-_SHARED, _FIRST, _SECOND = 8, 48, 24
-_PATH = [*range(_SHARED), *range(_FIRST, _FIRST + _SECOND - _SHARED)]
-_TREE = Tree.of([(0, _FIRST, list(range(_FIRST))), (_FIRST, _SECOND - _SHARED, _PATH)])
 # These scale attention by a token's place in the row, and only from thousands of tokens on, where no probe reaches.
 _BY_PLACE_IN_ROW = ("attn_temperature_tuning", "log_scaling_n_floor")
 
@@ -32,14 +28,27 @@ class Abilities:
     token_bytes: float
 
 
-def probe(network: Network) -> Abilities:
+def probe(network: Network, max_positions: int) -> Abilities:
     """Raises BadInput for a model that cannot be trained exactly. It leaves gradients behind."""
+    try:
+        return _probe(network, max(1, min(8, max_positions // 8)))
+    except (torch.OutOfMemoryError, torch.distributed.DistError):
+        raise
+    except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise BadInput(f"{type(network.model).__name__} cannot run forward and backward on tokens: {error}") from error
+
+
+def _probe(network: Network, shared: int) -> Abilities:
+    # Two sequences of these lengths share their start. In the tree the second's own tokens follow all of the first.
+    first, second = 6 * shared, 3 * shared
+    path = [*range(shared), *range(first, first + second - shared)]
+    both = Tree.of([(0, first, list(range(first))), (first, second - shared, path)])
     vocabulary, name = network.config.vocab_size, type(network.model).__name__
-    tokens = torch.randint(min(vocabulary, 20000), (1, _PATH[-1] + 1), generator=torch.Generator().manual_seed(0))
-    alone = tokens[:, _PATH]
+    tokens = torch.randint(min(vocabulary, 20000), (1, path[-1] + 1), generator=torch.Generator().manual_seed(0))
+    alone = tokens[:, path]
     # The second row's end stands for padding.
-    side_by_side = torch.cat([tokens[:, :_FIRST], torch.cat([alone, tokens[:, _SECOND:_FIRST]], 1)])
-    in_rows = list(range(_FIRST, _FIRST + _SECOND))
+    side_by_side = torch.cat([tokens[:, :first], torch.cat([alone, tokens[:, second:first]], 1)])
+    in_rows = list(range(first, first + second))
 
     with torch.no_grad():
         expected = network(lambda: network.own_logits(alone)[0]).float()
@@ -53,7 +62,7 @@ def probe(network: Network) -> Abilities:
 
     if not expected.isfinite().all():
         raise BadInput(f"the logits of this {name} are not finite, so its weights are damaged")
-    if not agrees(alone, None, list(range(_SECOND))):
+    if not agrees(alone, None, list(range(second))):
         raise BadInput(f"{name} gives other logits when its decoder runs apart from its output head")
     leak, token_bytes = _trace(network, side_by_side, None, in_rows)
     if leak > 1e-4:
@@ -61,10 +70,10 @@ def probe(network: Network) -> Abilities:
     longest = _longest_in_company(network.config) if agrees(side_by_side, None, in_rows) else 0
     if not longest or any(getattr(network.config, key, None) for key in _BY_PLACE_IN_ROW):
         return Abilities(False, longest, token_bytes)
-    if _fails(network, lambda: network.hidden_states(tokens, _TREE)) or not agrees(tokens, _TREE, _PATH):
+    if _fails(network, lambda: network.hidden_states(tokens, both)) or not agrees(tokens, both, path):
         return Abilities(False, longest, token_bytes)
     # A recurrent layer's trace of another branch may be fainter than rounding, but it is not zero.
-    leak, tree_bytes = _trace(network, tokens, _TREE, _PATH)
+    leak, tree_bytes = _trace(network, tokens, both, path)
     return Abilities(leak == 0, longest, token_bytes if leak else tree_bytes)
 
 
