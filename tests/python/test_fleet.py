@@ -147,6 +147,19 @@ def test_a_replica_of_another_run_or_without_the_key_is_refused_before_any_rollo
         assert foreign.metric("vllm:generation_tokens_total") == 0
 
 
+def test_a_replica_at_version_0_passes_only_if_it_follows_this_runs_bucket(tiny, tmp_path):
+    with noria.Publisher(tmp_path / "a/bucket", base=tiny) as publisher:
+        publisher.publish(load(tiny).named_parameters())
+    with remote(tiny, bucket=str(tmp_path / "a/bucket")) as server:
+        wait_until(lambda: server.get("/server_info")["follower"]["name"])
+        with pytest.raises(noria.Error, match=f"bucket lacks: .* restart it with --bucket {tmp_path}/b/bucket"):
+            train(tiny, tmp_path / "b", [server.url], server_timeout=5)
+        assert server.metric("vllm:generation_tokens_total") == 0
+        # As when a run that took no step is discarded.
+        shutil.rmtree(tmp_path / "a")
+        train(tiny, tmp_path / "a", [server.url], max_steps=2)
+
+
 def test_urls_that_are_wrong_or_never_answer(tiny, tmp_path):
     with reserved_port() as port, pytest.raises(noria.Error, match=f"no replica was ready.*127.0.0.1:{port}"):
         train(tiny, tmp_path / "a", [f"http://127.0.0.1:{port}"], server_timeout=1.0)

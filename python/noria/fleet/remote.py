@@ -165,9 +165,9 @@ class RemoteReplicas:
         if ours and ours.name == follower["name"]:
             return
         newest = _core.find_manifest(self._bucket)
-        if follower["version"] == 0 and newest and newest.version == 0:
-            # It may hold the start of a run that was discarded, which it leaves at this run's first version.
-            return
+        if follower["version"] == 0:
+            # It may hold the start of a run that was discarded, and then takes this one's.
+            Endpoint(url, upstream_token(url)).post("/noria/nudge", version=0)
         if follower["version"] == 0 or (not ours and (not newest or newest.version > follower["version"])):
             raise Retryable(f"{url} serves {follower['name']}, which this run's bucket lacks: if that lasts, {advice}")
         raise BadInput(f"cannot use {url}: it serves {follower['name']}, a version of another run: {advice}")

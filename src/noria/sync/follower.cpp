@@ -56,6 +56,7 @@ struct Follower::State {
     take_nudges(start);
     std::optional<Problem> outcome;
     try {
+      if (std::exchange(start_in_doubt, false) && start_was_replaced()) return start_afresh();
       if (look(start) || (behind && start >= retry_at)) outcome = advance();
       // What is missing may have been pruned, and an anchor may have appeared among older versions.
       if (outcome && !outcome->text.empty() && partial_looks > 0 && list_all()) outcome = advance();
@@ -85,6 +86,7 @@ struct Follower::State {
   void take_nudges(Seconds now) {
     const std::lock_guard lock(mutex);
     const std::optional<Version> version = std::exchange(nudged_version, std::nullopt);
+    start_in_doubt = version == 0 && current == 0;
     if (version > current) {
       expected = version;
       expected_since = now;
@@ -108,6 +110,15 @@ struct Follower::State {
     const bool changed = catalog.refresh(expected);
     partial_looks = 0;
     return changed;
+  }
+
+  // No listing shows that the next run has put its own version 0 under the same key.
+  bool start_was_replaced() {
+    Catalog fresh(bucket);
+    if (!fresh.discover(0)) return false;
+    const std::string name = fresh.read(manifest_key(0)).id.name;
+    const std::lock_guard lock(mutex);
+    return name != status.name;
   }
 
   Seconds start_afresh() {
@@ -220,6 +231,7 @@ struct Follower::State {
   Version current = -1;
   bool behind = false;
   bool changing_run = false;
+  bool start_in_doubt = false;
   int partial_looks = 0;
   std::optional<Version> expected;
   Seconds expected_since{};
