@@ -69,6 +69,22 @@ def test_two_fsdp2_ranks_publish_once_in_the_checkpoints_type(tmp_path):
     assert json.loads((tmp_path / "bucket/manifests/0000000000.json").read_text())["kind"] == "base"
 
 
+def test_a_replica_that_is_behind_trls_count_gets_none_of_its_requests(tiny, tmp_path):
+    with routed(tiny, bucket=str(tmp_path)) as router, replica(tiny) as late:
+        transfer = WeightTransfer(tmp_path, router.url, base=tiny)
+        transfer.init_weight_transfer()
+        transfer.send_weights(load(tiny).named_parameters())
+        transfer.resume()
+        assert router.post("/proxy/upstreams", {"url": late.url})[0] == 200
+
+        def versions(tokens):
+            return {router.choice([token], max_tokens=1)["token_versions"][0] for token in tokens}
+
+        assert versions(range(1, 40)) == {1}
+        transfer.destroy()
+        assert versions(range(40, 80)) == {0, 1}
+
+
 def test_a_replica_that_follows_nothing_stops_the_trainer_and_is_not_left_paused(tiny, tmp_path):
     with replica(tiny) as server:
         transfer = WeightTransfer(tmp_path, server.url, base=tiny, timeout=3)

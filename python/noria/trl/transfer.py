@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import contextlib
 import os
 import statistics
 import time
@@ -57,6 +58,7 @@ class WeightTransfer:
         while True:
             try:
                 # An earlier trainer may have died while the replicas were paused.
+                self._serve_nothing_before(0)
                 return self._server.post("/resume").expect_success()
             except Retryable:
                 if time.monotonic() > deadline:
@@ -89,12 +91,19 @@ class WeightTransfer:
             if time.monotonic() > deadline:
                 raise Retryable(f"version {self._version} was not served within {self._server.timeout_s:g} s: {cause}")
             time.sleep(_POLL_S)
+        self._serve_nothing_before(self._version)
         self._resume_generation()
 
     def destroy(self) -> None:
         self._resume_generation()
         if self._publisher:
             self._publisher.flush()
+            with contextlib.suppress(Retryable):
+                self._serve_nothing_before(0)
+
+    def _serve_nothing_before(self, version: int) -> None:
+        """TRL's requests name no version, so the router must keep them from a replica that restarts."""
+        self._server.post("/noria/nudge", version=version, min_version=version)
 
     def _on_host(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         """Given tensors on a device, the publisher would keep a whole unsharded model there."""

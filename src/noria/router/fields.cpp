@@ -13,9 +13,21 @@ std::string required_text(const net::Request& request, const char* name) {
   return value.get<std::string>();
 }
 
-void check_nudge(const net::Request& request) {
-  if (!net::parse_json_object(request.body)["version"].is_number_unsigned())
-    throw BadInput("version must be an integer of at least 0");
+std::optional<Version> read_nudge(const net::Request& request) {
+  nlohmann::json body = net::parse_json_object(request.body);
+  if (!body["version"].is_number_unsigned()) throw BadInput("version must be an integer of at least 0");
+  const nlohmann::json& least = body["min_version"];
+  if (least.is_null()) return std::nullopt;
+  if (!least.is_number_unsigned()) throw BadInput("min_version must be an integer of at least 0");
+  return least.get<Version>();
+}
+
+std::optional<net::Request> load_request(const net::ListedModel& model) {
+  if (!model.is_adapter) return std::nullopt;
+  nlohmann::json entry = net::parse_json_object(model.json);
+  if (!entry["root"].is_string() || !entry["version"].is_null()) return std::nullopt;
+  return net::json_request("/v1/load_lora_adapter",
+                           net::dump_json({{"lora_name", model.name}, {"lora_path", entry["root"]}}));
 }
 
 net::Request unload_request(const std::string& adapter) {

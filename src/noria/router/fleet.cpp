@@ -37,6 +37,12 @@ bool Replica::has(const std::string& model, Version min_version) const {
   });
 }
 
+bool Replica::is_behind(const std::string& model, Version least) const {
+  return std::ranges::any_of(models, [&](const net::ListedModel& listed) {
+    return !listed.is_adapter && (model.empty() || listed.name == model) && listed.version < least;
+  });
+}
+
 std::string Replica::trouble(Seconds now) const {
   if (health == Health::kDown) return down_because;
   if (draining) return url.str() + " is draining";
@@ -63,6 +69,7 @@ struct Fleet::Watched : Replica {
 
   explicit Watched(Replica replica) : Replica(std::move(replica)) {}
 
+  bool first_probe = false;  // Of a replica that the router started with.
   bool probing = false;
   bool stepping = false;
   bool health_due = true;
@@ -87,6 +94,7 @@ Fleet::Fleet(net::EventLoop& loop, const Options& options)
     if (find_url(members_, url) != members_.end()) throw BadInput("the upstream {} is given twice", url.str());
     add(url);
   }
+  for (const Member& member : members_) static_cast<Watched&>(*member).first_probe = true;
 }
 
 Fleet::~Fleet() {
@@ -202,6 +210,7 @@ void Fleet::list_models(const Subject& replica) {
     } catch (const Error& error) {
       return probe_failed(replica, reply, error.what());
     }
+    if (std::exchange(replica->first_probe, false)) intent_.inherit(replica->models);
     replica->silent = replica->unverified = false;
     replica->unreachable_since.reset();
     catch_up(replica);
@@ -211,6 +220,7 @@ void Fleet::list_models(const Subject& replica) {
 void Fleet::probe_failed(const Subject& replica, const net::Reply& reply, const std::string& cause) {
   const bool answered = reply.failure.empty();
   mark_down(*replica, answered ? fmt::format("{}: {}", replica->url.str(), cause) : reply.failure);
+  replica->first_probe = false;
   replica->silent = reply.timed_out;
   if (answered) {
     replica->unreachable_since.reset();
@@ -253,7 +263,7 @@ void Fleet::take_step(const Subject& replica, const Change& step) {
   apply(replica, step, options_.control_timeout, [this, replica, step](const net::Reply& reply) {
     replica->stepping = false;
     // The next probe shows whether an unload or a reset that was refused still matters.
-    const bool needed = step.kind == Change::Kind::kLoad || step.kind == Change::Kind::kPause;
+    const bool needed = (step.kind == Change::Kind::kLoad && !step.inherited) || step.kind == Change::Kind::kPause;
     if (reply.ok() || (!needed && reply.failure.empty() && reply.response.status <= 500)) {
       replica->probing = false;
       return probe(replica);

@@ -35,6 +35,8 @@ struct Replica {
 
   // An empty name is the base model.
   bool has(const std::string& model, Version min_version) const;
+  // Whether that is its base model, at an earlier version.
+  bool is_behind(const std::string& model, Version least) const;
   // Why it gets no new requests, or an empty string.
   std::string trouble(Seconds now) const;
 };

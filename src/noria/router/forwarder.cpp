@@ -85,7 +85,8 @@ void Forwarder::admit(net::Request request, std::optional<RoutingKey> key, const
 
 Fleet::Members Forwarder::candidates(const Job& job) const {
   if (job.attempts.size() >= fleet_.members().size() + kExtraAttempts) return {};
-  return fleet_.up([&job](const Replica& replica) {
+  return fleet_.up([this, &job](const Replica& replica) {
+    if (job.key && replica.is_behind(job.key->model, fleet_.intent().least_version())) return false;
     const auto tried = [&](const Job::Attempt& earlier) {
       return earlier.replica.get() == &replica && earlier.returns == replica.returns;
     };
@@ -228,6 +229,10 @@ net::Response Forwarder::refusal(const Job& job) const {
   if (fleet_.up().empty()) return fleet_.unavailable();
   if (job.last_refusal) return *job.last_refusal;
   const RoutingKey& key = *job.key;
+  const Version least = fleet_.intent().least_version();
+  if (!fleet_.up([&](const Replica& replica) { return replica.is_behind(key.model, least); }).empty())
+    return net::busy_response(
+        fmt::format("no replica has caught up with version {}, which the trainer asked for", least));
   const auto had_it = [&](const Fleet::Member& replica) { return replica->has(key.model, key.min_version); };
   if (fleet_.intent().wants(key.model) || std::ranges::any_of(fleet_.members(), had_it)) return fleet_.unavailable();
   if (fleet_.up([&](const Replica& replica) { return replica.has(key.model, 0); }).empty())

@@ -23,6 +23,7 @@ void Holdings::record(const Change& change, int status) {
   switch (change.kind) {
     case Change::Kind::kLoad:
       if (done || unknown) adapters_[change.adapter] = done ? change.serial : kUnsure;
+      if (change.inherited && !done && !unknown) refused_.insert(change.serial);
       break;
     case Change::Kind::kUnload:
       if (unknown) adapters_.emplace(change.adapter, kForeign);
@@ -48,11 +49,20 @@ void Holdings::record(const Change& change, int status) {
 
 void Holdings::doubt() {
   if (paused_ == true) paused_.reset();
+  refused_.clear();
 }
 
 const Change* Intent::find(const std::string& adapter) const {
   const auto found = std::ranges::find(loads_, adapter, &Change::adapter);
   return found == loads_.end() ? nullptr : &*found;
+}
+
+void Intent::inherit(const std::vector<net::ListedModel>& models) {
+  for (const net::ListedModel& model : models) {
+    std::optional<net::Request> request = load_request(model);
+    if (!request || wants(model.name) || changing(model.name)) continue;
+    want({Change::Kind::kLoad, std::move(*request), model.name, next_serial(), true});
+  }
 }
 
 void Intent::forget(const std::string& adapter) {
@@ -91,9 +101,10 @@ std::optional<Change> Intent::next_step(Holdings& holdings, const std::vector<ne
       return Change::unload(name);
   }
   for (const Change& load : loads_) {
-    if (changing(load.adapter)) continue;
+    if (changing(load.adapter) || holdings.refused_.contains(load.serial)) continue;
     const net::ListedModel* model = listed(load.adapter);
     if (model == nullptr) return load;
+    if (load.inherited) holdings.adapters_.emplace(load.adapter, load.serial);
     // Someone else loaded it, so the name may stand for other weights. A published version's name cannot.
     if (!holdings.adapters_.contains(load.adapter) && !model->version) return Change::unload(load.adapter);
   }

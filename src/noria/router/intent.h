@@ -21,6 +21,7 @@ struct Change {
   net::Request request;
   std::string adapter{};
   std::uint64_t serial = 0;  // Tells a load from an earlier one under the same name.
+  bool inherited = false;    // A load from before the router's start. A replica that refuses it serves without it.
 
   static Change unload(const std::string& adapter);
 };
@@ -42,6 +43,7 @@ class Holdings {
   static constexpr std::uint64_t kForeign = UINT64_MAX;
 
   std::map<std::string, std::uint64_t> adapters_;
+  std::set<std::uint64_t> refused_;  // The serials of inherited loads.
   std::optional<bool> paused_ = false;
   bool owes_reset_ = false;
 };
@@ -55,6 +57,8 @@ class Intent {
 
   std::uint64_t next_serial() { return ++last_serial_; }
   void want(Change load) { loads_.push_back(std::move(load)); }
+  // Wants the adapters that a replica had loaded by path when the router started.
+  void inherit(const std::vector<net::ListedModel>& models);
   void forget(const std::string& adapter);
   bool wants(const std::string& adapter) const { return find(adapter) != nullptr; }
   std::size_t adapters() const { return loads_.size(); }
@@ -64,8 +68,12 @@ class Intent {
   void end_switch(const Change& change, bool taken);
   bool paused() const { return pause_.has_value(); }
 
+  // Of the base model, for clients whose requests name no version.
+  void set_least_version(Version version) { least_version_ = version; }
+  Version least_version() const { return least_version_; }
+
   // Whether a replica that has just started has all that it needs.
-  bool blank() const { return loads_.empty() && !pause_; }
+  bool blank() const { return loads_.empty() && !pause_ && least_version_ == 0; }
 
   // The next call that a replica with these models needs, or none if it may take requests.
   std::optional<Change> next_step(Holdings& holdings, const std::vector<net::ListedModel>& models) const;
@@ -78,6 +86,7 @@ class Intent {
   std::set<std::string> changing_;
   std::optional<Change> pause_;
   int switching_ = 0;
+  Version least_version_ = 0;
 };
 
 }  // namespace noria::router

@@ -131,7 +131,7 @@ class Router::Impl {
 
   // A replica that misses it finds the version at its next look at the bucket.
   void nudge(net::Request& request, const net::Responder& responder) {
-    check_nudge(request);
+    if (const std::optional<Version> least = read_nudge(request)) fleet_.intent().set_least_version(*least);
     for (const Fleet::Member& replica : fleet_.members())
       fleet_.send(*replica, request, options_.probe_timeout, [](const net::Reply&) {});
     responder.send(net::json_response("{}"));

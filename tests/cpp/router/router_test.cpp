@@ -379,6 +379,39 @@ TEST_F(RouterTest, ARestartBetweenTwoPollsIsNoticedBeforeAnyTraffic) {
   }
 }
 
+TEST_F(RouterTest, ARestartedRouterStillGivesTheAdaptersToAReplicaThatReturns) {
+  ASSERT_EQ(load("a", "/mount/a").status, 200);
+  restart({});
+  EXPECT_THAT(replicas_[0].paths(), ElementsAre(kLoad));
+  replicas_[1].restart();
+  complete_until_reached(replicas_[1], "a");
+  EXPECT_EQ(json::parse(replicas_[1].received(kLoad).at(0).body)["lora_path"], "/mount/a");
+}
+
+TEST_F(RouterTest, AReplicaThatRefusesAnInheritedAdapterServesWithoutIt) {
+  ASSERT_EQ(load("a").status, 200);
+  replicas_[1].restart();
+  replicas_[1].inject(lagging());
+  restart({});
+  complete_until_reached(replicas_[1], "base");
+  EXPECT_EQ(complete("a").status, 200);
+}
+
+TEST_F(RouterTest, AReplicaThatRestartsServesNothingOlderThanTheNudgeAllows) {
+  for (auto& replica : replicas_) replica.serve("base", 3);
+  ASSERT_EQ(post("/noria/nudge", {{"version", 3}, {"min_version", 3}}).status, 200);
+  replicas_[1].serve("base", 0);
+  replicas_[1].restart();
+  get("/v1/models");
+  for (int i = 0; i < 20; ++i) EXPECT_EQ(complete("base").status, 200);
+  EXPECT_TRUE(replicas_[1].received(kCompletions).empty());
+  replicas_[0].kill();
+  get("/v1/models");
+  EXPECT_TRUE(net::is_busy(complete("base")));
+  replicas_[1].serve("base", 3);
+  EXPECT_EQ(complete("base").status, 200);
+}
+
 TEST_F(RouterTest, AnAdapterLostBehindAGatewayIsLoadedAgainForTheRequestThatMissesIt) {
   load("a");
   for (auto& replica : replicas_) replica.drop("a");

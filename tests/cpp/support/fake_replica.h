@@ -126,6 +126,7 @@ class FakeReplica {
     for (const auto& [name, version] : models_) {
       json entry{{"id", name}, {"parent", name == "base" ? json() : json("base")}};
       if (version) entry["version"] = *version;
+      if (roots_.contains(name)) entry["root"] = roots_.at(name);
       data.insert(name == "base" ? data.begin() : data.end(), entry);
     }
     return net::json_response(json{{"data", data}}.dump());
@@ -134,6 +135,7 @@ class FakeReplica {
   net::Response answer(const std::string& path, const json& body) {
     if (path == "/v1/load_lora_adapter") {
       models_[body["lora_name"]] = std::nullopt;
+      roots_[body["lora_name"]] = body.value("lora_path", json());
       return net::text_response("loaded");
     }
     if (path == "/v1/unload_lora_adapter") {
@@ -149,6 +151,7 @@ class FakeReplica {
   }
 
   std::map<std::string, std::optional<Version>> models_{{"base", 0}};
+  std::map<std::string, json> roots_;
   Fault fault_;
   std::vector<net::Responder> held_;
   std::map<std::string, std::vector<net::Request>> received_;
