@@ -12,6 +12,7 @@ from clients import Client, server_process
 from commands import fail, succeed
 from families import load_family, make_family
 from noria.config.file import make_config
+from noria.fleet.checks import complaints
 from noria.fleet.fleet import Fleet
 from noria.store.buckets import open_bucket
 from noria.store.hub import open_model
@@ -139,3 +140,21 @@ def test_a_fleet_serves_the_plain_base_of_an_adapter_whose_options_are_its_own(t
         ]:
             choice = router.choice(PROMPT, model=name)
             assert_same(choice["logprobs"]["token_logprobs"], logprobs(model, PROMPT, choice["token_ids"]))
+
+
+def test_vllm_is_not_used_where_it_would_quantize_more_than_the_trainer(tmp_path):
+    folder = make_family(tmp_path / "model", "mixtral")
+    assert "experts too" in fail(2, "serve", folder, "--engine=vllm", "--load-in-4bit", "--port=0")
+    run = {"model": str(folder), "output_dir": str(tmp_path / "out"), "max_steps": 1, "load_in_4bit": True}
+    config, files = make_config(run | {"replica_engine": "vllm", "device": "cpu"}), open_model(str(folder))
+    with pytest.raises(_core.BadInput, match="experts too"), Fleet(config, files):
+        pass
+
+    def is_accepted_only_as_itself(server):
+        models, info = server.get("/v1/models")["data"], server.get("/server_info?config_format=json")
+        assert complaints(config, files, models, info) == []
+        del info["engine"]
+        assert "experts too" in complaints(config, files, models, info)[0]
+
+    with mock.patch("noria.commands.serve._prefers_vllm", return_value=True):
+        serving(is_accepted_only_as_itself, folder, "--engine=auto", "--load-in-4bit", f"--bucket={tmp_path / 'b'}")

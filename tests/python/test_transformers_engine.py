@@ -153,6 +153,17 @@ def test_an_adapter_on_fused_experts(tmp_path):
         assert_exact(ask_at_once(server, PROMPTS[2:4], models), models)
 
 
+@pytest.mark.parametrize("family", ["gemma3_multimodal", "qwen3_5_multimodal"])
+def test_an_adapter_that_was_trained_on_a_whole_multimodal_model(family, tmp_path):
+    folder = make_family(tmp_path / "model", family)
+    whole = transformers.AutoModelForImageTextToText.from_pretrained(folder, attn_implementation="eager")
+    adapted = peft.get_peft_model(whole, lora(target_modules=["q_proj", "down_proj", "qkv"], init_lora_weights=False))
+    adapted.eval().save_pretrained(tmp_path / "adapter")
+    with engine(folder) as server:
+        assert server.load("a", tmp_path / "adapter")[0] == 200
+        assert_exact(ask_at_once(server, PROMPTS[2:4], ["a"]), {"a": adapted})
+
+
 def test_bad_adapters_are_refused_and_dropped_ones_are_freed(tiny, tmp_path):
     good = save_adapter(tiny, tmp_path / "good", lora(rank_pattern={"q_proj": 8}))
     partial, cut = shutil.copytree(good, tmp_path / "partial"), shutil.copytree(good, tmp_path / "cut")
@@ -175,7 +186,6 @@ def test_bad_adapters_are_refused_and_dropped_ones_are_freed(tiny, tmp_path):
             adapter = server.runner.load_adapter(files)
             factor = weakref.ref(next(w for name, w in adapter.model.named_parameters() if "lora_A" in name))
             del adapter
-            server.runner.load_adapter(files)
             assert factor() is None
 
 

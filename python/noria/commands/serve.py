@@ -10,13 +10,15 @@ import typer
 
 from noria import _core
 from noria.commands.listening import announce_and_wait
-from noria.fleet.engines import choose_engine, highest_rank
+from noria.fleet.engines import choose_engine, highest_rank, why_not_vllm
 from noria.machine.cards import find_cards
 from noria.machine.devices import choose_device
 from noria.store.buckets import open_bucket
 from noria.store.hub import ModelFiles, is_adapter, open_model, was_trained_in_4bit
 
 _DEFAULT = _core.ServeOptions()
+# vLLM's own limit.
+_VLLM_RANK = 16
 
 
 class Engine(enum.StrEnum):
@@ -89,23 +91,24 @@ def serve(
     free_port = _check_address(host, port)
     followed = open_bucket(bucket) if bucket else None
 
-    if engine is Engine.auto and _prefers_vllm(device, bf16):
-        print("using the vllm engine", file=sys.stderr, flush=True)
-        engine = Engine.vllm
-    if engine is Engine.vllm:
+    on_vllm = engine is Engine.vllm or (engine is Engine.auto and _prefers_vllm(device, bf16))
+    # Any other name is left to vLLM, which knows more places than the Hub.
+    files = open_model(model, trust_remote_code) if on_vllm and (load_in_4bit or _names_an_adapter(model)) else None
+    load_in_4bit = load_in_4bit or bool(files and not bucket and was_trained_in_4bit(files.adapter))
+    obstacle = files and why_not_vllm(files.folder, load_in_4bit)
+    if obstacle and engine is Engine.vllm:
+        raise _core.BadInput(f"vLLM cannot serve {model}: {obstacle}; try the transformers engine")
+    if on_vllm and not obstacle:
         from noria.vllm.command import become_vllm, share_that_is_free, supported_rank
 
         extra = [*(["--trust-remote-code"] if trust_remote_code else []), *(vllm_flags or [])]
-        if (files := _adapter_for_vllm(model, trust_remote_code)) and files.adapter:
+        if files and files.adapter:
             if not bucket:
-                load_in_4bit = load_in_4bit or was_trained_in_4bit(files.adapter)
                 extra = [f"--lora-modules={served_model_name or model}={files.adapter}", *extra]
                 served_model_name, max_loras = None, max_loras or 1
             model, served_model_name = str(files.folder), served_model_name or files.name
-            tokenizer, max_lora_rank = (
-                tokenizer or files.tokenizer,
-                max(max_lora_rank or 16, highest_rank(files.adapter)),
-            )
+            tokenizer = tokenizer or files.tokenizer
+            max_lora_rank = max(max_lora_rank or _VLLM_RANK, highest_rank(files.adapter))
         flags = {
             "tokenizer": tokenizer,
             "quantization": "bitsandbytes" if load_in_4bit else None,
@@ -120,12 +123,14 @@ def serve(
             "max-loras": max_loras or None,
             "max-lora-rank": supported_rank(max_lora_rank) if max_loras and max_lora_rank else None,
         }
+        if engine is Engine.auto:
+            print("using the vllm engine", file=sys.stderr, flush=True)
         become_vllm(model, flags, extra, bucket, device, threads)
 
-    def choose(files: ModelFiles) -> tuple[str, str]:
+    def choose(found: ModelFiles) -> tuple[str, str]:
         targets = lora_target_module or []
         return choose_engine(
-            engine or "auto", files, targets, load_in_4bit=load_in_4bit, trust_remote_code=trust_remote_code
+            engine or "auto", found, targets, load_in_4bit=load_in_4bit, trust_remote_code=trust_remote_code
         )
 
     files = open_model(model, trust_remote_code, check=lambda folder: choose(ModelFiles(model, folder)))
@@ -176,12 +181,11 @@ def _prefers_vllm(device: str, bf16: bool | None) -> bool:
     return suits_vllm(device, bf16) and bool(find_cards([])) and has_vllm_for_a_gpu()
 
 
-def _adapter_for_vllm(model: str, trust_remote_code: bool) -> ModelFiles | None:
-    """Any other name is left to vLLM, which knows more places than the Hub."""
-    found = False
-    with contextlib.suppress(_core.BadInput):
-        found = is_adapter(model)
-    return open_model(model, trust_remote_code) if found else None
+def _names_an_adapter(model: str) -> bool:
+    try:
+        return is_adapter(model)
+    except _core.BadInput:
+        return False
 
 
 def _check_address(host: str, port: int) -> int:

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 from noria.config.settings import Config
+from noria.fleet.engines import why_not_vllm
 from noria.store.hub import ModelFiles
 from noria.vllm.command import supported_rank
 
@@ -33,6 +34,9 @@ def complaints(config: Config, files: ModelFiles, models: Sequence[Json], info: 
     settings = info["vllm_config"]
     found = [*_about_the_model(config, files, models, settings), *_about_adapters(config, settings)]
     found += _about_precision(config, files, settings)
+    # Only Noria's own engines name themselves.
+    if "engine" not in info and (obstacle := why_not_vllm(files.folder, config.load_in_4bit)):
+        found.append(f"{obstacle}: start it with `noria serve --engine transformers --load-in-4bit`")
     if not info.get("follower"):
         found += _about_loading_by_path(config, models, info)
     return found

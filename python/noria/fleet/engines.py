@@ -1,8 +1,9 @@
-"""Which of Noria's own two engines serves a model."""
+"""Which engine can serve a model."""
 
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from noria._core import BadInput
 from noria.models.description import describe
@@ -24,6 +25,19 @@ def choose_engine(
         raise BadInput(f"the builtin engine cannot serve {files.name}: {obstacle}; try the transformers engine")
     describe(files.folder, trust_remote_code)
     return "transformers", "the transformers engine" + (f" (the builtin one cannot: {obstacle})" if obstacle else "")
+
+
+def why_not_vllm(folder: Path, load_in_4bit: bool) -> str | None:
+    """Why it would sample from other weights than those that are trained, or None."""
+    if load_in_4bit and _has_experts(json.loads((folder / "config.json").read_bytes())):
+        return "in 4-bit it quantizes a model's experts too, which transformers does not"
+    return None
+
+
+def _has_experts(config: dict[str, Any]) -> bool:
+    counts = (value for key, value in config.items() if key.endswith("_experts"))
+    parts = (value for value in config.values() if isinstance(value, dict))
+    return any(isinstance(count, int) and count > 1 for count in counts) or any(map(_has_experts, parts))
 
 
 def highest_rank(adapter: Path | None) -> int:

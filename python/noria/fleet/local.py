@@ -6,10 +6,10 @@ import logging
 import time
 from collections.abc import Sequence
 
-from noria._core import Error
+from noria._core import BadInput, Error
 from noria.config.settings import Config
 from noria.fleet.calls import Endpoint
-from noria.fleet.engines import choose_engine
+from noria.fleet.engines import choose_engine, why_not_vllm
 from noria.fleet.placement import Place, place_replicas
 from noria.fleet.process import ServerProcess
 from noria.machine.cards import Card, find_cards
@@ -79,7 +79,10 @@ class LocalReplicas:
         cards = _cards_for(device, ranks)
         weight_bytes = sum(file.stat().st_size for file in self._model.folder.glob("model*.safetensors"))
         places = place_replicas(count, device, ranks, cards, weight_bytes)
-        if engine == "auto" and cards and has_vllm_for_a_gpu():
+        obstacle = why_not_vllm(self._model.folder, self._config.load_in_4bit)
+        if engine == "vllm" and obstacle:
+            raise BadInput(f'vLLM cannot serve {self._model.name}: {obstacle}; leave replica_engine at "auto"')
+        if engine == "auto" and cards and not obstacle and has_vllm_for_a_gpu():
             try:
                 return self._start_all("vllm", places)
             except Error as error:

@@ -5,16 +5,20 @@ that is dropped leaves nothing behind.
 """
 
 import copy
+import json
 import tempfile
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import peft
+import safetensors.torch
 from torch import Tensor, nn
 
 from noria._core import BadInput
+from noria.models.adapters import keep_text_half
+from noria.store.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 
 @dataclass(frozen=True)
@@ -36,39 +40,26 @@ def without_weights(model: Any) -> Any:
 
 def load_adapter(base: Any, files: Mapping[str, bytes]) -> Adapter:
     """No pass may be running on `base`, which stays as it is."""
-    import peft
-
     model = without_weights(base)
     with tempfile.TemporaryDirectory(prefix="noria-") as folder, model.register_load_state_dict_pre_hook(_unshare):
-        for name in (peft.utils.CONFIG_NAME, peft.utils.SAFETENSORS_WEIGHTS_NAME):
-            Path(folder, name).write_bytes(files[name])
         try:
-            with warnings.catch_warnings(action="ignore"):
-                _fit_to_text_half(Path(folder), model)
-                adapted = peft.PeftModel.from_pretrained(
-                    model, folder, torch_device=str(base.device), strict_adapter_check="error"
-                )
+            config = peft.PeftConfig.from_peft_type(**json.loads(files[ADAPTER_CONFIG]))
+            tensors = safetensors.torch.load(files[ADAPTER_WEIGHTS])
+            tensors = keep_text_half(config, tensors, base) or tensors
+            # PEFT checks that nothing is missing or left over only when it reads a folder.
+            safetensors.torch.save_file(tensors, Path(folder, ADAPTER_WEIGHTS))
+            adapted = peft.PeftModel.from_pretrained(
+                model, folder, config=config, torch_device=str(base.device), strict_adapter_check="error"
+            )
         # Each of PEFT's methods checks its own options, and raises what it likes.
         except Exception as error:
             raise BadInput(f"PEFT cannot load this adapter on the model: {str(error)[:500]}") from None
-    config = adapted.eval().requires_grad_(False).active_peft_config
+    adapted.eval().requires_grad_(False)
     rank = max([getattr(config, "r", None) or 0, *(getattr(config, "rank_pattern", None) or {}).values()])
     only_changes_layers = isinstance(adapted.base_model, peft.tuners.tuners_utils.BaseTuner) and not any(
         getattr(config, option, None) for option in ("alora_invocation_tokens", "layer_replication")
     )
     return Adapter(model if only_changes_layers else adapted, rank, only_changes_layers)
-
-
-def _fit_to_text_half(folder: Path, model: Any) -> None:
-    import peft
-    from safetensors.torch import load, save_file
-
-    from noria.models.adapters import keep_text_half
-
-    config, weights = peft.PeftConfig.from_pretrained(str(folder)), folder / peft.utils.SAFETENSORS_WEIGHTS_NAME
-    if tensors := keep_text_half(config, load(weights.read_bytes()), model):
-        config.save_pretrained(str(folder))
-        save_file(tensors, weights)
 
 
 def _unshare(model: nn.Module, incoming: Mapping[str, Tensor], prefix: str, *_: object) -> None:

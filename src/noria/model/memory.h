@@ -2,9 +2,11 @@
 
 #include <c10/core/Device.h>
 
+#include <filesystem>
+
 namespace noria::model {
 
-// In bytes. For the CPU these are the host's, within a container's limit.
+// In bytes. For the CPU these are the host's, within the limits of the process's cgroups.
 struct Memory {
   // The most that this process has held.
   double peak;
@@ -13,5 +15,8 @@ struct Memory {
 };
 
 Memory memory_of(c10::Device device);
+
+// The CPU's, by the folders proc and sys under this root.
+Memory host_memory(const std::filesystem::path& root);
 
 }  // namespace noria::model

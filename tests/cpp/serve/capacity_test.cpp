@@ -3,8 +3,10 @@
 #include <gtest/gtest.h>
 
 #include <cmath>
+#include <fstream>
 
 #include "noria/base/error.h"
+#include "support/temp_dir.h"
 #include "support/throws.h"
 
 namespace noria::serve {
@@ -55,6 +57,30 @@ TEST(Capacity, TheCpuGetsAThirdOfWhatIsFreeAndSmallSteps) {
     EXPECT_EQ(capacity.max_sequences, 128);
     EXPECT_EQ(capacity.max_step_tokens, 512);
   }
+}
+
+TEST(Capacity, TheCpusCacheStaysWithinTheLimitOfEveryCgroupAboveTheProcess) {
+  const auto gib_with = [](std::vector<std::pair<std::string, std::string>> files) {
+    const testing::TempDir root;
+    files.emplace_back("proc/meminfo", "MemTotal: 536870912 kB\nMemFree: 1 kB\nMemAvailable: 314572800 kB\n");
+    for (const auto& [name, content] : files) {
+      std::filesystem::create_directories((root.path() / name).parent_path());
+      std::ofstream(root.path() / name) << content;
+    }
+    return cache_gib(plan_capacity({}, kModel, model::host_memory(root.path()), true));
+  };
+  const auto gib = [](std::int64_t count) { return std::to_string(count << 30); };
+  EXPECT_NEAR(gib_with({{"proc/self/cgroup", "0::/\n"}, {"sys/fs/cgroup/memory.max", "max"}}), 100, 0.01);
+  EXPECT_NEAR(gib_with({{"proc/self/cgroup", "0::/\n"}, {"sys/fs/cgroup/memory.max", gib(6)}}), 2, 0.01);
+  EXPECT_NEAR(gib_with({{"proc/self/cgroup", "0::/slurm/job/step\n"},
+                        {"sys/fs/cgroup/slurm/job/step/memory.max", "max"},
+                        {"sys/fs/cgroup/slurm/job/memory.max", gib(16)},
+                        {"sys/fs/cgroup/slurm/job/memory.stat", "file 999\nanon " + gib(4)}}),
+              4, 0.01);
+  EXPECT_NEAR(gib_with({{"proc/self/cgroup", "5:cpu:/\n4:memory:/docker/id\n0::/\n"},
+                        {"sys/fs/cgroup/memory/memory.limit_in_bytes", gib(10)},
+                        {"sys/fs/cgroup/memory/memory.stat", "rss 0\ntotal_rss " + gib(1)}}),
+              3, 0.01);
 }
 
 TEST(Capacity, ReplicasOnOneHostDivideThatThirdAndLeaveRoomForEachOthersWeights) {
