@@ -146,6 +146,7 @@ def test_vllm_is_not_used_where_it_would_quantize_more_than_the_trainer(tmp_path
     folder = make_family(tmp_path / "model", "mixtral")
     assert "experts too" in fail(2, "serve", folder, "--engine=vllm", "--load-in-4bit", "--port=0")
     run = {"model": str(folder), "output_dir": str(tmp_path / "out"), "max_steps": 1, "load_in_4bit": True}
+    run["max_completion_length"] = 4
     config, files = make_config(run | {"replica_engine": "vllm", "device": "cpu"}), open_model(str(folder))
     with pytest.raises(_core.BadInput, match="experts too"), Fleet(config, files):
         pass

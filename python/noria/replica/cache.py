@@ -129,7 +129,7 @@ def _copy(tables: Sequence[Tensor], copies: Sequence[Sequence[int]]) -> None:
             table.index_copy_(0, targets, table.index_select(0, sources))
 
 
-class _SlotLayer(DynamicLayer):
+class _SlotLayer(DynamicLayer):  # type: ignore[misc]
     """It gathers a layer's keys only while that layer runs. It gives all of them, and leaves a window to the mask."""
 
     def attach(self, tables: list[Tensor], placement: Placement) -> None:
@@ -149,7 +149,7 @@ class _SlotLayer(DynamicLayer):
         return table.index_select(0, place.slots.flatten()).unflatten(0, place.slots.shape).transpose(1, 2)
 
 
-class _HybridLayer(LinearAttentionLayer, _SlotLayer):
+class _HybridLayer(LinearAttentionLayer, _SlotLayer):  # type: ignore[misc]
     def __init__(self) -> None:
         _SlotLayer.__init__(self)
 

@@ -99,11 +99,13 @@ class TransformersRunner:
         with self._loading:
             return load_adapter(self._idle_model, files)
 
-    @torch.inference_mode()
     def run(
         self, step: Sequence[tuple[Any, ...]], copies: Sequence[Sequence[int]], state_copies: Sequence[Sequence[int]]
     ) -> NDArray[np.float32]:
-        """`step` has the fields of each `Span`. Returns a row of logits for each that samples."""
+        """`step` has the fields of each `Span`. Returns a row of logits for each that samples.
+
+        The engine's thread is in inference mode.
+        """
         if self._cached:
             self._cached.store.copy(copies, state_copies)
         rows: list[Any] = []
