@@ -1,5 +1,7 @@
 PYTHON ?= python3
 JOBS ?= $(shell nproc)
+# Tests often wait for their servers. Each process takes up to 3 GB.
+TEST_JOBS ?= 3
 # OFF leaves out the half that needs libtorch.
 ENGINE ?= ON
 # The environment whose Python and torch `make wheel` builds for.
@@ -34,7 +36,7 @@ demo: install
 test: build
 	-scripts/seaweedfs.sh
 	ctest --test-dir build/dev --output-on-failure --parallel $(JOBS)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses $(TEST_JOBS) --dist loadfile
 
 chaos: install
 	scripts/seaweedfs.sh

@@ -3,6 +3,7 @@
 import json
 
 ROWS = [{"prompt": f"{i} {letter}", "letter": letter} for i in range(40) for letter in "xy"]
+LEARNERS = ["native", "transformers"]
 
 
 def lower_half(completion_ids, letter, **_):

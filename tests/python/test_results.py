@@ -174,9 +174,11 @@ def _script(config):
     noria.train(config, dataset=ROWS, reward_funcs=lower_half)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
-def test_a_script_with_no_handler_leaves_a_checkpoint(tiny, tmp_path, number):
-    process = PROCESSES.Process(target=_script, args=[settings(tiny, tmp_path, max_steps=10**6, save_steps=0)])
+@pytest.mark.parametrize(("number", "trainer"), [(signal.SIGHUP, "native"), (signal.SIGTERM, "transformers")])
+def test_a_script_with_no_handler_leaves_a_checkpoint(tiny, tmp_path, number, trainer):
+    process = PROCESSES.Process(
+        target=_script, args=[settings(tiny, tmp_path, max_steps=10**6, save_steps=0, trainer=trainer)]
+    )
     process.start()
     try:
         wait_until(lambda: last_record(tmp_path)["step"] >= 2, 300)

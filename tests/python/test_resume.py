@@ -17,7 +17,7 @@ from noria.store.buckets import open_bucket
 from noria.task.data import Dataset
 from noria.task.prompts import PromptOrder
 from processes import PROCESSES
-from runs import ROWS, last_record, lower_half, read_metrics, settings
+from runs import LEARNERS, ROWS, last_record, lower_half, read_metrics, settings
 from safetensors.torch import load_file
 from tiny import assert_same, make_model
 from waiting import wait_until
@@ -71,11 +71,12 @@ def fleet(model, bucket):
 
 
 @pytest.mark.parametrize("use_peft", [True, False])
-def test_an_interrupted_run_ends_with_the_weights_of_one_that_was_not(tmp_path, use_peft):
+@pytest.mark.parametrize("trainer", LEARNERS)
+def test_an_interrupted_run_ends_with_the_weights_of_one_that_was_not(tmp_path, use_peft, trainer):
     # Most updates are too small to show in bf16, so a resume from rounded weights would lose them.
     model = make_model(tmp_path / "model", "qwen3", torch.bfloat16)
     common = {"max_steps": 6, "max_staleness": 0, "use_peft": use_peft, "learning_rate": 3e-4, "eval_steps": 2}
-    common |= {"lr_scheduler_type": "cosine", "warmup_steps": 2}
+    common |= {"lr_scheduler_type": "cosine", "warmup_steps": 2, "trainer": trainer}
 
     def train(name, reward, **more):
         config = settings(model, tmp_path / name, **common | more)
@@ -127,11 +128,12 @@ class Stalls:
 
 
 @pytest.mark.parametrize("use_peft", [True, False])
-def test_killed_after_step_7_and_resumed_from_5_the_histories_never_mix(tiny, tmp_path, use_peft):
+@pytest.mark.parametrize("trainer", LEARNERS)
+def test_killed_after_step_7_and_resumed_from_5_the_histories_never_mix(tiny, tmp_path, use_peft, trainer):
     bucket, folder = tmp_path / "bucket", tmp_path / "out"
     with fleet(tiny, bucket) as remote:
         config = settings(tiny, folder, max_steps=9, save_steps=5, max_staleness=1, use_peft=use_peft, **remote)
-        with trainer_process(config, Stalls(7 * 4)) as (wait_for, _):
+        with trainer_process(config | {"trainer": trainer}, Stalls(7 * 4)) as (wait_for, _):
             wait_for(lambda: saved_steps(bucket) == [5] and (bucket / "manifests/0000000007.json").exists())
             wait_for(lambda: last_step(folder) == 7)
         lost = read_metrics(folder)
@@ -141,6 +143,7 @@ def test_killed_after_step_7_and_resumed_from_5_the_histories_never_mix(tiny, tm
     steps = read_metrics(folder)
     assert [record["step"] for record in steps] == list(range(1, 10))
     assert steps[:5] == lost[:5]
+    assert json.loads((folder / "run.json").read_text())["config"]["trainer"] == trainer
     assert steps[5]["version"] > lost[-1]["version"] + 1
     assert all(path.read_bytes() == content for path, content in manifests.items())
     # Step 6 was sampled by the restored weights alone. One update moves the ratio far more than this.
@@ -178,11 +181,13 @@ async def number(index, **_):
     return index
 
 
-def test_three_kills_use_each_prompt_once_an_epoch_long_ones_included(tiny, tmp_path):
+@pytest.mark.parametrize("trainer", LEARNERS)
+def test_three_kills_use_each_prompt_once_an_epoch_long_ones_included(tiny, tmp_path, trainer):
     rows = [row | {"index": index} for index, row in enumerate(ROWS[:20])]
     bucket = tmp_path / "bucket"
     with fleet(tiny, bucket) as remote:
         config = settings(tiny, "", max_steps=10**6, per_device_train_batch_size=8, save_steps=1, **remote)
+        config["trainer"] = trainer
         for life in range(3):
             with trainer_process(config | {"output_dir": tmp_path / f"{life}"}, [number, lower_half], rows) as (
                 wait,

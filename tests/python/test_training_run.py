@@ -14,7 +14,7 @@ import pytest
 import torch
 from clients import NORIA
 from noria.store.buckets import open_bucket
-from runs import ROWS, last_record, lower_half, read_metrics, settings, write_run
+from runs import LEARNERS, ROWS, last_record, lower_half, read_metrics, settings, write_run
 from tiny import EOS, load, make_model, make_tokenizer
 from waiting import wait_until
 
@@ -24,9 +24,10 @@ from noria import _core
 LEDGER = ["trained_total", "stale_total", "no_signal_total", "failed_total", "pending"]
 
 
-def test_a_tiny_model_learns_and_peft_scores_the_adapter_the_same(tiny, tmp_path, new_children):
+@pytest.mark.parametrize("trainer", LEARNERS)
+def test_a_tiny_model_learns_and_peft_scores_the_adapter_the_same(tiny, tmp_path, new_children, trainer):
     config = settings(tiny, tmp_path, max_steps=160, replicas=2, max_staleness=2, eval_steps=80)
-    config |= {"learning_rate": 0.002, "per_device_train_batch_size": 64}
+    config |= {"learning_rate": 0.002, "per_device_train_batch_size": 64, "trainer": trainer}
     held_out = ROWS[60:]
     adapter = noria.train(
         config, dataset=datasets.Dataset.from_list(ROWS[:60]), eval_dataset=held_out, reward_funcs=lower_half
