@@ -60,6 +60,19 @@ def test_little_data_gets_smaller_steps_rather_than_few(rows, samples, steps):
     assert chosen == {"per_device_train_batch_size": samples, "max_steps": steps}
 
 
+@pytest.mark.parametrize(
+    ("changes", "warmup"),
+    [
+        ({"max_steps": 7}, 0),
+        ({"max_steps": 24}, 3),
+        ({"max_steps": 900}, 5),
+        ({"max_steps": 900, "learning_rate": 1}, None),
+    ],
+)
+def test_the_default_rate_comes_with_a_warm_up(changes, warmup):
+    assert defaults.fitted_defaults(make_config(BARE | changes), 576, 8192).get("warmup_steps") == warmup
+
+
 def test_a_resumed_run_keeps_the_values_that_it_started_with(tiny, tmp_path, monkeypatch):
     config = {"model": str(tiny), "output_dir": tmp_path / "first", "bucket": str(tmp_path / "bucket"), "max_steps": 1}
     config |= {"device": "cpu", "use_peft": False}

@@ -21,6 +21,7 @@ _WIDTH, _ALPHA = 576, 16
 _FULL_RATE = 1e-5
 _LENGTH_ON_A_CPU = 512
 _FEWEST_STEPS = 40
+_WARMUP_STEPS = 5
 
 
 def steps_from_epochs(config: Config, rows: int) -> dict[str, Any]:
@@ -45,6 +46,8 @@ def fitted_defaults(config: Config, width: int, context: int) -> dict[str, Any]:
         "learning_rate": float(f"{rate * min(1, _WIDTH / width):.2g}"),
         "max_completion_length": max(1, min(length, min(context, config.max_episode_tokens or context) // 2)),
     }
+    if "learning_rate" not in config.model_fields_set:
+        values["warmup_steps"] = min(_WARMUP_STEPS, config.max_steps * _WARMUP_STEPS // _FEWEST_STEPS)
     return _left_open(config, values)
 
 

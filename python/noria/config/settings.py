@@ -223,7 +223,7 @@ class _Steps(_Section):
     lr_scheduler_type: Literal["constant", "linear", "cosine"] = "constant"
     """Or `"linear"` or `"cosine"`. Each follows the warm-up."""
     warmup_steps: Number = _ADAM.warmup_steps
-    """The first has a rate of 0."""
+    """The first has a rate of 0. Where `learning_rate` is left out too, 5, or an eighth of a shorter run."""
     adam_beta1: Beta = _ADAM.adam_beta1
     """AdamW's decay of the mean."""
     adam_beta2: Beta = _ADAM.adam_beta2
