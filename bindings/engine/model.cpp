@@ -21,7 +21,7 @@ namespace {
 using namespace nb::literals;
 
 Array logits(const model::Model& model, const Tokens& tokens) {
-  model::Layout layout{tokens, {{0, std::ssize(tokens), std::vector<std::int64_t>(tokens.size())}}};
+  Layout layout{tokens, {{0, std::ssize(tokens), std::vector<std::int64_t>(tokens.size())}}};
   std::iota(layout.spans[0].slots.begin(), layout.spans[0].slots.end(), 0);
   model::Arena arena(model.device());
   model::Pass pass(model, pass_inputs(model, layout, {}, {layout.spans[0].slots, {}}, model::Attention::Use::kScoring),

@@ -101,7 +101,7 @@ class PythonRunner : public serve::ModelRunner {
     with_gil([&] {
       nb::list spans;
       for (std::size_t i = 0; i < plan.entries.size(); ++i) {
-        const model::AttentionSpan& span = plan.layout.spans[i];
+        const AttentionSpan& span = plan.layout.spans[i];
         const auto first = plan.layout.tokens.begin() + span.first_query;
         const auto* adapter = static_cast<const PythonAdapter*>(adapters[i]);
         const serve::Plan::State state = plan.states.empty() ? serve::Plan::State{0} : plan.states[i];

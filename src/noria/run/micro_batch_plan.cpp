@@ -15,7 +15,7 @@ constexpr double kWorthwhile = 1.03;
 MicroBatchPlan plan_with(const Forest& forest, std::int64_t budget, std::int64_t most_plain, const Cost& cost) {
   MicroBatchPlan plan{pack(forest, budget), budget, most_plain};
   for (const MicroBatch& batch : plan.batches) {
-    for (const model::AttentionSpan& span : batch.layout.spans) {
+    for (const AttentionSpan& span : batch.layout.spans) {
       plan.cost +=
           cost.of_run(span.queries, std::ssize(span.slots)) * (plan.checkpoints(batch) ? kCheckpointedCost : 1);
     }

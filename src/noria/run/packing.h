@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "noria/model/layout.h"
+#include "noria/base/layout.h"
 #include "noria/run/sequences.h"
 
 namespace noria::run {
@@ -20,7 +20,7 @@ struct Target {
 
 // The input of one forward and backward pass.
 struct MicroBatch {
-  model::Layout layout;
+  Layout layout;
   // By position. Samples that share a prefix share its positions.
   std::vector<Target> targets;
   // Their distinct positions.

@@ -9,12 +9,12 @@
 #include <string>
 #include <vector>
 
+#include "noria/base/layout.h"
 #include "noria/base/types.h"
-#include "noria/model/layout.h"
 
 namespace noria::serve {
 
-inline constexpr std::int64_t kBlockTokens = model::kPageSlots;
+inline constexpr std::int64_t kBlockTokens = kPageSlots;
 
 // Cached keys and values are shared only within one scope. `weights` is never reused for other weights.
 struct Scope {

@@ -76,7 +76,7 @@ class NativeRunner : public ModelRunner {
     std::vector<model::AdapterRange> token_adapters;
     model::Outputs outputs;
     for (std::size_t i = 0; i < plan.entries.size(); ++i) {
-      const model::AttentionSpan& span = plan.layout.spans[i];
+      const AttentionSpan& span = plan.layout.spans[i];
       add_rows(token_adapters, adapters[i], span.first_query, span.queries);
       if (!plan.entries[i].samples) continue;
       add_rows(outputs.adapters, adapters[i], std::ssize(outputs.tokens), 1);

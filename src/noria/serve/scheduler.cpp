@@ -121,7 +121,7 @@ Plan Scheduler::plan(bool admit_new) {
   std::ranges::stable_sort(work, {}, [](const Work& item) { return item.sequence->chain.scope.weights; });
   std::int64_t snapshots = 0;
   for (const auto& [id, sequence, count] : work) {
-    model::AttentionSpan span{std::ssize(plan.layout.tokens), count, sequence->chain.slots(sequence->computed + count)};
+    AttentionSpan span{std::ssize(plan.layout.tokens), count, sequence->chain.slots(sequence->computed + count)};
     const auto first = sequence->tokens.begin() + sequence->computed;
     plan.layout.tokens.insert(plan.layout.tokens.end(), first, first + count);
     plan.layout.spans.push_back(std::move(span));

@@ -4,7 +4,7 @@
 #include <map>
 #include <vector>
 
-#include "noria/model/layout.h"
+#include "noria/base/layout.h"
 #include "noria/serve/block_cache.h"
 #include "noria/serve/state_table.h"
 
@@ -41,7 +41,7 @@ struct Plan {
   std::vector<SlotCopy> state_copies;
   // One for each entry, if the model has recurrent state.
   std::vector<State> states;
-  model::Layout layout;
+  Layout layout;
   std::vector<Entry> entries;
 };
 

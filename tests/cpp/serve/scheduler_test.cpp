@@ -31,7 +31,7 @@ class Simulation {
     for (const auto& [from, to, count] : plan.state_copies) states_.at(to) = states_.at(from);
     for (const bool writing : {true, false}) {
       for (std::size_t i = 0; i < plan.entries.size(); ++i) {
-        const model::AttentionSpan& span = plan.layout.spans[i];
+        const AttentionSpan& span = plan.layout.spans[i];
         const Tokens& tokens = scheduler.tokens(plan.entries[i].id);
         std::uint64_t digest = open.at(plan.entries[i].id).scope_digest + 1'000'003 * base_version;
         for (std::int64_t p = 0; p < std::ssize(span.slots); ++p) {

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "noria/model/layout.h"
+#include "noria/base/layout.h"
 
 namespace noria::model::cpu {
 

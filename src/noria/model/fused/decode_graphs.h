@@ -4,10 +4,10 @@
 #include <map>
 #include <vector>
 
+#include "noria/base/layout.h"
 #include "noria/model/adapter.h"
 #include "noria/model/cuda/runtime.h"
 #include "noria/model/kv_store.h"
-#include "noria/model/layout.h"
 
 namespace noria::model {
 

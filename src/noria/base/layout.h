@@ -5,7 +5,7 @@
 
 #include "noria/base/types.h"
 
-namespace noria::model {
+namespace noria {
 
 // A KV cache gives a sequence its slots in aligned runs of this many.
 inline constexpr std::int64_t kPageSlots = 16;
@@ -28,4 +28,4 @@ struct Layout {
   std::vector<AttentionSpan> spans;
 };
 
-}  // namespace noria::model
+}  // namespace noria
