@@ -59,9 +59,13 @@ void bind_model(nb::module_& module) {
       "check_plain_lora",
       [](const std::filesystem::path& folder) { model::check_plain_lora(model::read_peft_folder(folder)); },
       "folder"_a);
+  nb::class_<model::Memory>(module, "Memory", "In bytes. A CPU's are within the limits of the process's cgroups.")
+      .def_ro("peak", &model::Memory::peak)
+      .def_ro("free", &model::Memory::free)
+      .def_ro("total", &model::Memory::total);
   module.def(
-      "total_memory", [](const std::string& device) { return model::memory_of(at::Device(device)).total; }, "device"_a,
-      "The bytes that this process may use there.");
+      "memory_of", [](const std::string& device) { return model::memory_of(model::usable_device(device)); },
+      "device"_a);
 
   nb::class_<model::Model>(module, "Model")
       .def(nb::init<const std::filesystem::path&, const model::ModelOptions&>(), "folder"_a, "options"_a, WithoutGil())

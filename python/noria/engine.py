@@ -21,9 +21,9 @@ from noria._engine import (
     TextCodec,
     check_plain_lora,
     has_cuda_kernels,
+    memory_of,
     read_model_config,
     set_up_process,
-    total_memory,
 )
 
 __all__ = [
@@ -33,8 +33,8 @@ __all__ = [
     "TextCodec",
     "check_plain_lora",
     "has_cuda_kernels",
+    "memory_of",
     "read_model_config",
-    "total_memory",
     "use_threads",
 ]
 

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -32,7 +33,7 @@ BARE = {"model": "model", "output_dir": "out", "max_steps": 2, "device": "cpu"}
         ({}, 64, 300, 3e-4, 150),
         ({"device": "cuda"}, 4096, 32768, 4.2e-5, 2048),
         ({"replicas": ["http://127.0.0.1:1"], "lora_alpha": 64}, 576, 8192, 7.5e-5, 2048),
-        ({"use_peft": False, "max_episode_tokens": 200}, 576, 8192, 1e-5, 100),
+        ({"use_peft": False, "max_episode_tokens": 200}, 576, 8192, 3e-5, 100),
         ({"learning_rate": 3e-4, "max_completion_length": 2048}, 4096, 300, None, None),
     ],
 )
@@ -84,7 +85,7 @@ def test_a_resumed_run_keeps_the_values_that_it_started_with(tiny, tmp_path, mon
         chosen = prepare(elsewhere, Given(ROWS, reward_funcs=lower_half), True, None).inputs.config
         return chosen.learning_rate, chosen.max_completion_length, chosen.samples_per_step
 
-    assert resumed() == (1e-5, 3, 128)
+    assert resumed() == (3e-5, 3, 128)
     assert resumed(learning_rate=0.5) == (0.5, 3, 128)
     assert resumed(bucket=str(tmp_path / "empty")) == (1.0, 256, 128)
 
@@ -120,7 +121,7 @@ def test_auto_takes_the_native_learner_only_where_that_will_do(tiny, tmp_path, m
     with pytest.raises(noria.BadInput, match="native learner cannot train.*use_dora"):
         choice(adapter=dora, trainer="native")
 
-    monkeypatch.setattr(engine, "total_memory", lambda _: 15 * _core.weights_size(tiny)[0])
+    monkeypatch.setattr(engine, "memory_of", lambda _: SimpleNamespace(total=15 * _core.weights_size(tiny)[0]))
     learners = [choice(**case)[0] for case in ({}, {"use_peft": False}, {"use_peft": False, "ranks": 4})]
     assert learners == ["native", "transformers", "native"]
 

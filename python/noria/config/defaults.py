@@ -18,7 +18,7 @@ _UNRECORDED = {
 }
 # The rates were measured at this width and this lora_alpha.
 _WIDTH, _ALPHA = 576, 16
-_FULL_RATE = 1e-5
+_FULL_RATE = 3e-5
 _LENGTH_ON_A_CPU = 512
 _FEWEST_STEPS = 40
 _WARMUP_STEPS = 5

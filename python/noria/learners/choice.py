@@ -67,9 +67,5 @@ def _misfit(config: Config, folder: Path, ranks: int) -> str | None:
     on_cpu = config.device == "cpu"
     model_bytes = stored_bytes if on_cpu else 2 * weights
     needed = model_bytes if config.use_peft else model_bytes * (2 if config.beta else 1) + weights * (4 + 12 / ranks)
-    try:
-        room = _MOST_MEMORY * engine.total_memory(config.device)
-    except RuntimeError:
-        # The learner says what is wrong with the device.
-        return None
+    room = _MOST_MEMORY * engine.memory_of(config.device).total
     return f"it needs {needed / 2**30:.1f} GiB on each rank, of {room / 2**30:.1f}" if needed > room else None

@@ -21,6 +21,8 @@ namespace {
 constexpr std::array<std::pair<std::string_view, std::string_view>, 3> kNeighbours{
     {{"k_proj.weight", "q_proj.weight"}, {"v_proj.weight", "q_proj.weight"}, {"up_proj.weight", "gate_proj.weight"}}};
 
+}  // namespace
+
 at::Device usable_device(const std::string& name) {
   try {
     return at::empty({1}, at::Device(name)).device();
@@ -29,8 +31,6 @@ at::Device usable_device(const std::string& name) {
     throw BadInput("device \"{}\" is not usable: {}", name, cause.substr(0, cause.find('\n')));
   }
 }
-
-}  // namespace
 
 Model::Model(const std::filesystem::path& folder, const ModelOptions& options)
     : config_(read_config(folder)), device_(usable_device(options.device)) {

@@ -18,6 +18,9 @@ class Checkpoint;
 
 namespace noria::model {
 
+// With its index. Throws BadInput if it cannot hold a tensor.
+at::Device usable_device(const std::string& name);
+
 class FusedKernels;
 class Kernels;
 class PortableKernels;

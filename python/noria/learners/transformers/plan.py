@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from noria import _core
 from noria.config.settings import Config
+from noria.engine import memory_of
 from noria.learners.transformers.head import chunk_positions
-from noria.learners.transformers.memory import memory_of
 from noria.learners.transformers.network import Network
 from noria.learners.transformers.passes import Pass, padded_passes, tree_pass
 from noria.learners.transformers.probe import Abilities
@@ -79,7 +79,7 @@ class Planner:
             self._bytes = self._config.activation_memory_gib * 2**30
         elif self._bytes is None:
             # The ranks of a CPU run may share one host. The head holds four tables of logits at its peak.
-            free = memory_of(network.device).free / (self._ranks if network.device.type == "cpu" else 1)
+            free = memory_of(str(network.device)).free / (self._ranks if network.device.type == "cpu" else 1)
             self._bytes = (free - 16 * chunk_positions(network) * config.vocab_size) / 2
         layer = self._abilities.token_bytes / self._layers
         if network.keeps_attention_weights:

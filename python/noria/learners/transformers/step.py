@@ -7,9 +7,9 @@ from torch import Tensor
 
 from noria import _core
 from noria.config.settings import Config
+from noria.engine import memory_of
 from noria.learners.transformers.head import Head
 from noria.learners.transformers.loss import Loss
-from noria.learners.transformers.memory import memory_of
 from noria.learners.transformers.network import Network
 from noria.learners.transformers.passes import Pass, idle_pass
 from noria.learners.transformers.plan import Plan
@@ -57,7 +57,7 @@ class Step:
 
     def finish(self) -> dict[str, float]:
         self._trainables.sum_gradients()
-        plan, memory = self._plan, memory_of(self._network.device)
+        plan, memory = self._plan, memory_of(str(self._network.device))
         own = {
             "passes": len(plan.passes),
             "checkpointed": sum(map(plan.checkpoints, plan.passes)),
