@@ -118,7 +118,7 @@ def test_auto_takes_the_native_learner_only_where_that_will_do(tiny, tmp_path, m
     }.items():
         learner, obstacle = choice(**arguments)
         assert learner == "transformers" and reason in obstacle
-    with pytest.raises(noria.BadInput, match="native learner cannot train.*use_dora"):
+    with pytest.raises(noria.BadInput, match=r"native learner cannot train.*use_dora"):
         choice(adapter=dora, trainer="native")
 
     monkeypatch.setattr(engine, "memory_of", lambda _: SimpleNamespace(total=15 * _core.weights_size(tiny)[0]))

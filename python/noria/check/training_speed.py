@@ -60,7 +60,7 @@ class Training:
     def gradients(self) -> dict[str, Any]:
         """Before an update clips them."""
         self._trainer.compute_gradients(_core.Batch(self._groups))
-        return self._trainer.gradients()
+        return dict(self._trainer.gradients())
 
     def step(self) -> dict[str, float]:
         metrics = self._trainer.compute_gradients(_core.Batch(self._groups)) | self._trainer.update()

@@ -211,8 +211,8 @@ class _Steps(_Section):
     gradient_accumulation_steps: Count = 1
     """Neither of the two affects memory."""
     token_budget: Count | None = _TRAINER.token_budget
-    """Tokens in one forward pass; by default [chosen for each step](training.md#micro-batches-and-memory). A longer sample gets
-    a pass of its own. The gradient does not depend on it."""
+    """Tokens in one forward pass; by default [chosen for each step](training.md#micro-batches-and-memory).
+    A longer sample gets a pass of its own. The gradient does not depend on it."""
     gradient_checkpointing: bool | None = _TRAINER.gradient_checkpointing
     """Keeps only each layer's input, and computes the layer again in the backward pass; by default only for a pass that
     would not fit otherwise."""
