@@ -4,6 +4,8 @@ import tempfile
 
 # trackio reads this when it is imported, which TRL does too.
 _TRACKIO = tempfile.TemporaryDirectory(prefix="noria-trackio-")
+# Where transformers copies the code of a model's repository.
+_MODEL_CODE = tempfile.TemporaryDirectory(prefix="noria-modules-")
 os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_HUB_DISABLE_IMPLICIT_TOKEN="1",
@@ -15,6 +17,7 @@ os.environ.update(
     AWS_ACCESS_KEY_ID="",
     GRADIO_ANALYTICS_ENABLED="False",
     TRACKIO_DIR=_TRACKIO.name,
+    HF_MODULES_CACHE=_MODEL_CODE.name,
     OMP_WAIT_POLICY="PASSIVE",
 )
 os.environ.pop("AWS_CA_BUNDLE", None)

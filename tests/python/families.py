@@ -1,7 +1,10 @@
 """A tiny random model of each family that only transformers knows, saved as its real checkpoints are."""
 
+import json
+
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tiny import EOS, VOCABULARY, make_tokenizer
 
 SIZES = {
@@ -44,6 +47,14 @@ FAMILIES = {
     "gemma2": ("gemma2", WINDOW | {"final_logit_softcapping": 2.0, "attn_logit_softcapping": 1.0}),
     "gemma3": ("gemma3_text", WINDOW),
     "gemma3_multimodal": ("gemma3", WINDOW),
+    "gemma4": (
+        "gemma4_text",
+        WINDOW
+        | {"num_hidden_layers": 4, "layer_types": WINDOW["layer_types"] * 2, "num_kv_shared_layers": 2}
+        # Its attention scores are not scaled, and wider heads would magnify rounding.
+        | {"head_dim": 4, "global_head_dim": 6}
+        | {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8},
+    ),
     "mixtral": ("mixtral", EXPERTS),
     "qwen3_moe": ("qwen3_moe", QWEN_EXPERTS),
     "granitemoe": ("granitemoe", EXPERTS | {"logits_scaling": 3.0, "tie_word_embeddings": True}),
@@ -87,6 +98,27 @@ def make_family(folder, family, dtype=torch.float32, **changes):
     model.to(dtype).save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     return folder
+
+
+def change_config(folder, **changes):
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+
+
+def quantize_to_fp8(folder):
+    """In blocks of 16 by 16. Returns the tensors that the checkpoint now stands for."""
+    widened, stored = load_file(folder / "model.safetensors"), {}
+    for name, values in widened.items():
+        if not name.endswith("_proj.weight"):
+            stored[name] = values
+            continue
+        scales = stored[f"{name}_scale_inv"] = 2.0 ** torch.randint(-9, -6, [size // 16 for size in values.shape])
+        scales = scales.kron(torch.ones(16, 16))
+        stored[name] = (values / scales).to(torch.float8_e4m3fn)
+        widened[name] = stored[name].float() * scales
+    (folder / "model.safetensors").unlink()
+    save_file(stored, folder / "model.safetensors", {"format": "pt"})
+    change_config(folder, quantization_config={"quant_method": "fp8", "weight_block_size": [16, 16]})
+    return widened
 
 
 def load_family(folder, adapter=None):

@@ -3,18 +3,19 @@
 import contextlib
 import functools
 import gc
+import os
 import time
 from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
-from families import load_family, make_family
+from families import change_config, load_family, make_family, quantize_to_fp8
 from learners import assert_all_same, make_learner, tensors_of, train
 from noria.models.checkpoint_layout import open_checkpoint
 from rank_processes import Ranks
 from runs import ROWS, lower_half, read_metrics, settings
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from tiny import load, make_adapter, make_model
 from torch.distributed.tensor import DTensor
 from trainers import BATCH, make_groups
@@ -24,6 +25,24 @@ import noria
 from noria import _core
 
 SMOOTH = {"learning_rate": 1e-3, "adam_epsilon": 1e-3}
+# Each expert is a module, which gets no gradient on a rank where no token goes to it.
+SEPARATE_EXPERTS = """
+import torch
+from transformers.models.llama.modeling_llama import LlamaForCausalLM, LlamaMLP
+
+class Experts(torch.nn.ModuleList):
+    def forward(self, x):
+        output, choices = torch.zeros_like(x), x[..., : len(self)].argmax(-1)
+        for choice in choices.unique():
+            output[choices == choice] = self[choice](x[choices == choice])
+        return output
+
+class Mixture(LlamaForCausalLM):
+    def __init__(self, config):
+        super().__init__(config)
+        for layer in self.model.layers:
+            layer.mlp = Experts(LlamaMLP(config) for _ in range(4))
+"""
 
 
 def on_ranks(work, cases, timeout=200):
@@ -106,10 +125,40 @@ def test_ranks_agree_on_experts_recurrent_layers_towers_and_adapters(tmp_path):
             case("gemma3_multimodal", use_peft=False, importance_sampling_level="sequence"),
             case("bamba", token_budget=100),
             case("bloom", use_peft=False),
+            case("gemma4", gradient_checkpointing=True),
             case("mistral", {"use_dora": True, "modules_to_save": ["lm_head"]}, beta=0.1),
             case("gpt2", load_in_4bit=True),
         ],
     )
+
+
+def test_ranks_agree_on_unused_experts_and_on_a_checkpoint_in_fp8(tmp_path):
+    mixture, fp8 = make_model(tmp_path / "mixture", "llama"), make_family(tmp_path / "fp8", "mistral")
+    groups, dense = make_groups(load(mixture)), open_checkpoint(mixture)
+    tensors = {name.replace(".mlp.", f".mlp.{i}."): x.roll(i, 0) for name, x in dense.items() for i in range(4)}
+    (mixture / "model.safetensors").unlink()
+    save_file(tensors, mixture / "model.safetensors", {"format": "pt"})
+    (mixture / "mixture.py").write_text(SEPARATE_EXPERTS)
+    change_config(mixture, auto_map={"AutoModelForCausalLM": "mixture.Mixture"})
+    quantize_to_fp8(fp8)
+    trusted = SMOOTH | {"trust_remote_code": True}
+    cases = [(mixture, trusted | {"use_peft": False}), (mixture, trusted), (fp8, SMOOTH)]
+    assert_ranks_agree_with_one(2, [(folder, None, changes, groups) for folder, changes in cases])
+
+
+def outlive_the_other_rank(folder):
+    dist.init_process_group("gloo", timeout=timedelta(seconds=200))
+    learner = make_learner(folder, group=dist.group.WORLD)
+    if dist.get_rank() > 0:
+        os._exit(1)
+    with pytest.raises(noria.Error, match="has lost another rank"):
+        train(learner, BATCH)
+    return len(learner.state())
+
+
+def test_rank_0_names_a_lost_rank_and_still_has_an_adapters_state(tiny):
+    with Ranks([functools.partial(outlive_the_other_rank, tiny)] * 2) as ranks:
+        assert ranks.result(0) == 3 * 2 * 7 * 2
 
 
 def give_up_wait_and_go_on(learner, groups):

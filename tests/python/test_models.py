@@ -7,7 +7,7 @@ import bitsandbytes.functional as bnb
 import pytest
 import torch
 import transformers
-from families import make_family
+from families import change_config, make_family, quantize_to_fp8
 from noria._core import BadInput
 from noria.models.checkpoint_layout import CheckpointLayout, open_checkpoint
 from noria.models.description import describe
@@ -29,10 +29,6 @@ class OwnConfig(LlamaConfig):
 class OwnForCausalLM(LlamaForCausalLM):
     config_class = OwnConfig
 """
-
-
-def change_config(folder, **changes):
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
 
 
 def test_a_description_needs_no_weights_and_reads_the_text_half(tmp_path):
@@ -69,7 +65,6 @@ def test_a_repositorys_code_runs_only_when_trusted(tiny, tmp_path, monkeypatch):
     folder, witness = shutil.copytree(tiny, tmp_path / "model"), tmp_path / "ran"
     (folder / "own.py").write_text(OWN_CODE.format(witness=str(witness)))
     monkeypatch.setattr("builtins.input", lambda *_: pytest.fail("it asked"))
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     change_config(folder, auto_map={"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnForCausalLM"})
     assert type(load_causal_lm(folder)) is transformers.LlamaForCausalLM
 
@@ -138,3 +133,8 @@ def test_mxfp4_experts_are_widened(tmp_path):
     change_config(tmp_path / "packed", quantization_config={"quant_method": "mxfp4"})
     assert describe(tmp_path / "packed").quantization == "mxfp4"
     assert_same(*(load_causal_lm(tmp_path / kind)(TOKENS).logits for kind in ("packed", "widened")))
+
+
+def test_fp8_weights_are_widened(tmp_path):
+    widened = quantize_to_fp8(make_family(tmp_path, "mistral"))
+    assert_same_bits(load_causal_lm(tmp_path).state_dict(), widened)

@@ -113,6 +113,7 @@ def test_their_optimizers_agree_and_name_their_state_alike(tiny, groups, tmp_pat
         assert_same(state[name], values, 1e-4)
 
 
+@pytest.mark.filterwarnings("error:Found .* adapter keys")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_gets_the_gradient_of_its_own_forward_pass(tmp_path, family):
     folder = make_family(tmp_path / "model", family)
@@ -123,8 +124,21 @@ def test_each_family_gets_the_gradient_of_its_own_forward_pass(tmp_path, family)
 
     learner = make_learner(folder, gradient_checkpointing=True, learning_rate=0.01)
     train(learner, groups)
+    assert not [name for name in learner.gradients() if re.search(r"\.experts\.|vision|visual|lm_head", name)]
     model = load_family(folder, save_adapter(learner, tmp_path / "adapter"))
     assert assert_gradients_are_autograds(learner, model, groups)["perf/recompute_s"] > 0
+
+
+def test_the_logits_never_exist_whole(tiny, groups):
+    learner, rows = make_learner(tiny, beta=0.1, importance_sampling_level="sequence"), []
+
+    def note(_, __, output):
+        if isinstance(output, torch.Tensor) and output.shape[-1:] == (VOCABULARY,):
+            rows.append(output.numel() // VOCABULARY)
+
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        assert train(learner, groups)["batch/microbatches_per_step"] == 1
+    assert max(rows) <= 50 < sum(rows) / 3
 
 
 def test_samples_past_a_rope_limit_do_not_change_the_others(tmp_path):
@@ -197,13 +211,15 @@ def test_an_adapter_of_a_whole_multimodal_model_trains_on_in_its_text_half(tmp_p
     assert {f"{layer}.weight" for layer in layers} < open_checkpoint(folder).keys()
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
-def test_fused_experts_get_an_adapter_when_they_are_named(tmp_path, family):
+@pytest.mark.filterwarnings("error:Found .* adapter keys")
+@pytest.mark.parametrize(("family", "layers"), [("qwen3_moe", 2), ("gpt_oss", 2), ("deepseek_v3", 1)])
+def test_fused_experts_get_an_adapter_when_they_are_named(tmp_path, family, layers):
     folder = make_family(tmp_path / "model", family)
-    learner = make_learner(folder, lora_target_modules=["q_proj", "gate_up_proj", "down_proj"], learning_rate=0.01)
+    targets = ["all-linear", "experts.gate_up_proj", "experts.down_proj"]
+    learner = make_learner(folder, lora_target_modules=targets, learning_rate=0.01)
     groups = make_groups(load_family(folder))[:1]
     train(learner, groups)
-    assert sum(".experts." in name for name in learner.gradients()) == 8
+    assert sum(".experts." in name for name in learner.gradients()) == 4 * layers
     assert_gradients_are_autograds(learner, load_family(folder, save_adapter(learner, tmp_path / "adapter")), groups)
 
 
@@ -244,8 +260,6 @@ def test_a_checkpoint_in_4bit_trains_and_merges_as_one_quantized_at_loading(tiny
         merge_adapter(folder, save_adapter(learner, tmp_path / name), "float32")
         merged.append(load(tmp_path / name).state_dict())
     assert_all_same(*merged)
-    with pytest.raises(_core.BadInput, match="only an adapter can be trained"):
-        make_learner(tmp_path / "model", use_peft=False)
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gemma3_multimodal", "qwen3_5_multimodal"])

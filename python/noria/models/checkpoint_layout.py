@@ -24,7 +24,7 @@ def open_checkpoint(folder: Path) -> dict[str, Tensor]:
         files = [folder / name for name in set(json.loads(index.read_bytes())["weight_map"].values())]
     else:
         files = list(folder.glob("*.safetensors"))
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for file in files:
         with safe_open(file, "pt") as shard:
             tensors |= {name: shard.get_tensor(name) for name in shard.keys()}  # noqa: SIM118 (not a dict)

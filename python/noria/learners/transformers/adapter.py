@@ -18,6 +18,8 @@ from noria.models.adapters import read_adapter, set_adapter_values
 from noria.models.structure import fused_experts, inner_linear_layers, linear_layers
 from noria.store.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, TRAINED_IN_4BIT, ModelFiles
 
+_EXPERT_LAYERS = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
+
 
 class Adapter:
     """Making it changes the model's modules. `load` then gives it its values, once the model has memory."""
@@ -104,8 +106,9 @@ def _choose_targets(model: Any, wanted: str | list[str]) -> list[str]:
 
 def _new_settings(model: Any, targets: list[str], config: Config) -> dict[str, Any]:
     modules = dict(model.named_modules())
-    # PEFT takes an ending such as down_proj for the fused experts too, so parameters' names count as others.
-    others = {*modules, *(name for name, _ in model.named_parameters())} - set(targets)
+    # PEFT takes these endings for the fused experts too, whose layers had such names in transformers 4.
+    former = {f"{name.rpartition('.')[0]}.{layer}" for name in fused_experts(model) for layer in _EXPERT_LAYERS}
+    others = {*modules, *former, *(name for name, _ in model.named_parameters())} - set(targets)
     taken = {ending for name in others for ending in _endings(name)}
 
     def shortest(names: Iterable[str]) -> list[str]:

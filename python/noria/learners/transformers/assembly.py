@@ -31,9 +31,6 @@ class Parts:
 def assemble(files: ModelFiles, config: Config, device: torch.device, ranks: Ranks) -> Parts:
     description = describe(files.folder, config.trust_remote_code)
     quantization = description.quantization
-    if not config.use_peft and (files.adapter or quantization or config.load_in_4bit):
-        what = "an adapter as the model" if files.adapter else "quantized weights"
-        raise BadInput(f"use_peft = false cannot be combined with {what}, where only an adapter can be trained")
     dtype = compute_dtype(device.type, config.bf16)
     # FSDP cannot cut bitsandbytes' codes from their scales, so every rank holds all of a 4-bit base.
     group = None if config.load_in_4bit or quantization == "bitsandbytes" else ranks.group

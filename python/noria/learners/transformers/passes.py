@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from noria import _core
@@ -71,7 +73,7 @@ def idle_pass() -> Pass:
 
 def _targets(rows: Sequence[_core.MicroBatch], width: int) -> Targets:
     def column(name: str, dtype: type, step: int = 0) -> Tensor:
-        parts = [np.array(getattr(row, name), dtype) + i * step for i, row in enumerate(rows)]
+        parts: list[NDArray[Any]] = [np.array(getattr(row, name), dtype) + i * step for i, row in enumerate(rows)]
         return torch.from_numpy(np.concatenate(parts))
 
     return Targets(

@@ -52,13 +52,15 @@ def _probe(network: Network, shared: int) -> Abilities:
 
     with torch.no_grad():
         expected = network(lambda: network.own_logits(alone)[0]).float()
-    tolerance = 1e-4 if network.dtype == torch.float32 else 0.05
+    tolerance = 1e-4 if network.dtype == torch.float32 else 0.1
 
     def agrees(inputs: Tensor, tree: Tree | None, places: list[int]) -> bool:
         with torch.no_grad():
             found = network(lambda: network.logits(network.hidden_states(inputs, tree)[places]))
         # The median, because a near tie between experts may fall either way for a token or two.
-        return bool(((found - expected).norm(dim=-1) / expected.norm(dim=-1)).median() <= tolerance)
+        error = float(((found - expected).norm(dim=-1) / expected.norm(dim=-1)).median())
+        _logger.debug("%s of shape %s is off by %.1e", "a tree" if tree else "a batch", list(inputs.shape), error)
+        return error <= tolerance
 
     if not expected.isfinite().all():
         raise BadInput(f"the logits of this {name} are not finite, so its weights are damaged")

@@ -49,6 +49,12 @@ class _Blocks:
     keys: Tensor
     masks: list[Tensor]
 
+    def __getitem__(self, index: tuple[object, ...]) -> "_Blocks":
+        """Gemma 4 cuts its mask to the queries that are wanted, which here are all."""
+        if any(part not in (..., slice(None), slice(0, None)) for part in index):
+            raise NotImplementedError("a tree's mask cannot be cut")
+        return self
+
 
 _tree: ContextVar[Tree] = ContextVar("tree")
 
@@ -78,7 +84,9 @@ def _blocks(mask_function: Callable[..., Tensor], dtype: torch.dtype, device: to
         seen = visible.any(0)
         keys.append(key[seen])
         visible = visible[None, None, :, seen]
-        masks.append(torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min))
+        masks.append(
+            torch.zeros(visible.shape, dtype=dtype, device=device).masked_fill_(~visible, torch.finfo(dtype).min)
+        )
     return _Blocks(size, torch.cat(keys), masks)
 
 
@@ -86,6 +94,8 @@ def _in_blocks(attend: Callable[..., Any]) -> Callable[..., tuple[Tensor, None]]
     def attend_tree(
         module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: _Blocks, **options: Any
     ) -> tuple[Tensor, None]:
+        if any(isinstance(option, Tensor) and option.dim() > 2 for option in options.values()):
+            raise NotImplementedError("a bias for each query and key follows the row, and not the tree")
         blocks = attention_mask
         sizes = [mask.shape[-1] for mask in blocks.masks]
         keys, values = (x.index_select(2, blocks.keys).split(sizes, 2) for x in (key, value))
