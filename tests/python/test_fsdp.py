@@ -125,7 +125,8 @@ def test_ranks_agree_on_experts_recurrent_layers_towers_and_adapters(tmp_path):
             case("gemma3_multimodal", use_peft=False, importance_sampling_level="sequence"),
             case("bamba", token_budget=100),
             case("bloom", use_peft=False),
-            case("gemma4", gradient_checkpointing=True),
+            # Its last layers read the keys of earlier ones. Its gradients are large, and so is their rounding.
+            case("gemma4", gradient_checkpointing=True, adam_epsilon=0.03),
             case("mistral", {"use_dora": True, "modules_to_save": ["lm_head"]}, beta=0.1),
             case("gpt2", load_in_4bit=True),
         ],

@@ -151,7 +151,7 @@ def test_eval_gives_the_runs_own_score_for_an_earlier_version(tiny, tmp_path, us
 
 def test_merging_an_adapter_on_a_tied_head_leaves_the_embedding_alone(tiny, tmp_path):
     adapter = make_adapter(tiny, tmp_path / "adapter", target_modules=["lm_head", "q_proj"])
-    merge_adapter(tiny, shutil.copytree(adapter, tmp_path / "merged"))
+    merge_adapter(tiny, shutil.copytree(adapter, tmp_path / "merged"), "float32")
     tokens = torch.tensor([[5, 6, 7]])
     assert_same(load(tmp_path / "merged")(tokens).logits, load(tiny, adapter)(tokens).logits)
 
