@@ -1,8 +1,8 @@
 """Training tokens per second and MFU on one GPU, beside transformers and PEFT.
 
 The model has Qwen2.5-1.5B's shape and random bf16 weights, and the adapter has rank 8 on all linear layers. A step is
-32k tokens with the optimizer's update. Each row is a prompt of 256 tokens and its 8 completions. Every side gets the
-same samples, and its MFU counts the tokens that it computes: for the peers, that is each prompt 8 times.
+32k tokens with the optimizer's update. Each micro-batch is a prompt of 256 tokens and its 8 completions. Every side
+gets the same samples, and its MFU counts the tokens that it computes: for the peers, that is each prompt 8 times.
 """
 
 # The engine sets variables that torch reads as it loads.
@@ -68,7 +68,7 @@ class Contest:
 
     def _micro_batches(self) -> list[int]:
         """The three largest that may fit and that divide the step evenly, largest first."""
-        samples, tokens = self.batch.rows * GROUP_SIZE, self.batch.prompt_tokens + self.batch.completion_tokens
+        samples, tokens = self.batch.micro_batches * GROUP_SIZE, self.batch.prompt_tokens + self.batch.completion_tokens
         sizes = (2**power for power in range(10, 0, -1))
         return [*(size for size in sizes if samples % size == 0 and size * tokens <= MICRO_BATCH_TOKENS), 1][:3]
 
@@ -91,7 +91,7 @@ class Contest:
         return {"step_s": seconds, "tokens_per_s": rate, "mfu": mfu, "loss": loss, "grad_norm": norm}
 
     def _say(self, label: str, text: str) -> None:
-        print(f"rows of {self.batch.row_tokens:<6}{label:<28}{text}", flush=True)
+        print(f"micro-batches of {self.batch.micro_batch_tokens:<6}{label:<28}{text}", flush=True)
 
 
 def run_peers(
@@ -103,7 +103,7 @@ def run_peers(
     peer, failures = PeftPeer(model, device), []
     for kind, contest in itertools.product(kinds, contests):
         contest.run_peer(peer, kind, micro_batches)
-        title = f"in rows of {contest.batch.row_tokens}, the {kind} peer"
+        title = f"in micro-batches of {contest.batch.micro_batch_tokens}, the {kind} peer"
         if kind not in contest.sides:
             failures.append(f"{title} ran out of memory at every size; give a smaller --micro-batches")
             continue
@@ -116,17 +116,21 @@ def run_peers(
 def parse_arguments() -> tuple[argparse.Namespace, list[Batch]]:
     parser = make_parser(__doc__)
     parser.add_argument("--peers", choices=PEERS, help="By default all, or eager with --small.")
-    parser.add_argument("--rows", type=positive, nargs="+", metavar="TOKENS", help="By default 4096 and 16384.")
+    parser.add_argument(
+        "--token-budgets", type=positive, nargs="+", metavar="TOKENS", help="By default 4096 and 16384."
+    )
     parser.add_argument("--micro-batches", type=positive, nargs="+", metavar="SAMPLES", help="What each peer tries.")
     parser.add_argument("--steps", type=positive, default=3, help="Timed steps, after one to warm up.")
     parser.add_argument("--peak-tflops", type=positive, help="Dense bf16. By default the datasheet's, or measured.")
     arguments = parser.parse_args()
     arguments.peers = arguments.peers or ("eager" if arguments.small else "all")
-    step, prompt, rows = (160, 16, [80]) if arguments.small else (32768, 256, [4096, 16384])
-    rows = list(dict.fromkeys(arguments.rows or rows))
-    if min(rows) < prompt + GROUP_SIZE:
-        parser.error(f"a row needs at least {prompt + GROUP_SIZE} tokens, for its prompt and {GROUP_SIZE} completions")
-    return arguments, [Batch(max(1, step // tokens), tokens, prompt) for tokens in rows]
+    step, prompt, budgets = (160, 16, [80]) if arguments.small else (32768, 256, [4096, 16384])
+    budgets = list(dict.fromkeys(arguments.token_budgets or budgets))
+    if min(budgets) < prompt + GROUP_SIZE:
+        parser.error(
+            f"a micro-batch needs at least {prompt + GROUP_SIZE} tokens, for its prompt and {GROUP_SIZE} completions"
+        )
+    return arguments, [Batch(max(1, step // tokens), tokens, prompt) for tokens in budgets]
 
 
 def main() -> None:
@@ -135,9 +139,9 @@ def main() -> None:
     with benchmarking(arguments) as (model, device, results):
         peak = Peak(arguments.peak_tflops * 1e12, "given") if arguments.peak_tflops else device.peak_flops()
         print(f"{model.shape.name} on {device.hardware}, whose peak is {peak.per_s / 1e12:.3g} TFLOP/s ({peak.source})")
-        contests = {batch.row_tokens: Contest(model, device, batch, peak, arguments.steps) for batch in batches}
+        contests = {batch.micro_batch_tokens: Contest(model, device, batch, peak, arguments.steps) for batch in batches}
         results |= {"peak_flops_per_s": peak.per_s, "peak_source": peak.source}
-        results["rows"] = {tokens: contest.sides for tokens, contest in contests.items()}
+        results["token_budgets"] = {tokens: contest.sides for tokens, contest in contests.items()}
         for contest in contests.values():
             contest.run_noria(keep_gradients=bool(kinds))
             device.release_memory()
@@ -145,20 +149,22 @@ def main() -> None:
             results["failures"] += run_peers(model, device, list(contests.values()), kinds, arguments.micro_batches)
         if not results["failures"]:
             ratios = {}
-            for tokens, sides in results["rows"].items():
+            for tokens, sides in results["token_budgets"].items():
                 ratios[f"train_mfu_{tokens}"] = sides["noria"]["mfu"]
                 for kind in kinds:
                     ratios[f"train_vs_{kind}_peft_{tokens}"] = sides[kind]["step_s"] / sides["noria"]["step_s"]
             record_ratios(arguments, device, ratios)
         if arguments.profile:
-            results["profiles"] = {batch.row_tokens: profile(model, device, batch) for batch in batches}
+            results["profiles"] = {batch.micro_batch_tokens: profile(model, device, batch) for batch in batches}
 
 
 def profile(model: RandomModel, device: Device, batch: Batch) -> dict[str, Any]:
     device.release_memory()
-    training, title = Training(model, device, batch), f"A row of {batch.row_tokens} tokens"
+    training, title = Training(model, device, batch), f"A micro-batch of {batch.micro_batch_tokens} tokens"
     training.step()
-    return profile_kernels(title, training.step, device, passes=batch.rows, layers=model.shape.layers, shown=25)
+    return profile_kernels(
+        title, training.step, device, passes=batch.micro_batches, layers=model.shape.layers, shown=25
+    )
 
 
 if __name__ == "__main__":

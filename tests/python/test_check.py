@@ -79,7 +79,7 @@ def test_the_report_of_a_sound_machine(monkeypatch):
     }
     assert {name: list(found["figures"]) for name, found in report["checks"].items()} == FIGURES
     training, decoding = report["speed"]["training"], report["speed"]["decoding"]
-    assert list(training) == ["row_tokens", "tokens_per_s", "mfu", "peak_flops_per_s", "peak_source"]
+    assert list(training) == ["micro_batch_tokens", "tokens_per_s", "mfu", "peak_flops_per_s", "peak_source"]
     assert list(decoding) == [
         *("sequences", "context_tokens", "tokens_per_s"),
         *("bandwidth_frac", "peak_bytes_per_s", "peak_source"),
@@ -209,7 +209,7 @@ def test_the_flops_are_those_that_pytorch_counts(tmp_path, shape):
 
 
 def test_the_work_of_a_batch_is_that_of_its_distinct_prefixes(model):
-    batch = Batch(rows=3, row_tokens=60, prompt_tokens=17)
+    batch = Batch(micro_batches=3, micro_batch_tokens=60, prompt_tokens=17)
     samples = [(*prompt, *tokens[:-1]) for prompt, group in batch.groups(model) for tokens, _, _ in group]
     every = [sample[: end + 1] for sample in samples for end in range(len(sample))]
     predicting = [prefix for prefix in every if len(prefix) >= 17]

@@ -27,13 +27,13 @@ def run(tmp_path, monkeypatch):
     return run
 
 
-TRAIN = "train_on_gpu", "--steps=1", "--rows=160", "--micro-batches=4", "--peak-tflops=1"
+TRAIN = "train_on_gpu", "--steps=1", "--token-budgets=160", "--micro-batches=4", "--peak-tflops=1"
 DECODE = "decode_on_gpu", "--steps=16", "--batches=3"
 
 
 def test_both_add_their_ratios_to_one_file(run):
     trained, decoded = run(*TRAIN, "--profile"), run(*DECODE, "--profile")
-    sides = trained["rows"]["160"]
+    sides = trained["token_budgets"]["160"]
     assert trained["profiles"]["160"]["launches_per_layer"] > 0
     assert 0 < decoded["adapter"]["3"]["logprob_error"]["value"] < decoded["adapter"]["3"]["logprob_error"]["limit"]
     assert json.loads(Path("build/bench.json").read_text())["ratios"] == {

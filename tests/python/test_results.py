@@ -7,10 +7,12 @@ import signal
 import stat
 from pathlib import Path
 
+import datasets
 import pytest
 import torch
 from commands import fail, succeed
 from noria.store.buckets import open_bucket
+from noria.task.data import Dataset
 from processes import PROCESSES
 from runs import ROWS, last_record, lower_half, read_metrics, settings, write_run
 from safetensors.torch import load_file
@@ -240,6 +242,12 @@ def test_a_checkpoint_and_results_of_format_2_resume(tmp_path):
     assert_equal_weights(result, bucket / "results/000001-0000000002-final")
     assert_equal_weights(tmp_path / "best", bucket / "results/000001-0000000000-best")
     assert [record["step"] for record in read_metrics(tmp_path)] == [1, 2]
+
+
+def test_the_same_rows_have_one_digest_in_any_container():
+    rows = [{"prompt": "a", "answer": {"x": 1}}, {"answer": {"y": [2]}, "prompt": "b", "note": "c"}]
+    columnar = datasets.Dataset.from_list([{"note": None} | row for row in rows])
+    assert Dataset(columnar, "columnar").digest() == Dataset(rows, "list").digest() != Dataset(rows[::-1], "").digest()
 
 
 @pytest.mark.parametrize(("name", "keeps_folder"), [("lora", True), ("full", True), ("lora", False)])

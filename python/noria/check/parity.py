@@ -33,7 +33,7 @@ def check_full_gradients(model: RandomModel, device: Device, _scratch: Path) -> 
 def _check_trainer(model: RandomModel, adapter: Path | None, device: Device) -> Figures:
     reference = Reference(model.folder, adapter, device)
     groups = _groups(model, reference)
-    # Two rows, so that the gradient accumulates.
+    # Two micro-batches, so that the gradient accumulates.
     trainer = make_trainer(model.folder, adapter, device, token_budget=400)
     kl = trainer.compute_gradients(_core.Batch(groups))["kl"]
     completions = [Completion(prompt, tokens, old) for prompt, samples in groups for tokens, old, _ in samples]

@@ -23,11 +23,17 @@ class Size:
     decode_steps: int
 
 
-_SMALLEST = Size(SMOLLM_135M, Batch(rows=1, row_tokens=512, prompt_tokens=64), 16, context=80, decode_steps=16)
+_SMALLEST = Size(
+    SMOLLM_135M, Batch(micro_batches=1, micro_batch_tokens=512, prompt_tokens=64), 16, context=80, decode_steps=16
+)
 # By the GiB of a GPU that must be free for bf16.
 _GPU_SIZES = {
-    20: Size(QWEN_1_5B, Batch(rows=4, row_tokens=4096, prompt_tokens=256), 64, context=1024, decode_steps=64),
-    7: Size(QWEN_0_5B, Batch(rows=4, row_tokens=2048, prompt_tokens=256), 32, context=1024, decode_steps=64),
+    20: Size(
+        QWEN_1_5B, Batch(micro_batches=4, micro_batch_tokens=4096, prompt_tokens=256), 64, context=1024, decode_steps=64
+    ),
+    7: Size(
+        QWEN_0_5B, Batch(micro_batches=4, micro_batch_tokens=2048, prompt_tokens=256), 32, context=1024, decode_steps=64
+    ),
 }
 
 
@@ -53,7 +59,7 @@ def _training(model: RandomModel, device: Device, batch: Batch) -> dict[str, Any
     training.step()
     seconds = training.step_seconds(2 if device.is_cpu else 3)
     return {
-        "row_tokens": batch.row_tokens,
+        "micro_batch_tokens": batch.micro_batch_tokens,
         "tokens_per_s": work.tokens / seconds,
         "mfu": model.shape.training_flops(work) / seconds / peak.per_s,
         "peak_flops_per_s": peak.per_s,

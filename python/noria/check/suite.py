@@ -117,7 +117,7 @@ def _speed_as_text(speed: dict[str, Any]) -> str:
     training, decoded = speed["training"], speed["decoding"]
     return (
         f"A model shaped like {speed['model']}, with LoRA:\n"
-        f"  trains  {training['tokens_per_s']:7,.0f} tokens/s in rows of {training['row_tokens']:,}: "
+        f"  trains  {training['tokens_per_s']:7,.0f} tokens/s in micro-batches of {training['micro_batch_tokens']:,}: "
         f"MFU {training['mfu']:.0%} of {_SOURCES[training['peak_source']]} "
         f"{training['peak_flops_per_s'] / 1e12:.3g} TFLOP/s\n"
         f"  decodes {decoded['tokens_per_s']:7,.0f} tokens/s for {decoded['sequences']} sequences of "

@@ -17,23 +17,23 @@ GROUP_SIZE = 8
 
 @dataclass(frozen=True)
 class Batch:
-    """A step in which each row is one prompt and its 8 completions."""
+    """A step in which each micro-batch is one prompt and its 8 completions."""
 
-    rows: int
-    row_tokens: int
+    micro_batches: int
+    micro_batch_tokens: int
     prompt_tokens: int
 
     @property
     def completion_tokens(self) -> int:
         """A completion's last token is never an input."""
-        return (self.row_tokens - self.prompt_tokens) // GROUP_SIZE + 1
+        return (self.micro_batch_tokens - self.prompt_tokens) // GROUP_SIZE + 1
 
     def groups(self, model: RandomModel) -> list[Group]:
         rng, length = random.Random(0), self.completion_tokens
         old = [-math.log(model.shape.vocab)] * length
         return [
             (prompt, [(tokens, old, rng.uniform(0.5, 1.5)) for tokens in model.distinct_runs(rng, GROUP_SIZE, length)])
-            for prompt in model.distinct_runs(rng, self.rows, self.prompt_tokens)
+            for prompt in model.distinct_runs(rng, self.micro_batches, self.prompt_tokens)
         ]
 
     def work_as_trees(self) -> Work:
@@ -41,20 +41,20 @@ class Batch:
         prompt, continued = self.prompt_tokens, self.completion_tokens - 1
         tokens, predicting = prompt + GROUP_SIZE * continued, 1 + GROUP_SIZE * continued
         attended = _triangle(prompt) + GROUP_SIZE * (_triangle(prompt + continued) - _triangle(prompt))
-        return Work(*(self.rows * count for count in (tokens, predicting, predicting, attended)))
+        return Work(*(self.micro_batches * count for count in (tokens, predicting, predicting, attended)))
 
     def work_as_sequences(self) -> Work:
         """As transformers computes it: every sample with its own copy of the prompt."""
         tokens = self.prompt_tokens + self.completion_tokens - 1
         counts = tokens, tokens, self.completion_tokens, _triangle(tokens)
-        return Work(*(self.rows * GROUP_SIZE * count for count in counts))
+        return Work(*(self.micro_batches * GROUP_SIZE * count for count in counts))
 
 
 class Training:
     """Noria's trainer on the model's adapter, with the same batch for every step."""
 
     def __init__(self, model: RandomModel, device: Device, batch: Batch) -> None:
-        self._trainer = make_trainer(model.folder, model.adapter, device, token_budget=batch.row_tokens)
+        self._trainer = make_trainer(model.folder, model.adapter, device, token_budget=batch.micro_batch_tokens)
         self._device, self._groups, self._tokens = device, batch.groups(model), batch.work_as_trees().tokens
 
     def gradients(self) -> dict[str, Any]:

@@ -4,6 +4,8 @@ import functools
 import json
 
 from noria import _core
+from noria.config.defaults import inherited_values
+from noria.config.file import with_values
 from noria.config.settings import Config
 from noria.launch.follow import say
 from noria.run.folder import RunFolder
@@ -23,6 +25,7 @@ def fetch_results(config: Config, bucket_url: str, finished: bool) -> None:
     run_id = json.loads(bucket.get("run.json"))["run_id"]
     if folder.run_id not in ("", run_id):
         raise _core.Error(f"{folder.path} holds run {folder.run_id}, and the bucket holds run {run_id}")
+    config = with_values(config, inherited_values(config, _core.Lease.settings_of(bucket) or {}, {}))
     if isinstance(config.replicas, int):
         # As a trainer records replicas that had machines of their own.
         config = config.model_copy(update={"replicas": [f"replica-{index}" for index in range(config.replicas)]})

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
 from decimal import Decimal
@@ -112,10 +112,17 @@ class Dataset:
     def digest(self) -> str:
         """Of every row's columns, in any order of those. Stored runs hold it."""
         digest = hashlib.sha256()
-        for index in range(len(self)):
-            row = self._rows[index]
+        for row in self._all_rows():
             digest.update(json.dumps(_plain({name: row.get(name) for name in self.columns}), sort_keys=True).encode())
         return f"columns {digest.hexdigest()[:12]}"
+
+    def _all_rows(self) -> Iterator[Row]:
+        if not hasattr(self._rows, "iter"):
+            yield from map(self._rows.__getitem__, range(len(self)))
+            return
+        # A `datasets.Dataset` is many times faster in batches.
+        for batch in self._rows.iter(1024):
+            yield from (dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True))
 
     def _origin(self, index: int) -> str:
         return self._rows.place_of(index) if isinstance(self._rows, StoredRows) else f"{self._name}, row {index}"
