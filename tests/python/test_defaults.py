@@ -18,7 +18,7 @@ from noria.store.hub import ModelFiles
 from noria.task.task import Given
 from runs import ROWS, lower_half, read_metrics, settings, write_run
 from safetensors.torch import load_file
-from tiny import assert_same, load, make_adapter, make_model
+from tiny import assert_same, load, make_adapter, make_model, make_tokenizer
 
 import noria
 from noria import _core, engine
@@ -128,6 +128,9 @@ def test_auto_takes_the_native_learner_only_where_that_will_do(tiny, tmp_path, m
 
 def test_an_adapter_as_model_trains_on_and_its_result_loads_on_the_original_base(tiny, tmp_path):
     start = make_adapter(tiny, tmp_path / "start", target_modules=["q_proj", "down_proj"])
+    tokenizer = make_tokenizer()
+    tokenizer.chat_template += "its own"
+    tokenizer.save_pretrained(start)
     config = settings(start, tmp_path / "out", max_steps=2, max_staleness=0, beta=0.1, learning_rate=1e-4)
     result = noria.train(config, dataset=ROWS, eval_dataset=ROWS[:4], reward_funcs=lower_half)
 
@@ -140,6 +143,8 @@ def test_an_adapter_as_model_trains_on_and_its_result_loads_on_the_original_base
     tokens = torch.arange(9)[None]
     assert_same(load(tiny, result)(tokens).logits, load(tiny, start)(tokens).logits, 0.05)
     noria.train(config | {"max_steps": 3}, dataset=ROWS, reward_funcs=lower_half, resume=True)
+    succeed("pull", tmp_path / "out/bucket", "--merge", "-o", tmp_path / "merged")
+    assert (tmp_path / "merged/chat_template.jinja").read_text() == tokenizer.chat_template
 
     for change, message in {"lora_r=16": "the adapter .* has 4", "use_peft=false": "merge it first"}.items():
         assert re.search(message, fail(2, "train", write_run(tmp_path, start, output_dir="new"), "--set", change))

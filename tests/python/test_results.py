@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import stat
@@ -155,7 +156,7 @@ def test_an_output_replaces_only_a_file_of_its_own_kind(tmp_path, name):
         ["delta", "apply", old, delta],
     ]
     for number, command in enumerate(commands):
-        assert "replace" in fail(2, *command, "-o", tmp_path / name)
+        assert re.search("replace|overwrite", fail(2, *command, "-o", tmp_path / name))
         for _ in range(2):
             succeed(*command, "-o", tmp_path / f"own-{number}")
     assert (tmp_path / name).read_text() == "mine"

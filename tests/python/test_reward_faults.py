@@ -270,7 +270,7 @@ def test_a_run_whose_rewards_score_nothing_ends_early_with_the_cause(tiny, tmp_p
 
 STUCK = """
 import json, signal, sys, time
-import noria, noria.call_guard
+import noria, noria.task.call_guard
 from runs import ROWS, lower_half
 
 def reward(trainer_state, **keywords):
@@ -279,7 +279,7 @@ def reward(trainer_state, **keywords):
         time.sleep(600)
     return lower_half(**keywords)
 
-noria.call_guard._STUCK_AFTER_S = 1
+noria.task.call_guard._STUCK_AFTER_S = 1
 noria.train(json.loads(sys.argv[1]), dataset=ROWS, reward_funcs=reward)
 """
 

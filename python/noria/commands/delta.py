@@ -27,7 +27,7 @@ def diff(
 ) -> None:
     """Write the changes from OLD to NEW."""
     if output.is_file() and output.stat().st_size and not _is_delta(output):
-        raise _core.BadInput(f"-o {output} would replace a file that is not a delta")
+        raise _core.BadInput(f"-o {output} would overwrite a file that is not a delta")
     _core.diff_checkpoints(old, new, output, _core.DeltaFormat[format])
     inspect(output)
 
@@ -40,7 +40,7 @@ def apply(
 ) -> None:
     """Write OLD with the changes of DELTA."""
     if output.is_file() and output.stat().st_size and not _holds_tensors(output):
-        raise _core.BadInput(f"-o {output} would replace a file that holds no weights")
+        raise _core.BadInput(f"-o {output} would overwrite a file that holds no weights")
     _core.apply_delta(old, changes, output)
 
 

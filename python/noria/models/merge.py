@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from noria.models.adapters import read_adapter, set_adapter_values
 from noria.models.description import quantization_of
 from noria.models.loading import load_causal_lm
-from noria.store.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, was_trained_in_4bit
+from noria.store.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelFiles, was_trained_in_4bit
 
 
 def merge_adapter(base: Path, adapter: Path, dtype: str, trust_remote_code: bool = False) -> None:
@@ -34,7 +34,10 @@ def merge_adapter(base: Path, adapter: Path, dtype: str, trust_remote_code: bool
         model.config.tie_word_embeddings = model.config.get_text_config(decoder=True).tie_word_embeddings = False
     with tempfile.TemporaryDirectory(prefix=".noria-merge-", dir=adapter) as partial:
         adapted.merge_and_unload().to(getattr(torch, dtype)).save_pretrained(partial)
-        transformers.AutoTokenizer.from_pretrained(base, trust_remote_code=trust_remote_code).save_pretrained(partial)
+        tokenizer = ModelFiles("", base, adapter).tokenizer
+        transformers.AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=trust_remote_code).save_pretrained(
+            partial
+        )
         for file in Path(partial).iterdir():
             # safetensors lets only the owner read its files.
             shutil.copymode(adapter / ADAPTER_CONFIG, file)

@@ -18,6 +18,9 @@ class Results:
     def __init__(self, start: Start, state: _core.RunState, say: Callable[[str], None]) -> None:
         self._folder, self._state, self._say = start.folder, state, say
         self._evaluation = start.inputs.evaluation_id
+        model = start.inputs.model
+        # A starting adapter may have brought its own chat template, which the result then needs too.
+        self._tokenizer = start.inputs.text.tokenizer if model.tokenizer != model.folder else None
         self._uploader = ThreadPoolExecutor(1, "results")
         self._not_uploaded: dict[Path, _core.Result] = {}
         self._stored = _core.list_results(state.lease.bucket) if state.lease.generation > 1 else []
@@ -29,14 +32,14 @@ class Results:
             return
         self._wait()
         self.best = self._result("best", reward)
-        self._folder.keep_best(self.best, self._state.trainer.save)
+        self._folder.keep_best(self.best, self._save)
         self._upload(self._folder.best, self.best)
 
     def finish(self) -> None:
         """The trainer's present weights are those of a run's last step."""
         self._wait()
         result = self._result("final")
-        is_new = self._folder.keep_final(result.step, self._state.trainer.save)
+        is_new = self._folder.keep_final(result.step, self._save)
         inherited = self._state.version == self._state.lease.first_version
         if (is_new and not inherited) or all((each.kind, each.step) != ("final", result.step) for each in self._stored):
             self._upload(self._folder.weights, result)
@@ -45,6 +48,11 @@ class Results:
         self._uploader.shutdown()
         for folder, result in list(self._not_uploaded.items()):
             self._write(folder, result)
+
+    def _save(self, folder: Path) -> None:
+        self._state.trainer.save(folder)
+        if self._tokenizer is not None:
+            self._tokenizer.save_pretrained(folder)
 
     def _result(self, kind: str, reward: float | None = None) -> _core.Result:
         state = self._state
