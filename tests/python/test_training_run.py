@@ -13,6 +13,7 @@ import psutil
 import pytest
 import torch
 from clients import NORIA
+from noria.fleet import local
 from noria.store.buckets import open_bucket
 from runs import LEARNERS, ROWS, last_record, lower_half, read_metrics, settings, write_run
 from tiny import EOS, load, make_model, make_tokenizer
@@ -202,3 +203,10 @@ def test_the_run_survives_one_replica_and_ends_after_a_checkpoint_with_the_last(
     assert "every replica has died: replica-0 was killed by SIGKILL" in errors
     assert all(map(gone, children))
     load(tiny, tmp_path / f"out/checkpoint-{steps_done(tmp_path)}")
+
+
+def test_replicas_that_cannot_take_a_version_end_the_run_with_their_reason(tiny, tmp_path, monkeypatch):
+    usual = local.serve_arguments
+    monkeypatch.setattr(local, "serve_arguments", lambda *given: [*usual(*given), "--max-lora-rank=1"])
+    with pytest.raises(noria.Error, match=r"cannot take the trainer's weights: .*rank"):
+        noria.train(settings(tiny, tmp_path, max_staleness=0), dataset=ROWS, reward_funcs=lower_half)

@@ -32,7 +32,7 @@ class Fleet:
         self._replicas: list[ServerProcess] = []
         # For the user.
         self.notes: list[str] = []
-        self._remote: RemoteReplicas | None = None
+        self._members: LocalReplicas | RemoteReplicas
         self._loader: AdapterLoader | None = None
 
     def __enter__(self) -> Self:
@@ -55,7 +55,7 @@ class Fleet:
         ends = [replica.absence for replica in self._replicas]
         if ends and all(ends):
             return "every replica has died: " + "; ".join(filter(None, ends))
-        if self._remote and (refusal := self._remote.refusal_of_all()):
+        if refusal := self._members.refusal_of_all():
             return refusal
         return self._router.tend() or (self._loader.failure if self._loader else None)
 
@@ -68,13 +68,13 @@ class Fleet:
         self.url = router.wait_for_url(time.monotonic() + timeout_s)
 
     def _start_replicas(self, count: int) -> None:
-        local = self._started.enter_context(closing(LocalReplicas(self._config, self._model, self.key)))
+        local = self._members = self._started.enter_context(closing(LocalReplicas(self._config, self._model, self.key)))
         local.start(count, self._ranks)
         self._replicas, self.context, self.notes = local.processes, local.context, local.notes
         self._start_router(lambda: [f"--upstream={url}" for url in local.urls], NORIA_UPSTREAM_TOKEN=self.key)
 
     def _join_replicas(self, urls: list[str]) -> None:
-        remote = self._remote = self._started.enter_context(closing(RemoteReplicas(self._config, self._model, urls)))
+        remote = self._members = self._started.enter_context(closing(RemoteReplicas(self._config, self._model, urls)))
         remote.wait_for_some(time.monotonic() + self._config.server_timeout)
         self.context = remote.context
         self._start_router(remote.router_flags)

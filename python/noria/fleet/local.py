@@ -21,6 +21,7 @@ _logger = logging.getLogger("noria")
 
 # Its first start compiles the model.
 _VLLM_START_S = 1200.0
+_QUESTION_PAUSE_S = 5.0
 
 
 def serve_arguments(config: Config, model: str, engine: str | None, device: str) -> list[str]:
@@ -72,6 +73,7 @@ class LocalReplicas:
         self.context = 0
         # For the user.
         self.notes: list[str] = []
+        self._next_question = 0.0
 
     def start(self, count: int, ranks: int) -> None:
         """`ranks` of the trainer are on this machine, and have loaded their weights."""
@@ -103,6 +105,20 @@ class LocalReplicas:
         if config.replica_engine == "auto":
             self.notes.insert(0, f"replicas run {explained}")
         return None
+
+    def refusal_of_all(self) -> str | None:
+        """Why none can take the bucket's newest version, if waiting will not help. It asks them only now and then."""
+        if time.monotonic() < self._next_question:
+            return None
+        self._next_question = time.monotonic() + _QUESTION_PAUSE_S
+        try:
+            for url in self.urls:
+                follower = Endpoint(url, self._key, timeout_s=1).get("/server_info").json().get("follower") or {}
+                if not follower.get("incompatible"):
+                    return None
+        except Error:
+            return None
+        return f"the replicas cannot take the trainer's weights: {follower['error']}"
 
     def close(self) -> None:
         while self.processes:
