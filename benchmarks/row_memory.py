@@ -1,14 +1,14 @@
-"""The trainer's peak memory for one row, against the tokens in that row."""
+"""The trainer's peak memory for one micro-batch, against its tokens."""
 
 import random
 
 from workloads import GROUP_SIZE, MODEL, in_fresh_process, record
 
-ROWS = (512, 1024, 2048, 4096)
+SIZES = (512, 1024, 2048, 4096)
 
 
 def peak_gib(tokens: int, checkpointing: bool) -> float:
-    """The row is one group, half prompt and half completions, so its attention grows with the square of its tokens."""
+    """It is one group, half prompt and half completions, so its attention grows with the square of its tokens."""
     from noria.store.hub import model_folder
 
     from noria import _core, engine
@@ -28,7 +28,7 @@ def peak_gib(tokens: int, checkpointing: bool) -> float:
 def main() -> None:
     peaks = {}
     for name, checkpointing in {"plain": False, "checkpointed": True}.items():
-        peaks[name] = {tokens: in_fresh_process(peak_gib, tokens, checkpointing) for tokens in ROWS}
+        peaks[name] = {tokens: in_fresh_process(peak_gib, tokens, checkpointing) for tokens in SIZES}
         print(f"{name}: " + ", ".join(f"{gib:.2f} GiB at {tokens}" for tokens, gib in peaks[name].items()), flush=True)
     record({}, row_memory_gib=peaks)
 
