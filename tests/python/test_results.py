@@ -23,6 +23,7 @@ from waiting import wait_until
 import noria
 from noria import _core
 from noria.run import signals
+from noria.run.folder import RunFolder
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 HELD_OUT = [{"prompt": "held out", "letter": "z"}]
@@ -83,6 +84,26 @@ def test_the_best_weights_outlast_a_collapse_an_extension_and_their_machine(tiny
         assert_equal_weights(tmp_path / flag, expected)
     assert "those of steps 4, 16, 20, " in fail(1, "pull", bucket, "--step=7", "-o", tmp_path / "absent")
     assert "best weights of step 4  ok" in succeed("verify", bucket)
+
+
+def test_no_room_for_the_best_weights_or_their_upload_ends_no_run(tiny, tmp_path, monkeypatch, capsys):
+    def failing_once(work):
+        faults = iter([OSError("no space left")])
+
+        def attempt(*arguments):
+            if fault := next(faults, None):
+                raise fault
+            return work(*arguments)
+
+        return attempt
+
+    monkeypatch.setattr(RunFolder, "keep_best", failing_once(RunFolder.keep_best))
+    monkeypatch.setattr(_core, "write_result", failing_once(_core.write_result))
+    config, reward = settings(tiny, tmp_path, max_steps=2, eval_steps=1), scripted([0.1, 0.3, 0.2])
+    noria.train(config, dataset=ROWS, eval_dataset=HELD_OUT, reward_funcs=reward)
+    assert capsys.readouterr().out.count("no space left") == 2
+    stored = _core.list_results(open_bucket(str(tmp_path / "bucket")))
+    assert [(result.kind, result.step) for result in stored] == [("best", 1), ("final", 2)]
 
 
 def test_a_version_is_found_by_its_step_and_evaluated(tiny, tmp_path):

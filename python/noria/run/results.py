@@ -13,7 +13,7 @@ from noria.run.start import Start
 
 
 class Results:
-    """Call it between steps. Uploads happen in the background, and one that fails ends no run."""
+    """Call it between steps. Uploads happen in the background. Only a failure to save the final weights is raised."""
 
     def __init__(self, start: Start, state: _core.RunState, say: Callable[[str], None]) -> None:
         self._folder, self._state, self._say = start.folder, state, say
@@ -31,9 +31,14 @@ class Results:
         if math.isnan(reward) or (self.best and self.best.reward is not None and reward <= self.best.reward):
             return
         self._wait()
-        self.best = self._result("best", reward)
-        self._folder.keep_best(self.best, self._save)
-        self._upload(self._folder.best, self.best)
+        result = self._result("best", reward)
+        try:
+            self._folder.keep_best(result, self._save)
+        except (_core.Error, OSError) as error:
+            self._say(f"the weights of step {result.step} are the best so far, but cannot be kept: {error}")
+            return
+        self.best = result
+        self._upload(self._folder.best, result)
 
     def finish(self) -> None:
         """The trainer's present weights are those of a run's last step."""
