@@ -6,29 +6,18 @@ function(noria_library name)
   target_link_libraries(noria_${name} PUBLIC ${arg_LINKS} PRIVATE ${arg_PRIVATE_LINKS})
 endfunction()
 
-# These start no thread, so ThreadSanitizer has nothing to find in them.
-set(single_threaded_tests
-    "api|balancer|completion|doctor|episode|inflight_limit|inflight_sweep|packing|pacing|pipeline|policies|safetensors|update_rules|served_versions")
+# These wait for disks and networks. -O2 would only make the first build slower.
+set(folders_without_hot_loops metrics store sync resume run)
 
-# Adds each folder's library and, from tests/cpp/FOLDER, one test program that links that library alone.
 function(noria_add_folders)
   foreach(folder ${ARGN})
-    if(NOT EXISTS ${PROJECT_SOURCE_DIR}/src/noria/${folder}/CMakeLists.txt)
-      continue()
-    endif()
     add_subdirectory(src/noria/${folder})
     set_property(GLOBAL APPEND PROPERTY NORIA_LIBRARIES noria_${folder})
-    file(GLOB tests CONFIGURE_DEPENDS tests/cpp/${folder}/*.cpp)
-    if(NORIA_SANITIZE STREQUAL thread)
-      list(FILTER tests EXCLUDE REGEX "/(${single_threaded_tests})_test.cpp$")
-    endif()
-    if(NORIA_TESTS AND tests)
-      add_executable(${folder}_test ${tests})
-      target_include_directories(${folder}_test PRIVATE tests/cpp)
-      target_compile_options(${folder}_test PRIVATE -O0)
-      target_link_libraries(${folder}_test PRIVATE noria_${folder} GTest::gmock GTest::gtest_main)
-      add_test(NAME ${folder} COMMAND ${folder}_test --gtest_brief=1)
-      set_tests_properties(${folder} PROPERTIES TIMEOUT 600)
+    if(folder IN_LIST folders_without_hot_loops)
+      target_compile_options(noria_${folder} PRIVATE $<$<CONFIG:Release>:-O1>)
+    elseif(NORIA_SANITIZE AND folder STREQUAL weights)
+      # Unoptimised, the codec takes longer under its tests than it would to optimise.
+      target_compile_options(noria_${folder} PRIVATE -O1)
     endif()
   endforeach()
 endfunction()

@@ -10,11 +10,13 @@ cmake -B build/fuzz -G Ninja --log-level=WARNING -DCMAKE_CXX_COMPILER="${FUZZ_CX
   -DNORIA_ENGINE=OFF -DNORIA_PYTHON=OFF -DNORIA_FUZZ=ON -DNORIA_SANITIZE=fuzzer-no-link,address,undefined
 cmake --build build/fuzz --parallel "${JOBS:-$(nproc)}" --target "${targets[@]/%/_fuzzer}"
 
-for target in "${targets[@]}"; do
-  corpus=build/fuzz/corpus/$target
-  log=build/fuzz/$target.log
+fuzz() {
+  local target=$1 corpus=build/fuzz/corpus/$1 log=build/fuzz/$1.log
   mkdir -p "$corpus"
   "build/fuzz/fuzz/${target}_fuzzer" -max_total_time="$seconds" -timeout=20 -max_len=20000 -artifact_prefix=build/fuzz/ \
     "$corpus" tests/fixtures/delta tests/fixtures/buckets 2>"$log" || { tail -n 60 "$log"; exit 1; }
   echo "$target: $(tail -n 1 "$log")"
-done
+}
+export -f fuzz
+export seconds
+printf '%s\n' "${targets[@]}" | xargs -P "${JOBS:-$(nproc)}" -n 1 bash -c 'fuzz "$0"'

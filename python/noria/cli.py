@@ -1,5 +1,6 @@
 """The `noria` command. Exit status: 0 done, 1 failed, 2 bad usage or config."""
 
+import gc
 import sys
 from importlib import util
 from importlib.metadata import version
@@ -53,6 +54,8 @@ def _noria(
 
 
 def main() -> None:
+    # At the usual threshold the collector takes a sixth of the time that importing torch and transformers does.
+    gc.set_threshold(100_000)
     # A terminal that cannot show a completion must not end a run.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:

@@ -1,6 +1,10 @@
+import gc
 import os
 import signal
 import tempfile
+
+# As the command does.
+gc.set_threshold(100_000)
 
 # trackio reads this when it is imported, which TRL does too.
 _TRACKIO = tempfile.TemporaryDirectory(prefix="noria-trackio-")

@@ -5,7 +5,8 @@ from decimal import Decimal
 
 import numpy
 import pytest
-from noria.task.builtin_rewards import NAMES, BuiltinReward
+from noria.config.settings import BUILTIN_REWARDS
+from noria.task.builtin_rewards import BuiltinReward
 
 GSM8K = "She has 16 - 7 = <<16-7=9>>9 eggs, at $2 each, and $5 more.\n#### "
 
@@ -14,7 +15,7 @@ def judge(name, text, answer, **more):
     return BuiltinReward(name, "answer", ["</answer>"])([text], answer=[answer], **more)[0]
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", BUILTIN_REWARDS)
 @pytest.mark.parametrize(
     ("answer", "right", "wrong"),
     [
@@ -42,13 +43,13 @@ def test_right_and_wrong(name, answer, right, wrong):
     assert (judge(name, right, answer), judge(name, wrong, answer)) == (True, False)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", BUILTIN_REWARDS)
 def test_reasoning_that_the_prompt_opened_has_to_end(name):
     assert judge(name, "7", "7", in_reasoning=True) is False
     assert judge(name, "5</think>7", "7", in_reasoning=True) is True
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", BUILTIN_REWARDS)
 def test_a_row_without_an_answer_has_no_score(name):
     assert [judge(name, "nan", answer) for answer in (None, "", " ", math.nan)] == [None] * 4
 

@@ -12,6 +12,7 @@ import datasets
 import pytest
 import torch
 from commands import fail, succeed
+from noria.run.folder import RunFolder
 from noria.store.buckets import open_bucket
 from noria.task.data import Dataset
 from processes import PROCESSES
@@ -23,7 +24,6 @@ from waiting import wait_until
 import noria
 from noria import _core
 from noria.run import signals
-from noria.run.folder import RunFolder
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 HELD_OUT = [{"prompt": "held out", "letter": "z"}]

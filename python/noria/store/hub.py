@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from noria._core import BadInput
+from noria._core import BadInput, NotFound
 from noria.store.conversion import as_safetensors
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -14,6 +14,10 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 # any order, and a version must always have the same bytes.
 TRAINED_IN_4BIT = {"noria_base": "nf4"}
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+
+
+class NoWeights(BadInput, NotFound):
+    """Bad input to a command, and to a program a thing that is missing."""
 
 
 @dataclass(frozen=True)
@@ -106,7 +110,7 @@ def _with_weights(model: str, stem: str, pickled_stem: str) -> Path:
         return folder
     if pickled := sorted(_fetch(model, [f"{pickled_stem}*.bin"]).glob(f"{pickled_stem}*.bin")):
         return as_safetensors(pickled, stem)
-    raise BadInput(f"{model} has no {stem}.safetensors and no {pickled_stem}.bin")
+    raise NoWeights(f"{model} has no .safetensors file and no {pickled_stem}.bin")
 
 
 def _fetch(model: str, patterns: list[str]) -> Path:
