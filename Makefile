@@ -88,7 +88,9 @@ build: .venv/ready
 .venv/ready: pyproject.toml constraints.txt scripts/system-packages.sh
 	scripts/system-packages.sh build
 	test -x $(BIN)/uv || { $(PYTHON) -m venv .venv && $(BIN)/pip install --quiet uv; }
-	$(INSTALL) --compile-bytecode --requirements pyproject.toml --group build --group cuda --group dev
+	$(INSTALL) --requirements pyproject.toml --group build --group cuda --group dev
+	@# Only for faster imports, so without what is never imported. Some packages hold files that do not compile.
+	-$(BIN)/python -W ignore -m compileall -qq -j $(JOBS) -x '/(tests|mypy|testing/_internal|graph_objs)/' .venv/lib
 	touch $@
 
 lint: build
