@@ -3,7 +3,9 @@
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
+#include <spdlog/spdlog.h>
 
+#include <atomic>
 #include <condition_variable>
 #include <mutex>
 #include <sstream>
@@ -11,6 +13,22 @@
 #include <utility>
 
 namespace noria::bindings {
+namespace {
+
+// A new thread that asks for the GIL once the interpreter is being taken apart would crash.
+std::atomic<bool> python_is_exiting = false;
+std::atomic<int> threads_entering = 0;
+
+// With the GIL, after every atexit callback, some of which may still use a bucket.
+void stop_entering_python(void* logger) noexcept {
+  python_is_exiting = true;
+  // The threads of objects that are never destroyed go on, and would log their failed calls.
+  static_cast<spdlog::logger*>(logger)->set_level(spdlog::level::off);
+  const GilReleased released;
+  while (threads_entering > 0) std::this_thread::yield();
+}
+
+}  // namespace
 
 // Each direction holds one piece. Nobody waits for the GIL while holding the mutex.
 struct PythonCall::Channel {
@@ -25,7 +43,7 @@ struct PythonCall::Channel {
     const GilReleased released;
     std::unique_lock lock(mutex);
     for (bool is_ready = false; !is_ready;) {
-      if (Py_IsInitialized() == 0) throw Error("a request to the bucket was called off, since Python is exiting");
+      if (python_is_exiting) throw Error("a request to the bucket was called off, since Python is exiting");
       is_ready = changed.wait_for(lock, stop, kShutdownCheck, [&] { return done || ready(); });
       if (stop.stop_requested()) throw Error("a request to the bucket was called off");
     }
@@ -85,9 +103,10 @@ struct PythonCall::Channel {
   // No C++ object owns a reference here, since any Python code may be where the thread is parked.
   static void run(const std::shared_ptr<Channel>& self) {
     pthread_setname_np(pthread_self(), kCallThread);
-    if (Py_IsInitialized() == 0) return;
-    PyGILState_STATE state{};
-    park_at_shutdown([&] { state = PyGILState_Ensure(); });
+    ++threads_entering;
+    const std::optional<PyGILState_STATE> state = python_is_exiting ? std::nullopt : std::optional(PyGILState_Ensure());
+    --threads_entering;
+    if (!state) return;
     if (PyObject* const callee = self->claim_callee()) {
       PyObject* const call = nb::cast(self).release().ptr();
       park_at_shutdown([&] {
@@ -102,7 +121,7 @@ struct PythonCall::Channel {
       });
     }
     self->raise(self->done);
-    park_at_shutdown([&] { PyGILState_Release(state); });
+    park_at_shutdown([&] { PyGILState_Release(*state); });
   }
 
   const nb::handle callee;
@@ -165,6 +184,11 @@ void bind_python_call(nb::module_& module) {
       .def("read", &Channel::read, "The next piece of what the core sends, or nothing at its end.")
       .def("write", &Channel::write, "piece"_a)
       .def("fail", &Channel::fail, "kind"_a, "problem"_a, "retry_after_s"_a);
+  // Never freed, since threads may outlive the statics.
+  static const auto* const logger = new std::shared_ptr(spdlog::default_logger());
+  // atexit lets go of its callbacks' arguments once it has run them all.
+  nb::module_::import_("atexit").attr("register")(nb::builtins()["id"],
+                                                  nb::capsule(logger->get(), &stop_entering_python));
   module.def("is_call_thread", &is_call_thread);
 }
 

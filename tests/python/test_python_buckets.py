@@ -28,8 +28,8 @@ options.run_id = "run"
 """
 
 
-def run(script, *arguments):
-    command = [sys.executable, "-c", PRELUDE + script, *map(str, arguments)]
+def run(script, *arguments, before=""):
+    command = [sys.executable, "-c", before + PRELUDE + script, *map(str, arguments)]
     ended = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True, timeout=300)
     assert (ended.returncode, ended.stderr) == (0, "")
     return ended.stdout
@@ -146,6 +146,21 @@ arrivals.acquire(), arrivals.acquire()
 )
 def test_a_call_that_hangs_holds_up_neither_a_destructor_nor_the_exit(wait, end):
     run(HANG.format(wait=wait, end=end))
+
+
+def test_a_slow_exit_is_silent_and_the_last_atexit_callback_can_still_publish():
+    script = """
+import atexit, time
+atexit.register(lambda: last.publish(1) or last.flush() or print("published"))
+class Slow:
+    def __del__(self, sleep=time.sleep):
+        sleep(0.5)
+time.slow = Slow()
+"""
+    hanging = HANG.format(
+        wait="time.sleep(1000)", end="last = _core.WeightPublisher(MemoryBucket(), tensors(), options)"
+    )
+    assert run(hanging, before=script) == "published\n"
 
 
 def test_a_trainer_may_be_dropped_or_left_behind_while_its_lease_is_being_checked(tiny):

@@ -228,6 +228,8 @@ def test_a_run_outlasts_faults_and_its_ledger_closes_across_a_resume_and_cancell
         StallingProxy(replica.url) as proxy,
     ):
         config = settings(tiny, tmp_path, reward_timeout=1, weight_sync_steps=4, replicas=[proxy.url])
+        # With a short queue no other group is late enough to use up the stale tokens that a run may drop.
+        config["queue_maxsize"] = 96
         # A group has a place for up to 20 steps. The first run needs its stalled one, and so waits for the timeout.
         # The second is long enough to drop it for under 1% of the tokens.
         for steps, timeout_s, stall_after in [(20, 5, 2), (64, 60, 18)]:
