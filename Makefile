@@ -88,9 +88,7 @@ build: .venv/ready
 .venv/ready: pyproject.toml constraints.txt scripts/system-packages.sh
 	scripts/system-packages.sh build
 	test -x $(BIN)/uv || { $(PYTHON) -m venv .venv && $(BIN)/pip install --quiet uv; }
-	$(INSTALL) --requirements pyproject.toml --group build --group cuda --group dev
-	@# Only for faster imports, so without what is never imported. Some packages hold files that do not compile.
-	-$(BIN)/python -W ignore -m compileall -qq -j $(JOBS) -x '/(tests|mypy|testing/_internal|graph_objs)/' .venv/lib
+	$(INSTALL) --compile-bytecode --requirements pyproject.toml --group build --group cuda --group dev
 	touch $@
 
 lint: build
