@@ -8,7 +8,7 @@ import typer
 
 from noria._core import BadInput
 from noria.store.buckets import open_bucket
-from noria.store.hub import base_resolver
+from noria.store.hub import ADAPTER_CONFIG, base_resolver
 from noria.store.versions import fetch_weights
 
 Bucket = Annotated[str, typer.Argument(metavar="BUCKET", help="The bucket of a run.")]
@@ -41,7 +41,7 @@ def pull(
     if dtype and not merge:
         raise BadInput("--dtype is for --merge")
     pulled = fetch_weights(open_bucket(bucket), output, base_resolver(base), version, step)
-    if merge and (adapter_config := output / "adapter_config.json").exists():
+    if merge and (adapter_config := output / ADAPTER_CONFIG).exists():
         from noria.models.merge import merge_adapter
 
         try:

@@ -14,7 +14,7 @@ from noria.learners.choice import Rank, start_learner
 from noria.machine import torchrun
 from noria.machine.devices import card_index, choose_device
 from noria.run import signals
-from noria.store.hub import ModelFiles, open_model
+from noria.store.hub import ADAPTER_WEIGHTS, ModelFiles, open_model
 
 # isort: split
 # After the engine, which sets what torch reads as it loads.
@@ -94,7 +94,7 @@ def _group(config: Config) -> Iterator[dist.ProcessGroup]:
 
 
 def _join(config: Config, model: ModelFiles, gpu: torch.device | None, group: dist.ProcessGroup) -> _core.Learner:
-    files = [model.folder, *([model.adapter / "adapter_model.safetensors"] if model.adapter else [])]
+    files = [model.folder, *([model.adapter / ADAPTER_WEIGHTS] if model.adapter else [])]
     hashes = _from_each(list(map(_core.weights_hash, files)), group)
     if others := [rank for rank, found in enumerate(hashes) if found != hashes[0]]:
         raise _core.BadInput(f"ranks 0 and {others[0]} have different weights as {config.model}")

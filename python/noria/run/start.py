@@ -12,6 +12,7 @@ from noria.config.settings import Config
 from noria.machine import torchrun
 from noria.run.folder import RunFolder
 from noria.store.buckets import open_bucket
+from noria.store.hub import ADAPTER_WEIGHTS
 from noria.task.inputs import Inputs, open_inputs
 from noria.task.task import Given
 
@@ -57,7 +58,7 @@ class Start:
             identity["lora_target_modules"] = str(sorted(lora.target_modules))
         identity["model"] = f"weights {_core.weights_hash(model.folder)}"
         if model.adapter:
-            identity["model"] += f" with adapter {_core.weights_hash(model.adapter / 'adapter_model.safetensors')}"
+            identity["model"] += f" with adapter {_core.weights_hash(model.adapter / ADAPTER_WEIGHTS)}"
         request.identity = identity | {"dataset": dataset.fingerprint(), _ROWS: dataset.digest()}
         request.may_change = {_ROWS} if config.allow_changed_dataset else set()
         return request
