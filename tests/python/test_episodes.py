@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import trl
+from call_models import tokenizer_of
 from noria.config.file import load_config, make_config
 from noria.store.hub import model_folder
 from noria.task.data import Example
@@ -262,6 +263,37 @@ def test_tool_calls_read_as_the_template_renders_them_and_keep_their_sampled_tok
     assert tokenizer.decode(prompts[-1]) == whole
     assert prompts[-1] != tokenizer(whole).input_ids
     assert all(later[: len(earlier)] == earlier for earlier, later in itertools.pairwise(prompts))
+
+
+@pytest.mark.parametrize(
+    ("family", "answer", "follows"),
+    [
+        ("llama3_1", "<|python_tag|>add.call(amount=2)<|eom_id|>", "<|start_header_id|>ipython<|end_header_id|>\n\n"),
+        ("mistral_medium_3_5", '[TOOL_CALLS]add[ARGS]{"amount": 2}</s>', "[TOOL_RESULTS]42[/TOOL_RESULTS]"),
+        (
+            "qwen3_coder",
+            "<tool_call>\n<function=add>\n<parameter=amount>\n2\n</parameter>\n</function>\n</tool_call><|im_end|>",
+            "\n<|im_start|>user\n<tool_response>\n42",
+        ),
+        (
+            "granite",
+            '<|tool_call|>[{"name": "add", "arguments": {"amount": 2}}]<|end_of_text|>',
+            "\n<|start_of_role|>tool<|end_of_role|>42<|end_of_text|>",
+        ),
+    ],
+)
+def test_each_familys_call_is_run_and_its_result_follows_the_models_own_end(tmp_path, family, answer, follows):
+    tokenizer = tokenizer_of(family)
+    tokenizer.save_pretrained(tmp_path)
+    answers, prompts = iter([answer, f"Done.{tokenizer.eos_token}"]), []
+
+    def generate(contexts):
+        prompts.append(tokenizer.decode(contexts[0]))
+        return [tokenizer.encode(next(answers), add_special_tokens=False)]
+
+    (episode,) = play_in_rounds(game_of(tmp_path), [QUESTION], generate, lambda: None)
+    assert episode.transcript.reward == 42
+    assert prompts[1].startswith(prompts[0] + answer + follows)
 
 
 def test_a_template_that_rewrites_history_does_not_change_what_was_sampled(with_template):

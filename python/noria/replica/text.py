@@ -10,8 +10,8 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from noria._core import BadInput
-from noria.chat import for_template
 from noria.engine import TextCodec
+from noria.task.tool_calls.history import for_tokenizer
 
 _logger = logging.getLogger("noria")
 
@@ -68,7 +68,7 @@ def _through_transformers(tokenizer: Any) -> TextCodec:
 def _render(tokenizer: Any, body: str) -> str:
     request = json.loads(body)
     text: str = tokenizer.apply_chat_template(
-        for_template(request["messages"]),
+        for_tokenizer(request["messages"], tokenizer),
         tools=request.get("tools") or None,
         add_generation_prompt=request.get("add_generation_prompt", True),
         continue_final_message=request.get("continue_final_message", False),

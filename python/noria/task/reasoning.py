@@ -2,9 +2,9 @@
 
 import re
 
-_OPENING = ("<think>", "<thinking>", "[THINK]")
-_CLOSING = ("</think>", "</thinking>", "[/THINK]")
-TAGS = _OPENING + _CLOSING
+OPENING = ("<think>", "<thinking>", "[THINK]")
+CLOSING = ("</think>", "</thinking>", "[/THINK]")
+TAGS = OPENING + CLOSING
 _TAG = re.compile("|".join(map(re.escape, TAGS)))
 
 
@@ -13,9 +13,9 @@ def reply_of(text: str, opened: bool = False) -> str | None:
     tags = list(_TAG.finditer(text))
     if not tags:
         return None if opened else text
-    return text[tags[-1].end() :] if tags[-1][0] in _CLOSING else None
+    return text[tags[-1].end() :] if tags[-1][0] in CLOSING else None
 
 
 def is_just_opened(prompt: str) -> bool:
     """A tag further up may be just an instruction."""
-    return prompt.rstrip().endswith(_OPENING)
+    return prompt.rstrip().endswith(OPENING)

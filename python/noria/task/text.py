@@ -10,6 +10,7 @@ from noria.chat import Messages, for_template
 from noria.config.settings import Config
 from noria.task import reasoning
 from noria.task.data import Example
+from noria.task.tool_calls.history import for_tokenizer
 
 # Text that no template has of its own.
 _PROBE = "noria7message{}."
@@ -102,7 +103,7 @@ class Text:
         self._shown_roles.add(roles)
 
     def _apply_template(self, messages: Messages, options: dict[str, Any], ask: bool = True) -> str:
-        messages = for_template(messages)
+        messages = for_tokenizer(messages, self.tokenizer)
         continues = ask and messages[-1]["role"] == "assistant"
         if continues and messages[-1].get("tool_calls"):
             raise ValueError("the last message is a call to a tool, which the model cannot continue")

@@ -13,6 +13,7 @@ from noria._core import BadInput
 from noria.task.data import Messages
 from noria.task.episodes.environments import Tool
 from noria.task.text import Text
+from noria.task.tool_calls.parser import CallParser
 
 Message = dict[str, Any]
 _QUESTION = {"role": "user", "content": "?"}
@@ -46,7 +47,7 @@ class Dialogue:
                 "or name in reply_tool the one method that gets each plain answer"
             )
         if self._calls_tools:
-            self._prepare_parser()
+            self._parser = CallParser(self._text.tokenizer)
 
     def opening(self, prompt: Messages, tools: Sequence[Tool]) -> list[int]:
         return self._text.render(prompt, tools if self._calls_tools else ())
@@ -54,9 +55,7 @@ class Dialogue:
     def read(self, sampled: list[int], context: list[int], tools: Sequence[Tool]) -> Message:
         if not self._calls_tools:
             return {"role": "assistant", "content": self._text.decode(sampled)}
-        from trl.chat_template_utils import parse_response
-
-        return dict(parse_response(self._text.tokenizer, sampled, prefix=context, tools=list(tools)))
+        return self._parser.parse(sampled, context, tools)
 
     def bridge(self, answer: Message, replies: Messages, last_token: int) -> list[int]:
         """The tokens from the end of a sampled answer to the start of the next, taken from a short stand-in for it."""
@@ -78,17 +77,3 @@ class Dialogue:
     def inert(self, text: str) -> str:
         """An environment's text stays text: a zero-width space breaks up whatever spells a special token."""
         return self._special_text.sub(lambda match: f"{match[0][0]}\u200b{match[0][1:]}", text)
-
-    def _prepare_parser(self) -> None:
-        try:
-            from trl.chat_template_utils import add_response_schema
-        except ImportError:
-            raise BadInput('reading tool calls needs TRL\'s parsers: pip install "noria[tools]"') from None
-        if getattr(self._text.tokenizer, "response_template", None) is None:
-            try:
-                add_response_schema(self._text.tokenizer)
-            except ValueError:
-                raise BadInput(
-                    "the model's tool calls cannot be read: its tokenizer has no response_template, and TRL does not "
-                    "know its chat template"
-                ) from None

@@ -155,10 +155,14 @@ class Episode:
         return [] if reply is None or self._out_of_turns() else [{"role": "user", "content": str(reply)}]
 
     def _run_tool_calls(self, answer: Message, tools: dict[str, Tool]) -> Messages:
-        calls = [call["function"] for call in answer.get("tool_calls") or []]
+        calls = answer.get("tool_calls") or []
         if not calls or self._out_of_turns():
             return []
-        return [{"role": "tool", "name": call["name"], "content": str(self._use(tools, call))} for call in calls]
+        return [
+            {"role": "tool", "name": call["function"]["name"], "content": str(self._use(tools, call["function"]))}
+            | ({"tool_call_id": call["id"]} if "id" in call else {})
+            for call in calls
+        ]
 
     def _use(self, tools: dict[str, Tool], call: Message) -> Any:
         """A tool's exception is the model's to read, as in TRL."""
