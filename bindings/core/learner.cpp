@@ -86,21 +86,30 @@ class PythonLearner final : public run::Learner {
 };
 
 using PlainInsertions = std::vector<std::pair<std::size_t, Tokens>>;
-using PlainSample = std::variant<std::tuple<Tokens, std::vector<float>, double>,
-                                 std::tuple<Tokens, std::vector<float>, double, PlainInsertions>>;
+using PlainRoutes = std::vector<std::vector<std::int16_t>>;
+template <class... More>
+using SampleWith = std::tuple<Tokens, std::vector<float>, double, More...>;
+using PlainSample =
+    std::variant<SampleWith<>, SampleWith<PlainInsertions>, SampleWith<PlainInsertions, std::vector<Tokens>>,
+                 SampleWith<PlainInsertions, std::vector<Tokens>, PlainRoutes>>;
 using PlainGroups = std::vector<std::pair<Tokens, std::vector<PlainSample>>>;
 
-rollout::Sample sample_of(const PlainSample& plain) {
-  rollout::Sample sample;
-  std::visit(
-      [&](const auto& parts) {
-        sample = {.tokens = std::get<0>(parts), .logprobs = std::get<1>(parts), .advantage = std::get<2>(parts)};
-      },
-      plain);
-  if (const auto* episode = std::get_if<1>(&plain)) {
-    for (const auto& [before, tokens] : std::get<3>(*episode)) sample.insertions.push_back({before, tokens});
+rollout::Sample sample_from(const Tokens& tokens, const std::vector<float>& logprobs, double advantage,
+                            const PlainInsertions& insertions = {}, const std::vector<Tokens>& candidates = {},
+                            const PlainRoutes& routes = {}) {
+  rollout::Sample sample{.tokens = tokens, .logprobs = logprobs, .advantage = advantage, .candidates = candidates};
+  for (const auto& [before, inserted] : insertions) sample.insertions.push_back({before, inserted});
+  for (const std::vector<std::int16_t>& row : routes) {
+    if (row.size() != routes.front().size()) throw BadInput("a sample's routes differ in width");
+    sample.routes.width = std::ssize(row);
+    sample.routes.experts.insert(sample.routes.experts.end(), row.begin(), row.end());
   }
   return sample;
+}
+
+rollout::Sample sample_of(const PlainSample& plain) {
+  const auto from_parts = [](const auto&... parts) { return sample_from(parts...); };
+  return std::visit([&](const auto& parts) { return std::apply(from_parts, parts); }, plain);
 }
 
 void make_batch(rollout::Batch* self, const PlainGroups& plain) {
@@ -111,14 +120,29 @@ void make_batch(rollout::Batch* self, const PlainGroups& plain) {
   }
 }
 
-std::vector<run::MicroBatch> micro_batches(const rollout::Batch& batch, int rank, int ranks, std::int64_t token_budget,
-                                           bool with_zero_advantage, bool share_prefixes) {
+// Python may keep it longer than the samples, so it has its own copy of their candidates.
+struct OwningMicroBatch : run::MicroBatch {
+  explicit OwningMicroBatch(run::MicroBatch packed) : run::MicroBatch(std::move(packed)) {
+    for (run::Target& target : targets) {
+      const std::span<const Token> set = std::exchange(target.candidates, {});
+      candidates.insert(candidates.end(), set.begin(), set.end());
+      candidate_counts.push_back(std::ssize(set));
+    }
+  }
+
+  Tokens candidates;
+  std::vector<std::int64_t> candidate_counts;
+};
+
+std::vector<OwningMicroBatch> micro_batches(const rollout::Batch& batch, int rank, int ranks, std::int64_t token_budget,
+                                            bool with_zero_advantage, bool share_prefixes) {
   run::Forest share = run::share_of(run::sort_samples(batch.groups, with_zero_advantage), rank, ranks, {});
-  return run::pack(share, token_budget, share_prefixes);
+  std::vector<run::MicroBatch> packed = run::pack(share, token_budget, share_prefixes);
+  return {std::make_move_iterator(packed.begin()), std::make_move_iterator(packed.end())};
 }
 
 template <auto Member>
-auto target_column(const run::MicroBatch& batch) {
+auto target_column(const OwningMicroBatch& batch) {
   std::vector<std::remove_cvref_t<decltype(run::Target{}.*Member)>> values;
   values.reserve(batch.targets.size());
   for (const run::Target& target : batch.targets) values.push_back(target.*Member);
@@ -126,7 +150,8 @@ auto target_column(const run::MicroBatch& batch) {
 }
 
 void bind_batches(nb::module_& module) {
-  using run::MicroBatch, run::Target;
+  using MicroBatch = OwningMicroBatch;
+  using run::Target;
   nb::class_<MicroBatch>(module, "MicroBatch", "As in run/packing.h. The columns have a value for each target.")
       .def_prop_ro("tokens", [](const MicroBatch& self) { return self.layout.tokens; })
       .def_prop_ro(
@@ -145,13 +170,19 @@ void bind_batches(nb::module_& module) {
       .def_prop_ro("sampler_logprobs", &target_column<&Target::sampler_logprob>)
       .def_prop_ro("advantages", &target_column<&Target::advantage>)
       .def_prop_ro("target_samples", &target_column<&Target::sample>)
-      .def_prop_ro("sample_lengths", &target_column<&Target::sample_length>);
+      .def_prop_ro("sample_lengths", &target_column<&Target::sample_length>)
+      .def_ro("candidate_counts", &MicroBatch::candidate_counts)
+      .def_prop_ro(
+          "candidates",
+          [](const MicroBatch& self) { return to_array({self.candidates.begin(), self.candidates.end()}); },
+          nb::rv_policy::automatic, "Those of all the targets, end to end.");
 
   using rollout::Batch;
   nb::class_<Batch>(module, "Batch")
       .def("__init__", &make_batch, "groups"_a,
-           "Each group is (prompt, samples). Each sample is (tokens, logprobs, advantage), and then for an episode its "
-           "insertions, each as (before, tokens).")
+           "Each group is (prompt, samples). Each sample is (tokens, logprobs, advantage), and then as far as it "
+           "has them: its insertions, each as (before, tokens), each token's candidates, and the route of each token "
+           "read.")
       .def_ro("groups", &Batch::groups)
       .def_ro("metrics", &Batch::metrics)
       .def_prop_ro("samples", [](const Batch& self) { return run::size_of(self.groups).samples; })

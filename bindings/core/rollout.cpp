@@ -6,6 +6,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "noria/base/candidates.h"
 #include "options.h"
 
 namespace noria::bindings {
@@ -35,7 +36,9 @@ void bind_data(nb::module_& module) {
       .def_ro("versions", &Sample::versions)
       .def_ro("reward", &Sample::reward)
       .def_ro("advantage", &Sample::advantage)
-      .def_ro("truncated", &Sample::truncated);
+      .def_ro("truncated", &Sample::truncated)
+      .def_ro("candidates", &Sample::candidates)
+      .def_prop_ro("routes", [](const Sample& self) { return self.routes.experts; });
   nb::class_<Group>(module, "Group")
       .def_ro("prompt_id", &Group::prompt_id)
       .def_ro("prompt", &Group::prompt)
@@ -61,6 +64,7 @@ void raise_on_signal() {
 
 void bind_rollout(nb::module_& module) {
   bind_data(module);
+  module.attr("MAX_CANDIDATES") = kMaxCandidates;
   bind_described<Options>(module, "RolloutOptions")
       .def("validate", &Options::validate, "Raises BadInput naming the setting. The URL is not needed yet.");
   nb::class_<Rollout>(module, "Rollout",

@@ -31,6 +31,7 @@ void bind_trainer(nb::module_& module) {
       .def(nb::init<run::Learner&, std::filesystem::path>(), "learner"_a, "base_folder"_a, nb::keep_alive<1, 2>())
       .def_prop_ro("learner", &Trainer::learner, nb::rv_policy::reference)
       .def_prop_ro("steps", &Trainer::steps)
+      .def_prop_ro("route_width", [](Trainer& self) { return self.learner().route_width(); })
       .def(
           "compute_gradients",
           [](Trainer& self, const rollout::Batch& batch) { return self.compute_gradients(batch.groups); }, "batch"_a,

@@ -84,6 +84,7 @@ class _Run:
         state.begin(self._fleet.url, self._fleet.key)
         options = rollout_options(config, self._fleet.url, self._fleet.key)
         options.start_step, options.start_version, options.episodes = self._step, state.version, bool(inputs.episodes)
+        options.route_width = state.trainer.route_width
         folder.read_ledger(options.start_ledger)
         self._rollout = _core.Rollout(options)
         self._loop = _core.Loop(state, self._rollout, _core.MetricsLog(folder.metrics), options)

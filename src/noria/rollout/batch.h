@@ -15,6 +15,14 @@ struct Insertion {
   Tokens tokens{};
 };
 
+// The experts that the sampler chose for the first tokens that it read, from the start of the prompt: `width` for each.
+struct Routes {
+  std::int64_t width = 0;
+  std::vector<std::int16_t> experts{};
+
+  std::int64_t tokens() const { return width == 0 ? 0 : std::ssize(experts) / width; }
+};
+
 // One completion, or all the turns of an episode. The three vectors have one entry for each generated token, the stop
 // token included. A masked sample has none, and no advantage: it counts only in a mean over samples.
 struct Sample {
@@ -25,6 +33,9 @@ struct Sample {
   double advantage = 0;
   bool truncated = false;               // Ended by the length limit.
   std::vector<Insertion> insertions{};  // In order. They come after the group's prompt, which may then be empty.
+  // Under top_p, top_k or min_p, the tokens that each generated one was drawn from. Its logprob is among them.
+  std::vector<Tokens> candidates{};
+  Routes routes{};
 };
 
 // Failed and unscored samples are left out, so a group may have fewer than num_generations, or none. Samples with zero

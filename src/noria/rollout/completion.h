@@ -7,7 +7,7 @@
 #include "noria/rollout/attempts.h"
 #include "noria/rollout/batch.h"
 
-// One sample as a request to /v1/completions, and its reply.
+// One sample as a request to a replica, and its reply.
 namespace noria::rollout {
 
 struct Task {
@@ -16,6 +16,9 @@ struct Task {
   double temperature = 1;
   int max_tokens = 1;
   std::size_t turn = 0;  // Gives each turn of an episode a seed of its own.
+  bool needs_candidates = false;
+  // Above 0, it asks for the routes of the tokens from this place in the prompt on.
+  std::int64_t route_width = 0, routes_from = 0;
 };
 
 // A served version and the name to ask for it by.

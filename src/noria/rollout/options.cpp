@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "noria/base/candidates.h"
 #include "noria/base/error.h"
 
 namespace noria::rollout {
@@ -21,6 +22,10 @@ void Options::validate() const {
   at_least("num_generations", num_generations, 2);
   at_least("max_completion_length", max_completion_length, 1);
   positive("temperature", temperature);
+  if (!(top_p > 0 && top_p <= 1)) throw BadInput("top_p must be above 0 and at most 1, not {}", top_p);
+  if (top_k < 0 || top_k > kMaxCandidates) throw BadInput("top_k must be from 0 to {}, not {}", kMaxCandidates, top_k);
+  if (!(min_p >= 0 && min_p <= 1)) throw BadInput("min_p must be from 0 to 1, not {}", min_p);
+  at_least("route_width", route_width, 0);
   for (const Token token : stop_token_ids) at_least("each of stop_token_ids", token, 0);
   at_least("groups_per_step", groups_per_step, 1);
   at_least("start_step", start_step, 0);

@@ -21,11 +21,16 @@ struct Options {
   int num_generations = 8;
   int max_completion_length = 2048;
   double temperature = 1.0;
+  double top_p = 1.0;
+  int top_k = 0;  // 0 is none, or kMaxCandidates if top_p or min_p is set.
+  double min_p = 0.0;
   Tokens stop_token_ids{};          // Besides the model's own.
   std::vector<std::string> stop{};  // A completion ends with the token that completes one of these.
   std::int64_t seed = 0;
   // Each sample is an episode of several turns, which the caller plays through take_turns(). Prompts may be empty.
   bool episodes = false;
+  // Learner::route_width(). Above 0, samples carry their routes if the replica gives them.
+  std::int64_t route_width = 0;
 
   int groups_per_step = 1;
   std::int64_t max_steps = 1;   // Of the whole run, start_step included.
@@ -51,14 +56,16 @@ struct Options {
   // Whether a sample that the length limit ended stays out of the loss. Its reward still counts in its group's mean.
   bool mask_truncated_completions = false;
 
+  bool truncates() const { return top_p < 1 || top_k > 0 || min_p > 0; }
   // Throws BadInput naming the setting.
   void validate() const;
 };
 // A described member gets the value of the config key that has its name.
 BOOST_DESCRIBE_STRUCT(Options, (),
-                      (url, api_key, num_generations, max_completion_length, temperature, stop_token_ids, stop, seed,
-                       episodes, groups_per_step, max_steps, start_step, start_version, start_ledger, weight_sync_steps,
-                       max_staleness, max_inflight_tasks, queue_maxsize, max_retries, retry_delay, request_timeout,
-                       server_timeout, stall_timeout, version_grace, scale_rewards, mask_truncated_completions))
+                      (url, api_key, num_generations, max_completion_length, temperature, top_p, top_k, min_p,
+                       stop_token_ids, stop, seed, episodes, route_width, groups_per_step, max_steps, start_step,
+                       start_version, start_ledger, weight_sync_steps, max_staleness, max_inflight_tasks, queue_maxsize,
+                       max_retries, retry_delay, request_timeout, server_timeout, stall_timeout, version_grace,
+                       scale_rewards, mask_truncated_completions))
 
 }  // namespace noria::rollout

@@ -34,7 +34,10 @@ std::optional<Task> Pipeline::next_task(Version served, Seconds now) {
               .prompt = {group.prompt.id, context_of(group.prompt.tokens, sample)},
               .temperature = options_.temperature,
               .max_tokens = options_.max_completion_length,
-              .turn = sample.insertions.size()};
+              .turn = sample.insertions.size(),
+              .needs_candidates = options_.truncates(),
+              .route_width = options_.route_width,
+              .routes_from = sample.routes.tokens()};
 }
 
 bool Pipeline::admit(Version served, Seconds now) {

@@ -22,6 +22,10 @@ inline void append_turn(Sample& sample, const Sample& turn) {
   sample.tokens.insert(sample.tokens.end(), turn.tokens.begin(), turn.tokens.end());
   sample.logprobs.insert(sample.logprobs.end(), turn.logprobs.begin(), turn.logprobs.end());
   sample.versions.insert(sample.versions.end(), turn.versions.begin(), turn.versions.end());
+  sample.candidates.insert(sample.candidates.end(), turn.candidates.begin(), turn.candidates.end());
+  // A turn's routes begin where the sample's end.
+  if (turn.routes.width > 0) sample.routes.width = turn.routes.width;
+  sample.routes.experts.insert(sample.routes.experts.end(), turn.routes.experts.begin(), turn.routes.experts.end());
   sample.truncated = turn.truncated;
 }
 

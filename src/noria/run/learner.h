@@ -46,6 +46,10 @@ class Learner {
   // changed, if the gradient is not finite or a weight might not be afterwards.
   virtual metrics::Record update(WeightWriter* writer) = 0;
 
+  // For routing replay: how many experts it wants to know of each token, which is all that the token goes to in all
+  // layers, or else 0. Any thread may call it.
+  virtual std::int64_t route_width() const { return 0; }
+
   virtual bool trains_adapter() const = 0;
   // If it does, the files of a PEFT folder.
   virtual Files adapter_files() = 0;

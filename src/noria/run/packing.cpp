@@ -41,9 +41,21 @@ class Packer {
     for (std::size_t i = 0; i < sample.tokens.size(); ++i) {
       batch_.targets.push_back({slots_[sequence.predictors[i]], sample.tokens[i], sample.logprobs[i],
                                 static_cast<float>(sample.advantage), batch_.samples, std::ssize(sample.tokens)});
+      if (!sample.candidates.empty()) batch_.targets.back().candidates = sample.candidates[i];
     }
+    add_routes(sample.routes);
     ++batch_.samples;
     if (!share_prefixes_) path_.clear();
+  }
+
+  // For the last sequence.
+  void add_routes(const rollout::Routes& routes) {
+    if (routes.tokens() > 0) route_width_ = routes.width;
+    batch_.routes.resize(batch_.layout.tokens.size() * route_width_, -1);
+    for (std::int64_t i = 0; i < std::min(routes.tokens(), std::ssize(slots_)); ++i) {
+      const auto row = batch_.routes.begin() + slots_[i] * route_width_;
+      if (*row < 0) std::copy_n(routes.experts.begin() + i * route_width_, route_width_, row);
+    }
   }
 
   void close_batch() {
@@ -55,6 +67,7 @@ class Packer {
     }
     batches_.push_back(std::move(batch_));
     batch_ = {};
+    route_width_ = 0;
     path_.clear();
   }
 
@@ -62,6 +75,8 @@ class Packer {
   bool share_prefixes_;
   std::vector<MicroBatch> batches_;
   MicroBatch batch_;
+  // 0 until a sample of the micro-batch has routes.
+  std::int64_t route_width_ = 0;
   // The micro-batch's last sequence, and where its tokens lie.
   Tokens path_;
   std::vector<std::int64_t> slots_;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "noria/base/layout.h"
@@ -16,6 +17,9 @@ struct Target {
   float advantage;
   // Which of the micro-batch's samples it belongs to, and how many targets that has.
   std::int64_t sample, sample_length;
+  // The tokens that it was drawn from, itself included, which the sample owns. Empty if that is the whole vocabulary,
+  // and then so for every target of the step.
+  std::span<const Token> candidates{};
 };
 
 // The input of one forward and backward pass.
@@ -26,6 +30,9 @@ struct MicroBatch {
   // Their distinct positions.
   std::vector<std::int64_t> positions;
   std::int64_t samples = 0;
+  // Empty, or Learner::route_width() experts for each token of the layout, and -1 where no sample knows them. Where
+  // samples share a position, the first that knows them decides. Nothing has compared them with the number of experts.
+  std::vector<std::int16_t> routes;
 };
 
 // Lays the samples out as prefix trees, so that within a micro-batch every shared prefix is computed once: the system

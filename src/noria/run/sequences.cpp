@@ -1,6 +1,8 @@
 #include "noria/run/sequences.h"
 
 #include <algorithm>
+#include <optional>
+#include <utility>
 
 #include "noria/base/error.h"
 
@@ -26,6 +28,28 @@ Sequence sequence_of(const Tokens& prompt, const rollout::Sample& sample) {
   inputs.pop_back();
   return sequence;
 }
+
+// What the samples of a step have in common.
+class ReplayCheck {
+ public:
+  void operator()(const rollout::Sample& sample) {
+    const bool has_candidates = !sample.candidates.empty();
+    if (std::exchange(has_candidates_, has_candidates) == !has_candidates)
+      throw BadInput("either every sample of a step has candidates, or none");
+    if (has_candidates && !std::ranges::equal(sample.tokens, sample.candidates, [](Token token, const Tokens& set) {
+          return std::ranges::find(set, token) != set.end();
+        })) {
+      throw BadInput("a sample needs one set of candidates for each completion token, with that token in it");
+    }
+    if (sample.routes.tokens() == 0) return;
+    if (std::exchange(route_width_, sample.routes.width).value_or(sample.routes.width) != sample.routes.width)
+      throw BadInput("the routes of a step's samples differ in width");
+  }
+
+ private:
+  std::optional<bool> has_candidates_;
+  std::optional<std::int64_t> route_width_;
+};
 
 struct Price {
   double alone, after_previous;
@@ -60,12 +84,14 @@ StepSize size_of(std::span<const rollout::Group> groups) {
 
 Forest sort_samples(std::span<const rollout::Group> groups, bool all) {
   Forest forest;
+  ReplayCheck check_replay;
   for (const rollout::Group& group : groups) {
     std::vector<Sequence> sequences;
     for (const rollout::Sample& sample : group.samples) {
       const bool masked = sample.tokens.empty() && sample.advantage == 0;
       if (masked) continue;
       Sequence sequence = sequence_of(group.prompt, sample);
+      check_replay(sample);
       if (all || sample.advantage != 0) sequences.push_back(std::move(sequence));
     }
     std::ranges::stable_sort(sequences, {}, &Sequence::inputs);

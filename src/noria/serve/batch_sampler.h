@@ -5,8 +5,8 @@
 
 namespace noria::serve {
 
-// sample() for each row of fp32 logits on the model's device. A row that needs only its temperature, as in a run, is
-// drawn there. The others are copied to the host.
+// sample() for each row of fp32 logits on the model's device. A row that needs only its temperature is drawn there.
+// Of a row with top_k the host gets that many logits, and of the others all.
 std::vector<std::optional<Sampled>> sample_batch(const model::Model& model, const at::Tensor& logits,
                                                  std::span<const SampleRequest> requests);
 

@@ -7,6 +7,7 @@
 #include "noria/base/error.h"
 #include "noria/base/random_id.h"
 #include "noria/net/api.h"
+#include "noria/net/base64.h"
 #include "noria/serve/logprobs.h"
 
 namespace noria::serve {
@@ -59,6 +60,7 @@ bool Completion::add(std::size_t index, Progress progress) try {
   Choice& choice = choices_[index];
   const Finish finish = progress.finish;
   if (index % request_.n == 0) cached_tokens_ += progress.cached_tokens;
+  choice.routes = std::exchange(progress.routes, {});
   // The engine runs ahead of the text, so it may have sampled past a stop string.
   const bool had_stopped = choice.stop_string.has_value();
   if (!had_stopped) extend(choice, std::move(progress));
@@ -139,7 +141,23 @@ json Completion::take_news(std::size_t index) {
     for (const Sampled& sampled : fresh) ids.push_back(sampled.token);
   }
   if (!choice.versions.empty()) news["token_versions"] = std::span(choice.versions).subspan(sent);
+  add_replay(index, fresh, news);
   return news;
+}
+
+// What a trainer needs to repeat the sampler's choices.
+void Completion::add_replay(std::size_t index, std::span<const Sampled> fresh, json& news) const {
+  if (request_.job.sampling.reports_candidates) {
+    json& mask = news["sampling_mask"] = json::array();
+    for (const Sampled& sampled : fresh) mask.push_back(sampled.candidates);
+  }
+  const Choice& choice = choices_[index];
+  if (choice.routes.empty()) return;
+  // Past a stop string the engine may have computed more. A sequence that ended while it was preempted has fewer.
+  const std::int64_t computed = std::ssize(request_.prompts[index / request_.n]) + std::ssize(choice.sampled) - 1;
+  const std::int64_t ids = (computed - request_.job.routes_from.value()) * limits_.route_width;
+  if (ids <= std::ssize(choice.routes))
+    news["routes"] = net::to_base64(std::as_bytes(std::span(choice.routes).first(ids)));
 }
 
 json Completion::stop_reason(const Choice& choice) const {

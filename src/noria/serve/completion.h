@@ -32,6 +32,7 @@ class Completion {
     TextStream text;
     std::vector<Sampled> sampled{};
     std::vector<Version> versions{};
+    std::vector<std::int16_t> routes{};
     Finish finish = Finish::kNotYet;
     std::optional<std::string> stop_string{};
     // What has been reported so far.
@@ -43,6 +44,7 @@ class Completion {
   void report(std::size_t index);
   void fail(const std::string& cause);
   nlohmann::json take_news(std::size_t index);
+  void add_replay(std::size_t index, std::span<const Sampled> fresh, nlohmann::json& news) const;
   nlohmann::json stop_reason(const Choice& choice) const;
   nlohmann::json envelope(nlohmann::json choices, bool with_usage) const;
 

@@ -17,6 +17,7 @@ using nlohmann::json;
 constexpr std::int64_t kMaxPrompts = 1024;
 constexpr std::int64_t kMaxChoices = 16384;
 constexpr std::int64_t kMaxPromptTokens = 1 << 25;  // Over all choices.
+constexpr std::int64_t kMaxRouteIds = 1 << 26;  // Likewise. In base64 they fit the largest body that a client takes.
 constexpr std::int64_t kMaxLogprobs = 20;
 constexpr std::size_t kMaxSaltBytes = 256;
 constexpr std::size_t kMaxStops = 64;
@@ -102,6 +103,19 @@ void refuse_unimplemented(const json& body) {
   }
 }
 
+// Nothing if the model has no routes, or if the reply could hold too many. It is of use without them.
+std::optional<std::int64_t> parse_routes_from(const json& body, const CompletionRequest& request,
+                                              const ModelLimits& limits) {
+  if (!field<std::int64_t>(body, "routes_from")) return std::nullopt;
+  std::int64_t from = 0, tokens = 0;
+  for (const Tokens& prompt : request.prompts) {
+    from = bounded<std::int64_t>(body, "routes_from", 0, 0, std::ssize(prompt) - 1);
+    tokens += std::ssize(prompt) - from + request.job.max_tokens;
+  }
+  if (limits.route_width == 0 || tokens > kMaxRouteIds / limits.route_width / request.n) return std::nullopt;
+  return from;
+}
+
 // The fields that both routes have.
 CompletionRequest parse_request(const json& body, std::vector<Tokens> prompts, std::int64_t default_max_tokens,
                                 const ModelLimits& limits, const TextCodec& text) {
@@ -142,6 +156,7 @@ CompletionRequest parse_request(const json& body, std::vector<Tokens> prompts, s
   }
   if (prompt_tokens * request.n > kMaxPromptTokens)
     throw BadInput("n times the prompts is over {} tokens", kMaxPromptTokens);
+  job.routes_from = parse_routes_from(body, request, limits);
   return request;
 }
 

@@ -16,6 +16,7 @@ struct ModelLimits {
   std::int64_t max_model_len = 0;
   // The first is the primary one.
   Tokens eos_tokens;
+  std::int64_t route_width = 0;
 };
 
 // A checked body of POST /v1/completions or /v1/chat/completions.

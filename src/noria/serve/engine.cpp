@@ -191,6 +191,10 @@ void Engine::report_all() {
 void Engine::finish(SequenceId id, Progress progress) {
   report(id);
   progress.cached_tokens = scheduler_.cached_tokens(id);
+  if (const auto from = jobs_.at(id).job.routes_from; from && progress.finish != Finish::kError) {
+    const std::vector<std::int64_t> slots = scheduler_.computed_slots(id);
+    if (*from < std::ssize(slots)) progress.routes = runner_.routes(std::span(slots).subspan(*from));
+  }
   scheduler_.remove(id);
   --open_;
   jobs_.extract(id).mapped().job.on_progress(id, std::move(progress));

@@ -30,6 +30,8 @@ struct Progress {
   Finish finish = Finish::kNotYet;
   std::string error{};
   std::int64_t cached_tokens = 0;
+  // At the end: those of the computed tokens from Job::routes_from on.
+  std::vector<std::int16_t> routes{};
 };
 
 // One completion to generate.
@@ -40,6 +42,8 @@ struct Job {
   std::int64_t min_tokens = 0;
   Tokens stop_tokens;
   std::string cache_salt;
+  // Asks for the routes of the tokens from this place in the prompt on.
+  std::optional<std::int64_t> routes_from;
   // Absent for the base model.
   std::optional<ServedAdapter> adapter;
   // Runs on the engine's thread, so it must be quick.

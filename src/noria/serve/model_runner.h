@@ -31,6 +31,8 @@ struct ModelCard {
   std::optional<std::string> quantization{};
   std::int64_t vocab_size = 0;
   Tokens eos_tokens{};
+  // The layers with experts times the experts of a token, if ModelRunner::routes() knows them.
+  std::int64_t route_width = 0;
 };
 
 // The arithmetic of a replica: a model, and the tensors behind the slots and states that the scheduler hands out.
@@ -52,6 +54,8 @@ class ModelRunner {
   virtual bool is_asynchronous() const = 0;
   // One request for each entry of the last plan that samples.
   virtual std::vector<std::optional<Sampled>> sample(std::span<const SampleRequest> requests) = 0;
+  // For each slot in turn, the route_width experts that its token went to, also if the slot was copied from another.
+  virtual std::vector<std::int16_t> routes(std::span<const std::int64_t> /*slots*/) const { return {}; }
 
   // The checkpoint's tensors in host memory, for a follower to patch, or none if they cannot change. It is called once,
   // before the first step.

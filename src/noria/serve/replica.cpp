@@ -50,7 +50,7 @@ void dispatch(const Parts& parts, const net::Request& request, const net::Respon
 }
 
 ModelLimits limits_of(const ModelCard& card, const Engine& engine, const TextCodec& text) {
-  ModelLimits limits{card.vocab_size, engine.max_model_len(), card.eos_tokens};
+  ModelLimits limits{card.vocab_size, engine.max_model_len(), card.eos_tokens, card.route_width};
   limits.eos_tokens.insert(limits.eos_tokens.end(), text.eos_tokens.begin(), text.eos_tokens.end());
   std::erase_if(limits.eos_tokens, [&](Token token) { return token < 0 || token >= card.vocab_size; });
   return limits;

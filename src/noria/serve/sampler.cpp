@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
-#include <numeric>
 #include <random>
 #include <set>
 
@@ -16,31 +15,67 @@ constexpr float kLogprobFloor = -9999;
 
 float logprob_of(float probability) { return std::max(kLogprobFloor, std::log(probability)); }
 
-// Likeliest first, and among equals the lowest id.
-Tokens likeliest(std::span<const float> probabilities, std::int64_t count) {
-  Tokens order(probabilities.size());
-  std::iota(order.begin(), order.end(), 0);
-  const auto end = order.begin() + std::min(count, std::ssize(order));
-  std::partial_sort(order.begin(), end, order.end(),
-                    [&](Token a, Token b) { return std::pair(probabilities[a], b) > std::pair(probabilities[b], a); });
-  order.erase(end, order.end());
-  return order;
+using Candidates = std::vector<std::pair<Token, float>>;
+
+// Among equals the lowest id comes first.
+constexpr auto kLikelier = [](const auto& a, const auto& b) {
+  return std::pair(a.second, b.first) > std::pair(b.second, a.first);
+};
+
+// The `count` likeliest tokens that reach `least`, in no order. The bar rises as the scan goes on, so that most tokens
+// cost one comparison.
+Candidates likeliest(std::span<const float> probabilities, std::int64_t count, float least) {
+  Candidates found;
+  const auto keep_best = [&] {
+    std::nth_element(found.begin(), found.begin() + (count - 1), found.end(), kLikelier);
+    found.resize(count);
+    least = std::nextafter(found.back().second, 2.0F);
+  };
+  for (Token token = 0; token < std::ssize(probabilities); ++token) {
+    if (probabilities[token] < least) continue;
+    found.emplace_back(token, probabilities[token]);
+    if (std::ssize(found) / 2 >= count) keep_best();
+  }
+  if (std::ssize(found) > count) keep_best();
+  return found;
 }
 
-// min_p, then top_k, then top_p on what is left, as vLLM orders them.
-void truncate(std::span<float> probabilities, const Sampling& sampling) {
-  const double floor = sampling.min_p * std::ranges::max(probabilities);
-  std::int64_t count = std::ranges::count_if(probabilities, [&](float p) { return p > 0 && p >= floor; });
-  if (sampling.top_k > 0) count = std::min(count, sampling.top_k);
-  std::vector<std::pair<Token, float>> kept;
-  double candidates = 0;
-  for (const Token token : likeliest(probabilities, count))
-    candidates += kept.emplace_back(token, probabilities[token]).second;
+double mass_of(std::span<const Candidates::value_type> candidates) {
   double mass = 0;
-  std::size_t size = 0;
-  while (size < kept.size() && mass < sampling.top_p * candidates) mass += kept[size++].second;
+  for (const auto& [token, p] : candidates) mass += p;
+  return mass;
+}
+
+// Keeps the fewest of the likeliest that have this share of the mass. It finds them by halving, with no sort.
+void keep_nucleus(Candidates& candidates, double share) {
+  double lacking = share * mass_of(candidates);
+  // Those before `low` are in, and those from `high` on are out.
+  auto low = candidates.begin(), high = candidates.end();
+  while (high - low > 1) {
+    const auto middle = low + (high - low) / 2;
+    std::nth_element(low, middle, high, kLikelier);
+    if (const double mass = mass_of({low, middle}); mass < lacking) {
+      lacking -= mass;
+      low = middle;
+    } else {
+      high = middle;
+    }
+  }
+  candidates.erase(high, candidates.end());
+}
+
+// min_p, then top_k, then top_p on what is left, as vLLM orders them. Returns the tokens that are left.
+Tokens truncate(std::span<float> probabilities, const Sampling& sampling) {
+  float least = std::numeric_limits<float>::min();
+  if (sampling.min_p > 0) least = std::max(least, static_cast<float>(sampling.min_p * std::ranges::max(probabilities)));
+  Candidates kept = likeliest(probabilities, sampling.top_k > 0 ? sampling.top_k : std::ssize(probabilities), least);
+  if (sampling.top_p < 1) keep_nucleus(kept, sampling.top_p);
+  const double mass = mass_of(kept);
   std::ranges::fill(probabilities, 0.0F);
-  for (const auto& [token, p] : std::span(kept).first(size)) probabilities[token] = static_cast<float>(p / mass);
+  Tokens tokens;
+  tokens.reserve(kept.size());
+  for (const auto& [token, p] : kept) probabilities[tokens.emplace_back(token)] = static_cast<float>(p / mass);
+  return tokens;
 }
 
 // Skips whole runs by their vector sums. If rounding leaves a remainder, the last possible token takes it.
@@ -88,13 +123,16 @@ std::optional<Sampled> sample(std::span<float> logits, const Sampling& sampling,
   if (greedy) {
     result.token = static_cast<Token>(std::ranges::max_element(probabilities) - probabilities.begin());
   } else {
-    if (sampling.truncates()) truncate(probabilities, sampling);
+    Tokens candidates = sampling.truncates() ? truncate(probabilities, sampling) : Tokens();
+    if (sampling.reports_candidates) result.candidates = std::move(candidates);
+    std::ranges::sort(result.candidates);
     result.token = draw(probabilities, uniform(sampling.seed, history.size()));
   }
   result.logprob = logprob_of(probabilities[result.token]);
   if (sampling.logprobs > 0) {
-    for (const Token token : likeliest(probabilities, sampling.logprobs))
-      result.top.emplace_back(token, logprob_of(probabilities[token]));
+    result.top = likeliest(probabilities, sampling.logprobs, 0);
+    std::ranges::sort(result.top, kLikelier);
+    for (auto& [token, value] : result.top) value = logprob_of(value);
   }
   return result;
 }

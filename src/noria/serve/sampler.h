@@ -20,6 +20,8 @@ struct Sampling {
   std::uint64_t seed = 0;
   // How many of the likeliest tokens to report.
   std::int64_t logprobs = 0;
+  // Whether to report the candidates, which needs truncates().
+  bool reports_candidates = false;
 
   bool is_greedy() const { return temperature < 1e-5; }
   bool truncates() const { return !is_greedy() && (top_k > 0 || top_p < 1 || min_p > 0); }
@@ -29,6 +31,8 @@ struct Sampled {
   Token token = 0;
   float logprob = 0;
   std::vector<std::pair<Token, float>> top;
+  // The tokens that it was drawn from, in rising order.
+  Tokens candidates{};
 };
 
 // The arguments of sample().

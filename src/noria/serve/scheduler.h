@@ -77,6 +77,11 @@ class Scheduler {
 
   const Tokens& tokens(SequenceId id) const { return sequences_.at(id).tokens; }
   std::int64_t cached_tokens(SequenceId id) const { return sequences_.at(id).cached.value_or(0); }
+  // Of the tokens that have been through the model.
+  std::vector<std::int64_t> computed_slots(SequenceId id) const {
+    const Sequence& sequence = sequences_.at(id);
+    return sequence.chain.slots(sequence.computed);
+  }
   Stats stats() const;
 
  private:

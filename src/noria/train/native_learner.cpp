@@ -50,6 +50,7 @@ Forest NativeLearner::sorted(std::span<const rollout::Group> groups) const {
     check_vocabulary(group.prompt, vocabulary);
     for (const rollout::Sample& sample : group.samples) {
       check_vocabulary(sample.tokens, vocabulary);
+      for (const Tokens& candidates : sample.candidates) check_vocabulary(candidates, vocabulary);
       for (const rollout::Insertion& inserted : sample.insertions) check_vocabulary(inserted.tokens, vocabulary);
     }
   }

@@ -51,12 +51,20 @@ Predictions::Predictions(const Predictor& predictor, const Tensor& hidden, const
       targets_(on_device(chunk.targets, model_.device())),
       head_(model_, chunk.of(hidden), model::all_rows(predictor.adapter, chunk.positions), predictor.arena),
       table_(head_.logits()) {
+  if (!chunk.targets.front().candidates.empty()) {
+    logprobs_ = truncated_.emplace(table_, scale_, chunk.targets).logprobs();
+    return;
+  }
   const Tensor logits = table_.take(targets_.tokens.add(targets_.rows, table_.size(1))) * scale_;
   stats_ = model_.kernels().softmax(table_, scale_);
   logprobs_ = logits - stats_.log_normalizer.take(targets_.rows);
 }
 
 Tensor Predictions::backward(const Tensor& d_logprobs) const {
+  if (truncated_) {
+    truncated_->backward(table_, d_logprobs * scale_);
+    return head_.backward(table_.to(model_.compute_type()));
+  }
   return head_.backward(
       model_.kernels().softmax_backward(table_, scale_, stats_, targets_, d_logprobs * scale_, model_.compute_type()));
 }

@@ -1,10 +1,12 @@
 #pragma once
 
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "noria/model/pass.h"
 #include "noria/run/packing.h"
+#include "noria/train/candidate_softmax.h"
 
 namespace noria::train {
 
@@ -34,14 +36,14 @@ struct Predictor {
   at::Tensor logprobs(const at::Tensor& hidden, std::span<const Target> targets) const;
 };
 
-// The output head on one chunk of targets.
+// The output head on one chunk of targets. Where they have candidates, each distribution is over those alone.
 class Predictions {
  public:
   Predictions(const Predictor& predictor, const at::Tensor& hidden, const Chunk& chunk);
 
   // One value for each target.
   const at::Tensor& logprobs() const { return logprobs_; }
-  at::Tensor entropies() const { return stats_.entropy.take(targets_.rows); }
+  at::Tensor entropies() const { return truncated_ ? truncated_->entropies() : stats_.entropy.take(targets_.rows); }
   // Returns the gradient of the chunk's hidden states. Call it once.
   at::Tensor backward(const at::Tensor& d_logprobs) const;
 
@@ -52,6 +54,7 @@ class Predictions {
   model::Head head_;
   at::Tensor table_, logprobs_;
   model::Kernels::SoftmaxStats stats_;
+  std::optional<CandidateSoftmax> truncated_;
 };
 
 }  // namespace noria::train

@@ -69,6 +69,54 @@ TEST(Completion, AnInconsistentReplyIsAFailure) {
   }
 }
 
+const Task kReplayed{
+    .prompt = {9, {4, 5}}, .max_tokens = 2, .needs_candidates = true, .route_width = 2, .routes_from = 1};
+
+// As vLLM answers on /inference/v1/generate, and with the routes 1, 2, 3 and 300.
+Outcome read_replayed(const char* patch) {
+  json choice = json::parse(R"({"token_ids": [1, 2], "finish_reason": "stop", "sampling_mask": [[7, 1], [2]],
+      "logprobs": {"content": [{"token_id": 1, "logprob": -1}, {"token_id": 2, "logprob": 0}]},
+      "routes": "AQACAAMALAE="})");
+  choice.merge_patch(json::parse(patch));
+  const json body{{"choices", {choice}}, {"prompt_token_ids", {4, 5}}};
+  return read_completion({.response = net::json_response(body.dump())}, kReplayed, 0, 0);
+}
+
+TEST(Completion, TruncationAlwaysBoundsTheCandidates) {
+  const net::Request sent = completion_request(kReplayed, {"v3", 3}, {.top_p = 0.5});
+  EXPECT_EQ(sent.path, "/inference/v1/generate");
+  json body = json::parse(sent.body);
+  body["sampling_params"].erase("seed");
+  EXPECT_EQ(body, json::parse(R"({"model": "v3", "min_version": 3, "token_ids": [4, 5], "return_token_ids": true,
+      "routes_from": 1, "sampling_params": {"max_tokens": 2, "n": 1, "temperature": 1, "top_p": 0.5, "top_k": 1024,
+      "min_p": 0, "repetition_penalty": 1, "stop_token_ids": [], "presence_penalty": 0, "frequency_penalty": 0,
+      "stop": [], "logprobs": 0}})"));
+  const json greedy = json::parse(completion_request({.temperature = 0}, {}, {.top_k = 20}).body);
+  EXPECT_EQ(greedy["temperature"], 1);
+  EXPECT_EQ(greedy["top_k"], 1);
+}
+
+TEST(Completion, KeepsCandidatesAndRoutes) {
+  const Sample sample = read_replayed("{}").sample;
+  EXPECT_THAT(sample.logprobs, ElementsAre(-1, 0));
+  EXPECT_THAT(sample.candidates, ElementsAre(Tokens{1, 7}, Tokens{2}));
+  EXPECT_THAT(sample.routes.experts, ElementsAre(1, 2, 3, 300));
+  const Outcome without = read_replayed(R"({"routes": null})");
+  EXPECT_EQ(without.kind, Kind::kComplete);
+  EXPECT_EQ(without.sample.routes.tokens(), 0);
+}
+
+TEST(Completion, InconsistentCandidatesOrRoutesAreAFailure) {
+  for (const char* patch :
+       {R"({"sampling_mask": null})", R"({"sampling_mask": [[1]]})", R"({"sampling_mask": [[1], []]})",
+        R"({"sampling_mask": [[1], [3]]})", R"({"sampling_mask": [[1, 7, 1], [2]]})", R"({"sampling_mask": [1, 2]})",
+        R"({"sampling_mask": [[1, -1], [2]]})", R"({"logprobs": {"content": [{"logprob": -1}]}})", R"({"routes": 1})",
+        R"({"routes": ""})", R"({"routes": "AQACAA=="})", R"({"routes": "AQACAAMALAEBAAIA"})",
+        R"({"routes": "AQACAAMAL!E="})", R"({"routes": "AQAC=AMALAE="})", R"({"routes": "AQACAAMA/v8="})"}) {
+    EXPECT_EQ(read_replayed(patch).kind, Kind::kFailed) << patch;
+  }
+}
+
 TEST(Completion, AnAnswerThatTheServerCutShortEndsTheRun) {
   json patch = json::parse(R"({"token_ids": [1], "token_versions": [3], "logprobs": {"token_logprobs": [-1]}})");
   const Outcome cut = read_patched(patch.dump().c_str());

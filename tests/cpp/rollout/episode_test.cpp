@@ -62,6 +62,30 @@ TEST_F(Episodes, EachTurnExtendsTheLastAndOnlySampledTokensCount) {
   EXPECT_EQ(pipeline.ledger().no_signal, 3);
 }
 
+TEST_F(Episodes, EachTurnBringsItsCandidatesAndTheRoutesThatAreStillUnknown) {
+  options.top_k = 2;
+  options.route_width = 1;
+  const auto turn = [&](Tokens inserted, Token token, Routes routes) {
+    pipeline.continue_episode({0, 0}, std::move(inserted));
+    const Task task = pipeline.next_task(0, now).value();
+    EXPECT_TRUE(task.needs_candidates);
+    const Sample sample{
+        .tokens = {token}, .logprobs = {0}, .versions = {0}, .candidates = {{0, token}}, .routes = std::move(routes)};
+    pipeline.finish(task.key, {.sample = sample}, now);
+    return task.routes_from;
+  };
+  EXPECT_EQ(turn({1, 2}, 10, {1, {5, 6}}), 0);
+  EXPECT_EQ(turn({3}, 11, {}), 2);
+  EXPECT_EQ(turn({4}, 12, {1, {7, 8, 9, 5}}), 2);
+  EXPECT_EQ(turn({5}, 13, {}), 6);
+  for (int index = 0; index < 3; ++index) pipeline.end_episode({0, index}, std::nullopt, now);
+  pipeline.score(pipeline.take_unscored(now).value().id, {.rewards = {1}}, now);
+  const Sample sample = pipeline.take_batch(now).value().groups.at(0).samples.at(0);
+  EXPECT_THAT(sample.candidates, ElementsAre(Tokens{0, 10}, Tokens{0, 11}, Tokens{0, 12}, Tokens{0, 13}));
+  EXPECT_THAT(sample.routes.experts, ElementsAre(5, 6, 7, 8, 9, 5));
+  EXPECT_EQ(sample.routes.width, 1);
+}
+
 TEST_F(Episodes, AStaleGroupIsAbandonedAndItsPlayersAreIgnored) {
   play(0, {1}, {10, 11});
   pipeline.take_turns();

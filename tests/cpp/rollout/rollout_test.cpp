@@ -85,6 +85,25 @@ TEST_F(RolloutTest, OnPolicyBatchesComeFromTheTrainersVersionAndStopAtMaxSteps) 
   EXPECT_EQ(rollout_->ledger().trained, 6 * 8 * 3);
 }
 
+TEST_F(RolloutTest, CarriesTheRoutesOfTheReplicasThatGiveThem) {
+  options_.route_width = 1;
+  replica_.inject([count = 0](const net::Request& request, const net::Responder& responder) mutable {
+    const json body = json::parse(request.body);
+    json reply = FakeReplica::completion(body["prompt"], 0);
+    // 1, 2, 3 and 300, for the prompt's two tokens and the first two of the answer.
+    if (body.value("routes_from", -1) == 0 && count++ % 2 == 0) reply["choices"][0]["routes"] = "AQACAAMALAE=";
+    responder.send(net::json_response(reply.dump()));
+    return true;
+  });
+  options_.max_steps = 1;
+  options_.max_staleness = 0;
+  start();
+  const std::vector<std::int16_t> expected{1, 2, 3, 300};
+  const std::vector<Sample> samples = batch().groups.at(0).samples;
+  EXPECT_EQ(samples.size(), 8);
+  EXPECT_EQ(std::ranges::count(samples, expected, [](const Sample& sample) { return sample.routes.experts; }), 4);
+}
+
 TEST_F(RolloutTest, GoesOnWhenOneSampleFailsOneStallsAndOneIsAborted) {
   options_.max_inflight_tasks = 8;
   options_.max_retries = 1;

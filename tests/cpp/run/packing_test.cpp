@@ -6,6 +6,7 @@
 #include <random>
 #include <set>
 
+#include "noria/base/error.h"
 #include "noria/run/group_words.h"
 #include "noria/run/micro_batch_plan.h"
 
@@ -128,6 +129,44 @@ TEST(Packing, ComputesEarlierTurnsOnce) {
   const std::vector<MicroBatch> batches = pack(sort_samples({&episodes, 1}, false), 100);
   ASSERT_EQ(batches.size(), 1);
   EXPECT_EQ(batches[0].layout.tokens.size(), 30 + 2 + 20 + 2);
+}
+
+TEST(Packing, TargetsAtOnePositionKeepTheirOwnCandidates) {
+  rollout::Group group{.prompt = {1}, .samples = {sample({5, 6}), sample({5, 7})}};
+  group.samples[0].candidates = {{4, 5}, {6}};
+  group.samples[1].candidates = {{5, 8, 9}, {6, 7}};
+  const std::vector<rollout::Group> received = from_words(to_words({&group, 1}));
+  const std::vector<MicroBatch> batches = pack(sort_samples(received, false), 100);
+  std::vector<Tokens> sets;
+  for (const Target& target : batches.at(0).targets)
+    sets.emplace_back(target.candidates.begin(), target.candidates.end());
+  EXPECT_EQ(batches[0].positions.size(), 2);
+  EXPECT_EQ(sets, (std::vector<Tokens>{{4, 5}, {5, 8, 9}, {6}, {6, 7}}));
+
+  for (const std::vector<Tokens>& wrong : {std::vector<Tokens>{}, {Tokens{5}}, {Tokens{5}, Tokens{6}}}) {
+    group.samples[1].candidates = wrong;
+    EXPECT_THROW(sort_samples({&group, 1}, false), BadInput);
+  }
+}
+
+TEST(Packing, APositionHasTheRouteOfTheFirstSampleThatKnowsIt) {
+  using Experts = std::vector<std::int16_t>;
+  rollout::Group group{.prompt = {1, 2},
+                       .samples = {sample({3, 0}), sample({4, 0}), sample({5, 6, 0}), sample({7, 0})}};
+  EXPECT_TRUE(pack(sort_samples({&group, 1}, false), 100).at(0).routes.empty());
+
+  group.samples[1].routes = {2, {10, 11, 20, 21, 40, 41}};
+  group.samples[2].routes = {2, {12, 13, 22, 23, 50, 51}};
+  const std::vector<rollout::Group> received = from_words(to_words({&group, 1}));
+  const MicroBatch whole = pack(sort_samples(received, false), 100).at(0);
+  EXPECT_EQ(whole.layout.tokens, (Tokens{1, 2, 3, 4, 5, 6, 7}));
+  EXPECT_EQ(whole.routes, (Experts{10, 11, 20, 21, -1, -1, 40, 41, 50, 51, -1, -1, -1, -1}));
+  const std::vector<MicroBatch> singles = pack(sort_samples(received, false), 1);
+  EXPECT_EQ(singles.at(2).routes, (Experts{12, 13, 22, 23, 50, 51, -1, -1}));
+  EXPECT_TRUE(singles.at(3).routes.empty());
+
+  group.samples[2].routes.width = 3;
+  EXPECT_THROW(sort_samples({&group, 1}, false), BadInput);
 }
 
 TEST(Shares, AreEvenInCostWhenLengthsAreLongTailed) {

@@ -2,8 +2,12 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
+#include <array>
 #include <cmath>
 #include <map>
+#include <numeric>
+#include <random>
 
 namespace noria::serve {
 namespace {
@@ -48,6 +52,45 @@ TEST(Sampler, DrawsFromTheDistributionThatItReports) {
   auto penalised = kProbabilities;
   penalised[255] = std::exp((std::log(0.4) + 3) / 2 - 3);
   expect_distribution({.repetition_penalty = 2}, penalised);
+}
+
+// By a sort of the whole vocabulary.
+Tokens plain_candidates(const std::vector<float>& values, const Sampling& sampling) {
+  Tokens order(values.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(), [&](Token token) { return values[token]; });
+  const auto weight = [&, best = values[order[0]]](Token token) {
+    return std::exp((values[token] - best) / sampling.temperature);
+  };
+  std::erase_if(order, [&](Token token) { return weight(token) < sampling.min_p; });
+  if (sampling.top_k > 0) order.resize(std::min(sampling.top_k, std::ssize(order)));
+  double lacking = 0;
+  for (const Token token : order) lacking += sampling.top_p * weight(token);
+  Tokens kept;
+  while (kept.size() < order.size() && lacking > 0) lacking -= weight(kept.emplace_back(order[kept.size()]));
+  std::ranges::sort(kept);
+  return kept;
+}
+
+TEST(Sampler, ReportsTheCandidatesThatASortWouldFindAlsoAmongTies) {
+  std::mt19937 random(1);
+  for (std::size_t round = 0; round < 240; ++round) {
+    std::vector<float> values(3001);
+    for (float& value : values) value = std::round(std::normal_distribution<float>(0, 16)(random)) / 8;
+    // Every token then passes the bar of those before it.
+    if (round % 7 == 0) std::ranges::sort(values);
+    const Sampling sampling{.temperature = 0.7,
+                            .top_p = std::array{1.0, 0.9, 1e-6}[round % 3],
+                            .top_k = std::array{0, 1, 20, 1024, 5000}[round % 5],
+                            .min_p = round % 2 == 0 ? 0 : 0.01,
+                            .seed = round,
+                            .reports_candidates = true};
+    if (!sampling.truncates()) continue;
+    const Tokens expected = plain_candidates(values, sampling);
+    const Sampled sampled = sample(values, sampling, {}, {}).value();
+    ASSERT_EQ(sampled.candidates, expected) << "round " << round;
+    EXPECT_TRUE(std::ranges::binary_search(expected, sampled.token));
+  }
 }
 
 TEST(Sampler, GreedyReportsPlainLogprobsAndTheRunnersUp) {
