@@ -5,6 +5,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "areas.h"
+#include "noria/base/files.h"
 #include "noria/base/random_id.h"
 #include "noria/run/loop.h"
 #include "noria/run/run_state.h"
@@ -24,6 +25,18 @@ void connect_alone(Trainer& trainer, const std::shared_ptr<Bucket>& bucket, cons
   options.base_model = base_model;
   options.keep_versions = keep_versions;
   trainer.connect(bucket, options);
+}
+
+void save_state(Trainer& trainer, const std::filesystem::path& file) {
+  write_file(file, [&](const ByteSink& sink) { trainer.write_state(sink); });
+}
+
+void save_masters(Trainer& trainer, const std::filesystem::path& file) {
+  run::LearnerState state = trainer.learner().state();
+  std::erase_if(state.tensors, [](const TensorView& tensor) {
+    return tensor.name.ends_with(".exp_avg") || tensor.name.ends_with(".exp_avg_sq");
+  });
+  save_safetensors(state.tensors, {{"format", "pt"}}, file);
 }
 
 void bind_trainer(nb::module_& module) {
@@ -53,6 +66,11 @@ void bind_trainer(nb::module_& module) {
       .def("flush", &Trainer::flush, WithoutGil())
       .def("disconnect", &Trainer::disconnect, WithoutGil())
       .def("save", &Trainer::save, "folder"_a, WithoutGil())
+      .def("save_masters", &save_masters, "file"_a, WithoutGil(), "The trained tensors in fp32.")
+      .def("save_state", &save_state, "file"_a, WithoutGil())
+      .def(
+          "restore", [](Trainer& self, const std::filesystem::path& file) { self.restore(Safetensors::open(file)); },
+          "file"_a, WithoutGil())
       .def("save_checkpoint", &Trainer::save_checkpoint, "folder"_a, WithoutGil());
 }
 
@@ -69,6 +87,7 @@ void bind_run(nb::module_& module) {
       .def_prop_ro("lease", &RunState::lease, nb::rv_policy::reference)
       .def_prop_ro("version", &RunState::version)
       .def("begin", &RunState::begin, "router_url"_a, "api_key"_a, WithoutGil())
+      .def("consume_prompt", &RunState::consume_prompt, "prompt"_a)
       .def("prompts", &RunState::prompts)
       .def("checkpoint_now", &RunState::checkpoint_now, "fallback"_a, WithoutGil())
       .def("close", &RunState::close, WithoutGil());

@@ -249,6 +249,8 @@ class _Loss(_Section):
     """And above at 1 plus this; by default `epsilon`. For `"cispo"` it is the cap itself, and is required."""
     scale_rewards: Literal["group", "none"] | bool = "group"
     """`"none"` or `false` does not divide advantages by their group's standard deviation."""
+    unbiased_reward_std: bool = False
+    """That deviation is the sample's plus 1e-4, as in TRL's `GRPOTrainer`, and not the population's plus 1e-8."""
     beta: NonNegativeFloat = _TRAINER.loss.beta
     """The weight of a KL term towards the starting model."""
     use_bias_correction_kl: bool = _TRAINER.loss.use_bias_correction_kl

@@ -52,7 +52,8 @@ struct Options {
   Seconds stall_timeout{1800};   // How long the trainer may wait for prompts or rewards that do not come.
   Seconds version_grace{2};      // How long a new version waits for the replicas that lack it.
 
-  bool scale_rewards = true;  // Whether advantages are divided by their group's standard deviation.
+  bool scale_rewards = true;         // Whether advantages are divided by their group's standard deviation.
+  bool unbiased_reward_std = false;  // Whether that is the sample's plus 1e-4, as in TRL's GRPOTrainer.
   // Whether a sample that the length limit ended stays out of the loss. Its reward still counts in its group's mean.
   bool mask_truncated_completions = false;
 
@@ -66,6 +67,6 @@ BOOST_DESCRIBE_STRUCT(Options, (),
                        stop_token_ids, stop, seed, episodes, route_width, groups_per_step, max_steps, start_step,
                        start_version, start_ledger, weight_sync_steps, max_staleness, max_inflight_tasks, queue_maxsize,
                        max_retries, retry_delay, request_timeout, server_timeout, stall_timeout, version_grace,
-                       scale_rewards, mask_truncated_completions))
+                       scale_rewards, unbiased_reward_std, mask_truncated_completions))
 
 }  // namespace noria::rollout
