@@ -1,7 +1,7 @@
 """Training from Python."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +9,9 @@ from typing import Any
 def train(
     config: str | os.PathLike[str] | Mapping[str, Any],
     *,
-    dataset: Sequence[Mapping[str, Any]] | None = None,
-    eval_dataset: Sequence[Mapping[str, Any]] | None = None,
-    reward_funcs: Callable[..., Any] | Sequence[Callable[..., Any]] | None = None,
+    dataset: Iterable[Mapping[str, Any]] | None = None,
+    eval_dataset: Iterable[Mapping[str, Any]] | None = None,
+    reward_funcs: Callable[..., Any] | str | Sequence[Callable[..., Any] | str] | None = None,
     environment_factory: Callable[[], Any] | Mapping[str, Callable[[], Any]] | None = None,
     tools: Sequence[Callable[..., Any]] | None = None,
     resume: bool = False,
@@ -24,9 +24,10 @@ def train(
 
     Args:
         config: A TOML file, or its keys and values.
-        dataset: Rows with a `prompt`, as a list or a `datasets.Dataset`. Replaces the config's.
+        dataset: Rows with a `prompt`, as a list, a `datasets.Dataset` or an iterable, even an endless one. Replaces the config's.
         eval_dataset: Held-out rows, likewise.
         reward_funcs: Functions with TRL's signature, sync or async. From the main thread, they run on it.
+            Or reward models, as objects, Hub ids or folders.
         environment_factory: Makes an environment as in TRL, or maps the `environment` column to such factories.
         tools: Functions that the model may call, with type hints and a docstring.
         resume: Continue the bucket's run from its newest checkpoint, or start it if the bucket is empty.

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from noria._core import BadInput
 from noria.config import trl_keys
 from noria.config.launch import LaunchSettings
-from noria.config.settings import BUILTIN_REWARDS, Config
+from noria.config.settings import BUILTIN_REWARDS, Config, names_a_model
 from noria.text_files import format_suffix, read_lines
 
 _MAX_BYTES = 1 << 20
@@ -91,7 +91,8 @@ def _anchor(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
         if isinstance(reference, dict):
             return {name: code(each) for name, each in reference.items()}
         is_file = isinstance(reference, str) and reference and reference not in BUILTIN_REWARDS
-        return absolute(reference) if is_file else reference
+        is_hub_id = is_file and names_a_model(reference) and not Path(absolute(reference)).exists()
+        return absolute(reference) if is_file and not is_hub_id else reference
 
     anchored = dict(values)
     for key, value in values.items():

@@ -1,5 +1,6 @@
 """The settings of a run. docs/config.md is generated from this file, with a section for each class."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -31,6 +32,13 @@ Count = Annotated[int, Field(gt=0, lt=2**31)]
 Number = Annotated[int, Field(ge=0, lt=2**31)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Name = Annotated[str, Field(min_length=1)]
+
+
+def names_a_model(reward: str) -> bool:
+    """A reward model's Hub id or folder, and not a function."""
+    if reward in BUILTIN_REWARDS or reward.endswith(".py") or ".py:" in reward:
+        return False
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", reward)) or (Path(reward) / "config.json").is_file()
 
 
 class _Section(BaseModel):
@@ -133,8 +141,8 @@ class _Rewards(_Section):
     """Rewards"""
 
     reward_funcs: list[str] = []
-    """Each is `"FILE.py:FUNCTION"`, `"exact_match"` or `"math_verify"` ([rewards](your-task.md#rewards)). Required,
-    unless an environment has `get_reward`."""
+    """Each is `"FILE.py:FUNCTION"`, `"exact_match"`, `"math_verify"` or a reward model's Hub id or folder
+    ([rewards](your-task.md#rewards)). Required, unless an environment has `get_reward`."""
     reward_weights: list[float] | None = None
     """One for each function; by default all 1."""
     answer_column: Name = "answer"

@@ -10,7 +10,7 @@ from importlib import metadata
 from pathlib import Path
 
 from noria._core import BadInput
-from noria.config.settings import BUILTIN_REWARDS, Config
+from noria.config.settings import BUILTIN_REWARDS, Config, names_a_model
 from noria.launch.plan import override
 from noria.task.user_code import split_reference
 
@@ -38,7 +38,10 @@ def find_user_files(run_file: Path, config: Config, with_data: bool) -> UserFile
     chosen.add(home / run_file.name)
 
     def ship(reference: str, key: str) -> str:
-        if reference in BUILTIN_REWARDS:
+        is_model = key == "reward_funcs" and names_a_model(reference)
+        if is_model and with_data and reference.startswith("/"):
+            raise BadInput(f"the reward model {reference} is a folder here; upload it, and give its Hub id")
+        if is_model or reference in BUILTIN_REWARDS:
             return reference
         file, name = split_reference(reference, key)
         chosen.add_with_imports(file)

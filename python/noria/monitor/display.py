@@ -14,8 +14,8 @@ _SHOWN_ANSWERS = 4
 
 
 class Display:
-    def __init__(self, max_steps: int) -> None:
-        self._max_steps = max_steps
+    def __init__(self, max_steps: int, shows_steps: bool = True) -> None:
+        self._max_steps, self._shows_steps = max_steps, shows_steps
         self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
         columns = (*Progress.get_default_columns(), MofNCompleteColumn(), TimeElapsedColumn())
         shown = self._console.is_terminal
@@ -35,6 +35,8 @@ class Display:
         self._console.print(text)
 
     def step(self, step: int, record: Mapping[str, float]) -> None:
+        if not self._shows_steps:
+            return
         figures = [form.format(record[key]) for key, form in _SHOWN_METRICS.items() if key in record]
         self.say("  ".join([f"step {step}/{self._max_steps}", *figures]))
         self._progress.update(self._bar, completed=step)

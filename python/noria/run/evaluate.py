@@ -4,7 +4,8 @@ import itertools
 import math
 import sys
 import tempfile
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -21,10 +22,21 @@ from noria.task.inputs import Inputs
 from noria.task.reward_hooks import TrainerState
 from noria.task.scoring import Scorer
 
+# So many answers, at that temperature, to each held-out prompt of the inputs.
+Answer = Callable[[Inputs, int, float], Results]
+
 
 def evaluate_version(
     inputs: Inputs, version: int | None, step: int | None, samples: int, temperature: float
 ) -> tuple[Fetched, Results]:
+    with serving(inputs, version, step) as (found, answer):
+        return found, answer(inputs, samples, temperature)
+
+
+@contextmanager
+def serving(
+    inputs: Inputs, version: int | None, step: int | None, trainer_state: Any = None
+) -> Iterator[tuple[Fetched, Answer]]:
     """By default the newest. Version 0 is the base model and step 0 the run's start, and neither needs a bucket."""
     with ExitStack() as resources:
         scratch = Path(resources.enter_context(tempfile.TemporaryDirectory(prefix="noria-eval-")))
@@ -51,15 +63,19 @@ def evaluate_version(
         options.start_version = served
         rollout = _core.Rollout(options)
         resources.callback(rollout.stop)
-        rounds = itertools.count()
-
-        def generate(prompts: list[list[int]]) -> list[list[int]]:
-            return rollout.generate(prompts, served, temperature, config.max_completion_length, next(rounds))
-
         scorer = resources.enter_context(closing(Scorer(inputs.rewards, config.reward_timeout)))
         # An evaluation outside a run is as at the run's end.
-        scorer.state = TrainerState(config.max_steps, config.max_steps)
-        return found, answer_held_out(inputs, generate, scorer, lambda: None, samples)
+        scorer.state = trainer_state or TrainerState(config.max_steps, config.max_steps)
+
+        def answer(asked: Inputs, samples: int, temperature: float) -> Results:
+            rounds = itertools.count()
+
+            def generate(prompts: list[list[int]]) -> list[list[int]]:
+                return rollout.generate(prompts, served, temperature, config.max_completion_length, next(rounds))
+
+            return answer_held_out(asked, generate, scorer, lambda: None, samples)
+
+        yield found, answer
 
 
 def summarize(results: Results, samples: int, threshold: float) -> dict[str, Any]:

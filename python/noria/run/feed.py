@@ -5,6 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Mapping
 from datetime import timedelta
+from typing import Any
 
 from noria import _core
 from noria.task.episodes.director import Director, answers_of, metrics_of
@@ -35,6 +36,10 @@ class Feed:
         self._skipped = 0
         self._silence = Silence(inputs.config.groups_per_step, inputs.config.max_steps)
         self.scorer = Scorer(inputs.rewards, inputs.config.reward_timeout, say, on_stuck)
+        # For the rewards, in place of the run's own account.
+        self.trainer_state: Any = None
+        # If this is set, it gets each scored group by its prompt's number.
+        self.scored: dict[int, tuple[Answers, Scores]] | None = None
         self._director = Director(inputs.episodes, rollout, inputs.prompts) if inputs.episodes else None
 
     def close(self) -> None:
@@ -48,7 +53,7 @@ class Feed:
         """Updates the rewards' `trainer_state`."""
         config, history = self._inputs.config, self.scorer.state.log_history
         epochs_a_step = config.groups_per_step / len(self._inputs.prompts.dataset)
-        self.scorer.state = TrainerState(
+        self.scorer.state = self.trainer_state or TrainerState(
             global_step=step,
             max_steps=config.max_steps,
             epoch=step * epochs_a_step,
@@ -86,19 +91,21 @@ class Feed:
             episodes = []
             answers = self._inputs.answers(example, group.completions)
         if answers.tokens:
-            self.scorer.submit(answers, functools.partial(self._deliver, group.id, answers, episodes, on_scored))
+            self.scorer.submit(answers, functools.partial(self._deliver, group, answers, episodes, on_scored))
 
     def _deliver(
-        self, group: int, answers: Answers, episodes: list[Episode], on_scored: OnScored, scores: Scores
+        self, group: _core.UnscoredGroup, answers: Answers, episodes: list[Episode], on_scored: OnScored, scores: Scores
     ) -> None:
         metrics = scores.metrics | (metrics_of(episodes) if episodes else {})
         if scores.failure:
             # Its environments are not used again, since a call that was given up may still hold them.
-            self._rollout.fail_scoring(group)
+            self._rollout.fail_scoring(group.id)
             return
         if self._silence.has_lasted(scores.any_scored):
             raise _core.Error(self.scorer.explain_silence(answers, scores, self._silence.streak))
-        self._rollout.score(group, scores.totals, scores.by_function, metrics)
+        self._rollout.score(group.id, scores.totals, scores.by_function, metrics)
+        if self.scored is not None:
+            self.scored[group.prompt_id] = answers, scores
         for episode in episodes:
             episode.release()
         on_scored(answers, scores)

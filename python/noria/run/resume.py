@@ -13,7 +13,9 @@ from noria.run.start import Start
 
 
 @contextlib.contextmanager
-def take_charge(start: Start, display: Display) -> Iterator[tuple[_core.RunState, Results]]:
+def take_charge(
+    start: Start, display: Display, leaves_checkpoint: bool = True
+) -> Iterator[tuple[_core.RunState, Results]]:
     """Whatever can be checked is checked before a trainer that is still running is fenced off."""
     bucket, rescue = start.buckets()
     request = start.check([bucket, rescue])
@@ -24,7 +26,9 @@ def take_charge(start: Start, display: Display) -> Iterator[tuple[_core.RunState
             with (
                 contextlib.closing(_restore(start, trainer, lease, rescue, display)) as state,
                 contextlib.closing(Results(start, state, display.say)) as results,
-                _leaving_a_checkpoint(start.folder, state, rescue, display),
+                _leaving_a_checkpoint(start.folder, state, rescue, display)
+                if leaves_checkpoint
+                else contextlib.nullcontext(),
             ):
                 yield state, results
         except BaseException:
@@ -44,7 +48,12 @@ def _restore(
     for damage in folder.rewind(checkpoint, lease.generation):
         display.say(damage)
     publishing, checkpointing = publisher_options(config, model.name), checkpoint_options(config, folder.logs)
-    state = _core.RunState(trainer, lease, checkpoint, publishing, checkpointing, starts_from_base=not model.adapter)
+    if start.saved:
+        trainer.restore(start.saved.tensors)
+    from_base = not (model.adapter or start.saved)
+    state = _core.RunState(trainer, lease, checkpoint, publishing, checkpointing, starts_from_base=from_base)
+    if start.saved:
+        start.saved.use_up_prompts(state)
     if resumes:
         display.say(f"resuming run {lease.run_id} after step {trainer.steps}, as version {state.version}")
     if start.from_step is not None:

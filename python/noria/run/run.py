@@ -23,6 +23,7 @@ from noria.run.resume import take_charge
 from noria.run.start import Start
 from noria.store.buckets import open_bucket
 from noria.task.evaluation import Evaluation, answer_held_out
+from noria.task.evaluation import Results as Answered
 from noria.task.inputs import Inputs
 
 _T = TypeVar("_T")
@@ -42,7 +43,7 @@ def run(start: Start) -> Path:
             if state.trainer.steps in (config.max_steps, folder.earlier_config.get("max_steps")):
                 results.finish()
             if state.trainer.steps < config.max_steps or _evaluation_is_due(inputs, folder, config.max_steps):
-                _Run(inputs, folder, state, results, monitor, display, resources).train()
+                Run(inputs, folder, state, results, monitor, display, resources).train()
         display.say(f"saved {folder.weights}")
         if best := results.best:
             display.say(f"the best held-out reward, {best.reward:.3f} at step {best.step}, is that of {folder.best}")
@@ -58,7 +59,7 @@ def _evaluation_is_due(inputs: Inputs, folder: RunFolder, step: int) -> bool:
     return bool(inputs.held_out) and step in _stops(inputs.config) and not folder.has_evaluation(step)
 
 
-class _Run:
+class Run:
     def __init__(
         self,
         inputs: Inputs,
@@ -108,6 +109,16 @@ class _Run:
             if self._inputs.held_out:
                 self._evaluate()
 
+    def answer(self, inputs: Inputs, samples: int, temperature: float) -> Answered:
+        """The present weights' answers to the held-out prompts of these inputs. Call it between steps."""
+        length, version, rounds = inputs.config.max_completion_length, self._state.version, itertools.count()
+
+        def generate(prompts: list[list[int]]) -> list[list[int]]:
+            work = functools.partial(self._rollout.generate, prompts, version, temperature, length, next(rounds))
+            return self._in_background(work)
+
+        return answer_held_out(inputs, generate, self._feed.scorer, self._tend_fleet, samples)
+
     def _in_background(self, work: Callable[[], _T], meanwhile: Callable[[], None] | None = None) -> _T:
         future = self._worker.submit(work)
         while not future.done():
@@ -131,9 +142,12 @@ class _Run:
 
     def _take_steps(self) -> None:
         for step in self._loop.take_steps():
-            self._step = step.number
-            self._feed.reach_step(step.number, step.metrics)
-            self._monitor.step(step.number, step.metrics)
+            self._on_step(step)
+
+    def _on_step(self, step: _core.Step) -> None:
+        self._step = step.number
+        self._feed.reach_step(step.number, step.metrics)
+        self._monitor.step(step.number, step.metrics)
 
     def _serve_trainer(self) -> None:
         self._take_steps()
@@ -141,14 +155,7 @@ class _Run:
         self._feed.score(_TICK_S, functools.partial(self._monitor.scored, self._step))
 
     def _evaluate(self) -> None:
-        length, rounds = self._inputs.config.max_completion_length, itertools.count()
-
-        def generate(prompts: list[list[int]]) -> list[list[int]]:
-            version = self._state.version
-            return self._in_background(lambda: self._rollout.generate(prompts, version, 0.0, length, next(rounds)))
-
-        answers = answer_held_out(self._inputs, generate, self._feed.scorer, self._tend_fleet)
-        evaluation = Evaluation(self._step, self._state.version, answers)
+        evaluation = Evaluation(self._step, self._state.version, self.answer(self._inputs, 1, 0.0))
         self._results.offer(evaluation.reward)
         self._folder.add_answers(evaluation.records())
         self._monitor.evaluation(evaluation, self._loop.log_evaluation(evaluation.metrics()))

@@ -11,6 +11,7 @@ from noria.config.options import trainer_options
 from noria.config.settings import Config
 from noria.machine import torchrun
 from noria.run.folder import RunFolder
+from noria.run.saved_state import SavedState
 from noria.store.buckets import open_bucket
 from noria.store.hub import ADAPTER_WEIGHTS
 from noria.task.inputs import Inputs, open_inputs
@@ -29,6 +30,8 @@ class Start:
     folder: RunFolder
     # The step of the checkpoint to go on from, if that is not the newest.
     from_step: int | None
+    # For a new run that goes on from another's state.
+    saved: SavedState | None = None
 
     def buckets(self) -> list[_core.Bucket]:
         """The run's own, and the one for checkpoints that it refuses."""

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import importlib.util
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from noria._core import BadInput
 from noria.config.defaults import fitted_defaults, steps_from_epochs
@@ -12,11 +12,13 @@ from noria.config.settings import Config
 from noria.machine.devices import choose_device
 from noria.models.description import describe
 from noria.store.hub import ModelFiles, open_model
-from noria.task.data import Example
+from noria.task.data import Dataset, Example
 from noria.task.episodes.setup import EpisodeSetup
 from noria.task.prompts import PromptOrder
+from noria.task.reward_models import RewardModel
 from noria.task.rewards import Answers, Reward
 from noria.task.starting_point import adapter_settings
+from noria.task.streams import Stream
 from noria.task.task import Given, Task, open_task
 from noria.task.text import Text, TooLong
 
@@ -65,6 +67,13 @@ class Inputs:
             raise BadInput(f"{error}: {cure}") from None
         return [f"{note}; to keep them, {cure}" for note in self.notes[known:]]
 
+    def holding_out(self, rows: Dataset) -> "Inputs":
+        """The same, with these held-out rows, and with notes on those alone."""
+        other = replace(self, held_out=[], notes=[])
+        examples = (rows[index] for index in range(len(rows)))
+        other.held_out[:] = _encode_what_fits(other, examples, f"the {len(rows)} held-out prompts")
+        return other
+
     def answers(self, example: Example, completions: list[list[int]]) -> Answers:
         """For a single-turn task."""
         texts = list(map(self.text.decode, completions))
@@ -76,6 +85,9 @@ def open_inputs(config: Config, given: Given | None = None) -> Inputs:
         if importlib.util.find_spec(name) is None:
             raise BadInput(f"report_to names {name}, which is not installed; pip install 'noria[{name}]'")
     task = open_task(config, given or Given())
+    streams = isinstance(task.dataset, Stream)
+    if streams and config.max_steps == -1:
+        raise BadInput("a dataset that has no length has no epochs either; give max_steps")
     config = config.model_copy(update=steps_from_epochs(config, len(task.dataset)))
 
     from noria import engine  # noqa: F401 (it sets what torch reads as it loads)
@@ -88,10 +100,13 @@ def open_inputs(config: Config, given: Given | None = None) -> Inputs:
     config = config.model_copy(update=fitted_defaults(config, model.hidden_size, model.max_positions))
     text = Text(files.tokenizer, config, model.max_positions)
     episodes = EpisodeSetup(config, text, task.environments, task.tools) if task.has_episodes else None
-    prompts = PromptOrder(task.dataset, config.seed if config.shuffle_dataset else None)
+    prompts = PromptOrder(task.dataset, config.seed if config.shuffle_dataset and not streams else None)
     inputs = Inputs(config, files, text, task.rewards, episodes, prompts, [], [], _evaluation_id(config, task))
     held_out = task.held_out
     _check_prompts(inputs, [held_out[index] for index in range(len(held_out))] if held_out else [])
+    for reward in task.rewards:
+        if isinstance(reward.function, RewardModel):
+            reward.function.load(config)
     return inputs
 
 

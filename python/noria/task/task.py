@@ -1,16 +1,18 @@
 """The user's part of a run: rows, rewards, environments and tools. Opening it needs no model."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from noria._core import BadInput
-from noria.config.settings import BUILTIN_REWARDS, Config
+from noria.config.settings import BUILTIN_REWARDS, Config, names_a_model
 from noria.task import builtin_rewards
 from noria.task.data import Dataset, PromptForm, Row, open_dataset
 from noria.task.episodes.environments import Environments, Factory, Tool
+from noria.task.reward_models import RewardModel, is_model
 from noria.task.rewards import Reward, RewardFunc, name_rewards
+from noria.task.streams import Stream, is_stream
 from noria.task.user_code import UserCode
 
 
@@ -18,9 +20,9 @@ from noria.task.user_code import UserCode
 class Given:
     """Python objects that replace the config's keys of the same names."""
 
-    dataset: Sequence[Row] | None = None
-    eval_dataset: Sequence[Row] | None = None
-    reward_funcs: RewardFunc | Sequence[RewardFunc] | None = None
+    dataset: Iterable[Row] | None = None
+    eval_dataset: Iterable[Row] | None = None
+    reward_funcs: RewardFunc | str | Sequence[RewardFunc | str] | None = None
     environment_factory: Factory | Mapping[str, Factory] | None = None
     tools: Sequence[Tool] | None = None
 
@@ -59,7 +61,9 @@ def open_task(config: Config, given: Given) -> Task:
     check_required(config, given)
     form = prompt_form(config, given)
 
-    def rows_of(rows: Sequence[Row] | None, key: str, split: str) -> Dataset | None:
+    def rows_of(rows: Any, key: str, split: str) -> Dataset | None:
+        if is_stream(rows):
+            return Stream(rows, key, form) if key == "dataset" else Dataset(list(rows), key, form)
         if rows is not None:
             return Dataset(rows, key, form)
         return open_dataset(source, split, form, config.dataset_config) if (source := getattr(config, key)) else None
@@ -91,16 +95,21 @@ def import_code(config: Config, given: Given) -> tuple[list[RewardFunc], Any, li
     """The rewards, the environment factory or factories, and the tools. None of them is called yet."""
     code = UserCode()
 
-    def reward(name: str) -> Callable[..., Any]:
+    def reward(name: Any) -> Any:
+        if is_model(name) or (isinstance(name, str) and names_a_model(name)):
+            return RewardModel(name)
+        if not isinstance(name, str):
+            return name
         if name in BUILTIN_REWARDS:
             return builtin_rewards.BuiltinReward(name, config.answer_column, config.generation_kwargs.stop)
-        return code.find(name, "reward_funcs")  # type: ignore[no-any-return]
+        return code.find(name, "reward_funcs")
 
-    rewards: Any = list(map(reward, config.reward_funcs)) if given.reward_funcs is None else given.reward_funcs
+    chosen = config.reward_funcs if given.reward_funcs is None else given.reward_funcs
+    rewards = list(map(reward, chosen if isinstance(chosen, list | tuple) else [chosen]))
     factory, named = given.environment_factory, config.environment_factory
     if factory is None and isinstance(named, dict):
         factory = {name: code.find(reference, "environment_factory") for name, reference in named.items()}
     elif factory is None and isinstance(named, str) and named:
         factory = code.find(named, "environment_factory")
     tools = [code.find(reference, "tools") for reference in config.tools] if given.tools is None else given.tools
-    return list(rewards) if isinstance(rewards, list | tuple) else [rewards], factory, list(tools)
+    return rewards, factory, list(tools)

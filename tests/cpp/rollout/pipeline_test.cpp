@@ -17,10 +17,10 @@ using ::testing::HasSubstr;
 using ::testing::Pointwise;
 using ::testing::ThrowsMessage;
 
-std::vector<double> advantages(const std::vector<double>& rewards) {
+std::vector<double> advantages(const std::vector<double>& rewards, bool unbiased = false) {
   std::vector<Sample> group(rewards.size());
   std::ranges::transform(rewards, group.begin(), [](double reward) { return Sample{.reward = reward}; });
-  assign_advantages(group);
+  assign_advantages(group, true, unbiased);
   std::vector<double> result(group.size());
   std::ranges::transform(group, result.begin(), &Sample::advantage);
   return result;
@@ -29,6 +29,12 @@ std::vector<double> advantages(const std::vector<double>& rewards) {
 TEST(Advantages, UseThePopulationStdOfTheScoredSamples) {
   EXPECT_THAT(advantages({1, NAN, 0, NAN}), Pointwise(DoubleNear(1e-7), {1.0, 0.0, -1.0, 0.0}));
   EXPECT_THAT(advantages({3, 0, 0}), Pointwise(DoubleNear(1e-7), {M_SQRT2, -M_SQRT1_2, -M_SQRT1_2}));
+}
+
+TEST(Advantages, UseTheSampleStdOnRequest) {
+  const double size = 0.5 / (M_SQRT1_2 + 1e-4);
+  EXPECT_THAT(advantages({1, NAN, 0}, true), Pointwise(DoubleNear(1e-7), {size, 0.0, -size}));
+  EXPECT_THAT(advantages({NAN, 5}, true), Each(0));
 }
 
 TEST(Advantages, AreExactlyZeroWithoutADifference) {
