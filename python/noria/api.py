@@ -24,7 +24,8 @@ def train(
 
     Args:
         config: A TOML file, or its keys and values.
-        dataset: Rows with a `prompt`, as a list, a `datasets.Dataset` or an iterable, even an endless one. Replaces the config's.
+        dataset: Rows with a `prompt`: a list, a `datasets.Dataset` or an iterable, even an endless one.
+            Replaces the config's.
         eval_dataset: Held-out rows, likewise.
         reward_funcs: Functions with TRL's signature, sync or async. From the main thread, they run on it.
             Or reward models, as objects, Hub ids or folders.

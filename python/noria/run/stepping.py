@@ -48,6 +48,12 @@ class SteppedRun(Run):
         trained = sorted(number for number in self._scored if number < below and number not in unused)
         return Step(self._latest, [self._scored.pop(number) for number in trained])
 
+    def tokens_of(self, answers: Answers) -> int:
+        """Those that were sampled, and for each completion its prompt's."""
+        prompt = answers.prompt
+        tokens = self._inputs.encode(answers.example) if isinstance(prompt, str) else self._inputs.text.render(prompt)
+        return sum(len(tokens) + len(completion) for completion in answers.tokens)
+
     def save_state(self, folder: Path) -> None:
         save_state(self._state, folder)
 

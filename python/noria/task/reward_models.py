@@ -23,7 +23,7 @@ def is_model(reward: object) -> bool:
 
 
 class RewardModel:
-    """Its score is the first logit for the prompt and the completion together, as in TRL. `load` comes before a call."""
+    """Its score is the first logit for the prompt and the completion together, as in TRL. Call `load` first."""
 
     def __init__(self, model: Any, tokenizer: Any = None, options: Mapping[str, Any] | None = None) -> None:
         """`model` is an object, or a Hub id or folder that `from_pretrained` reads with these options."""
