@@ -1,5 +1,6 @@
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/function.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -26,7 +27,7 @@ TextCodec blaming_the_request(TextCodec text) {
       return encode(body);
     } catch (const nb::python_error& error) {
       const nb::gil_scoped_acquire acquire;
-      throw BadInput("cannot apply the chat template: {}", nb::str(error.value()).c_str());
+      throw BadInput("{}", nb::str(error.value()).c_str());
     }
   };
   return text;
@@ -64,6 +65,8 @@ void bind_serve(nb::module_& module) {
       .def_rw("encode", &TextCodec::encode)
       .def_rw("decode", &TextCodec::decode)
       .def_rw("encode_chat", &TextCodec::encode_chat)
+      .def_rw("decode_calls", &TextCodec::decode_calls)
+      .def_rw("read_calls", &TextCodec::read_calls)
       .def_rw("eos_tokens", &TextCodec::eos_tokens);
 
   nb::class_<RunningReplica>(module, "Replica")

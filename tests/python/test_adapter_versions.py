@@ -32,7 +32,7 @@ def test_an_adapter_flips_the_answer_on_every_route(tiny, tmp_path):
         for server in [*replicas, router]:
             base = server.choice(PROMPT, temperature=0)
             assert_sampled_by(base, load(tiny))
-            for name in (*names, "by-path"):
+            for name in (*names, "by-path", "latest"):
                 flipped = server.choice(PROMPT, temperature=0, model=name)
                 assert flipped["token_ids"] != base["token_ids"]
                 assert_sampled_by(flipped, model)
@@ -41,6 +41,21 @@ def test_an_adapter_flips_the_answer_on_every_route(tiny, tmp_path):
         assert replicas[1].load("on-one", adapter)[0] == 200
         for length in range(1, 9):
             assert_sampled_by(router.choice([length] * length, model="on-one"), model)
+
+
+def test_latest_is_the_newest_version_and_never_a_model_outside_the_run(tiny, tmp_path):
+    trainer, bucket = make_trainer(tiny), str(tmp_path / "bucket")
+    with replica(tiny, bucket=bucket) as server, server_process("route", f"--upstream={server.url}") as router:
+        for each in (server, router):
+            status, reply = each.post("/v1/completions", {"prompt": PROMPT, "model": "latest"})
+            assert (status, "no version of its run yet" in reply["error"]["message"]) == (503, True)
+        trainer.connect(open_bucket(bucket), str(tiny), 8)
+        for _ in range(3):
+            version = publish_next(trainer)
+            name = wait_until(lambda version=version: router.versions().get(version))
+            for each in (server, router):
+                reply = each.finish(each.begin(PROMPT, model="latest", max_tokens=1))
+                assert (reply["model"], reply["choices"][0]["token_versions"]) == (name, [version])
 
 
 def test_a_reused_name_never_meets_the_old_cache(tiny, tmp_path):

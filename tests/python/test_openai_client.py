@@ -67,6 +67,27 @@ def test_a_stop_string_cuts_the_text_and_the_tokens_whole_or_streamed(client, ro
     wait_until(lambda: not any(replica.metric("vllm:num_requests_running") for replica in router.replicas))
 
 
+def test_the_token_route_gives_the_tokens_and_logprobs_of_a_completion(router, tiny):
+    prompt, sampling = [5, 6, 7], {"seed": 5, "max_tokens": 30, "ignore_eos": True, "logprobs": 1}
+    tokens = router.choice(prompt, **sampling)["token_ids"]
+    end = tokens.index(tokens[10]) + 1
+
+    def generate(sampling=sampling, **fields):
+        return router.post("/inference/v1/generate", {"token_ids": prompt, "sampling_params": sampling} | fields)
+
+    status, reply = generate(sampling | {"stop_token_ids": [tokens[10]]}, request_id="mine", model="base")
+    (choice,) = reply["choices"]
+    assert (status, reply["request_id"], choice["finish_reason"]) == (200, "mine", "stop")
+    assert choice["token_ids"] == tokens[:end]
+    entries = choice["logprobs"]["content"]
+    assert [(entry["token"], entry["token_id"]) for entry in entries] == [(f"token_id:{t}", t) for t in tokens[:end]]
+    assert_same([entry["logprob"] for entry in entries], logprobs(load(tiny), prompt, tokens[:end]))
+    assert generate({"ignore_eos": True})[1]["usage"]["total_tokens"] == 512
+    for bad in ({"token_ids": "ab"}, {"sampling_params": None}, {"features": {"mm_hashes": {}}}):
+        status, reply = generate(**bad)
+        assert status == 400 and next(iter(bad)) in reply["error"]["message"]
+
+
 @pytest.mark.parametrize(
     ("fields", "error", "message"),
     [
@@ -75,7 +96,7 @@ def test_a_stop_string_cuts_the_text_and_the_tokens_whole_or_streamed(client, ro
         ({"messages": [{"content": "a"}]}, openai.BadRequestError, "role"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, openai.BadRequestError, "must be text"),
         ({"messages": [{"role": "user", "content": "a" * 600}]}, openai.BadRequestError, "maximum context length"),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, openai.BadRequestError, "tool_choice"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, openai.BadRequestError, "cannot be read"),
         ({"stop": [""]}, openai.BadRequestError, "stop must be"),
         ({"extra_body": {"chat_template": "x"}}, openai.BadRequestError, "chat_template"),
         ({"extra_body": {"chat_template_kwargs": {"chat_template": "x"}}}, openai.BadRequestError, "chat_template"),

@@ -11,9 +11,11 @@ from tokenizers import Tokenizer
 
 from noria._core import BadInput
 from noria.engine import TextCodec
-from noria.task.tool_calls.history import for_tokenizer
+from noria.replica.chats import Chats
 
 _logger = logging.getLogger("noria")
+# The second ends a call. Many configs name only one end token, and the model would run on past the others.
+_LLAMA_ENDS = ("<|eot_id|>", "<|eom_id|>")
 
 
 def text_codec(folder: Path, trust_remote_code: bool = False) -> TextCodec:
@@ -47,10 +49,10 @@ def _through_tokenizers(tokenizer: Tokenizer, settings: dict[str, Any], whole: C
     tokenizer.no_padding()
     codec.encode = lambda text: tokenizer.encode(text).ids
     codec.decode = tokenizer.decode
-    codec.encode_chat = lambda body: tokenizer.encode(_render(whole(), body), add_special_tokens=False).ids
+    _take_chats(codec, Chats(whole), lambda text: tokenizer.encode(text, add_special_tokens=False).ids)
     eos = settings.get("eos_token")
-    eos_token = tokenizer.token_to_id(eos["content"] if isinstance(eos, dict) else eos) if eos else None
-    codec.eos_tokens = [] if eos_token is None else [eos_token]
+    ends = filter(None, [eos["content"] if isinstance(eos, dict) else eos, *_LLAMA_ENDS])
+    codec.eos_tokens = [token for token in map(tokenizer.token_to_id, ends) if token is not None]
     return codec
 
 
@@ -60,21 +62,13 @@ def _through_transformers(tokenizer: Any) -> TextCodec:
     # A model's head may have more rows than its tokenizer has tokens.
     known = len(tokenizer)
     codec.decode = lambda tokens: tokenizer.decode([t for t in tokens if t < known], skip_special_tokens=True)
-    codec.encode_chat = lambda body: tokenizer.encode(_render(tokenizer, body), add_special_tokens=False)
-    codec.eos_tokens = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+    _take_chats(codec, Chats(lambda: tokenizer), lambda text: tokenizer.encode(text, add_special_tokens=False))
+    ends = [tokenizer.eos_token_id, *map(tokenizer.get_added_vocab().get, _LLAMA_ENDS)]
+    codec.eos_tokens = [token for token in ends if token is not None]
     return codec
 
 
-def _render(tokenizer: Any, body: str) -> str:
-    request = json.loads(body)
-    text: str = tokenizer.apply_chat_template(
-        for_tokenizer(request["messages"], tokenizer),
-        tools=request.get("tools") or None,
-        add_generation_prompt=request.get("add_generation_prompt", True),
-        continue_final_message=request.get("continue_final_message", False),
-        tokenize=False,
-        # Named here so that the keywords cannot bring a template of their own.
-        chat_template=None,
-        **(request.get("chat_template_kwargs") or {}),
-    )
-    return text
+def _take_chats(codec: TextCodec, chats: Chats, encode: Callable[[str], list[int]]) -> None:
+    codec.encode_chat = lambda body: encode(chats.render(body))
+    codec.decode_calls = chats.decode_calls
+    codec.read_calls = chats.read_calls

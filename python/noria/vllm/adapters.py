@@ -35,6 +35,9 @@ class Adapters:
     def version_of(self, name: str) -> int | None:
         return self._named[name].version if name in self._named else None
 
+    def newest(self) -> str | None:
+        return next(reversed(self._named), None)
+
     def is_retiring(self, name: str) -> bool:
         return name in self._retiring
 

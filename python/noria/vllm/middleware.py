@@ -97,9 +97,16 @@ class Middleware:
     async def _generate(self, path: str, scope: Message, receive: Receive, send: Send) -> None:
         fields, receive = await asgi.peek_fields(receive)
         model, adapters = str(fields.get("model") or ""), self._following.adapters
+        served = scope["app"].state.openai_serving_models
+        if model == "latest" and not served.is_base_model(model) and model not in served.lora_requests:
+            if not adapters.newest() and (status := self._following.status()) and not status["name"]:
+                raise Refusal(503, "ServiceUnavailableError", "this replica has no version of its run yet")
+            model = adapters.newest() or served.model_name()
+            fields = fields | {"model": model}
+            receive = asgi.replace_body(scope, receive, fields)
         if adapters.is_retiring(model):
             raise Refusal(404, "NotFoundError", f"The model `{model}` does not exist.")
-        is_base = not model or scope["app"].state.openai_serving_models.is_base_model(model)
+        is_base = not model or served.is_base_model(model)
         version = self._following.base_version if is_base else adapters.version_of(model)
         least = _version_field(fields, "min_version", 0)
         if version is not None and version < least:

@@ -9,6 +9,9 @@
 
 namespace noria::net {
 
+// In a request, the newest version that is served, unless a model has this name. It is not listed.
+inline constexpr std::string_view kLatestModel = "latest";
+
 // An entry of GET /v1/models.
 struct ListedModel {
   std::string name{};

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 #include <utility>
 
 #include "noria/net/api.h"
@@ -36,6 +37,10 @@ struct Forwarder::Job {
   std::optional<RoutingKey> key;
   net::Responder responder;
 
+  // For a request to the newest version: its own min_version, and the model that its body names now.
+  std::optional<Version> newest_from{};
+  std::string named{net::kLatestModel};
+
   Jobs* list = nullptr;  // Null once it has finished.
   Jobs::iterator place{};
   std::vector<Attempt> attempts{};  // The last is the current one.
@@ -68,6 +73,9 @@ void Forwarder::read(net::Request request, const net::Responder& responder) {
 void Forwarder::admit(net::Request request, std::optional<RoutingKey> key, const net::Responder& responder) {
   const auto job =
       std::make_shared<Job>(Job{.request = std::move(request), .key = std::move(key), .responder = responder});
+  const auto takes_name = [&](const Fleet::Member& replica) { return replica->has(job->named, 0); };
+  if (job->key && job->key->model == net::kLatestModel && std::ranges::none_of(fleet_.members(), takes_name))
+    job->newest_from = job->key->min_version;
   const bool waits = job->key && active_.size() >= static_cast<std::size_t>(options_.max_upstream_requests);
   job->list = waits ? &waiting_ : &active_;
   job->place = job->list->insert(job->list->end(), job);
@@ -94,8 +102,32 @@ Fleet::Members Forwarder::candidates(const Job& job) const {
   });
 }
 
+// Replicas may be at different versions, and a stock vLLM does not know which of its adapters is the newest.
+void Forwarder::aim_at_newest(Job& job) const {
+  if (!job.key || !job.newest_from) return;
+  const net::ListedModel* newest = nullptr;
+  const auto rank = [](const net::ListedModel& model) { return std::pair(model.version, model.is_adapter); };
+  for (const Fleet::Member& replica : fleet_.up()) {
+    for (const net::ListedModel& model : replica->models) {
+      if (!fleet_.intent().changing(model.name) && (newest == nullptr || rank(model) > rank(*newest))) newest = &model;
+    }
+  }
+  if (newest == nullptr) return;
+  job.key->model = newest->name;
+  job.key->min_version = std::max(*job.newest_from, newest->version.value_or(0));
+  // Only the replica can tell whether its base model is a version of the run, or the run has yet to reach it.
+  const std::string name = newest->is_adapter ? newest->name : std::string(net::kLatestModel);
+  if (std::exchange(job.named, name) == name) return;
+  // Ordered, because a chat template shows the keys of a tool as they come.
+  auto body = nlohmann::ordered_json::parse(job.request.body, nullptr, false);
+  if (!body.is_object()) return;
+  body["model"] = name;
+  job.request.body = body.dump();
+}
+
 void Forwarder::attempt(const Handle& job) {
   if (job->list == nullptr) return;
+  aim_at_newest(*job);
   const Fleet::Members replicas = candidates(*job);
   if (replicas.empty()) {
     if (std::exchange(job->refreshed, true)) return answer(job, refusal(*job));
@@ -111,7 +143,8 @@ void Forwarder::attempt(const Handle& job) {
 void Forwarder::send(const Handle& job, const Fleet::Members& candidates) {
   Fleet::Member replica;
   if (job->key) {
-    if (!job->attempts.empty()) job->key = parse_routing_key(job->request.body, std::move(spare_prompt_));
+    if (!job->attempts.empty())
+      job->key->prompt = parse_routing_key(job->request.body, std::move(spare_prompt_)).prompt;
     indices_.resize(candidates.size());
     std::ranges::transform(candidates, indices_.begin(), &Replica::index);
     job->ticket = balancer_.acquire(*job->key, indices_);

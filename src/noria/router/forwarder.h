@@ -45,6 +45,7 @@ class Forwarder {
 
   void admit(net::Request request, std::optional<RoutingKey> key, const net::Responder& responder);
   Fleet::Members candidates(const Job& job) const;
+  void aim_at_newest(Job& job) const;
   void attempt(const Handle& job);
   void send(const Handle& job, const Fleet::Members& candidates);
   void settle(const Handle& job, net::Reply reply);

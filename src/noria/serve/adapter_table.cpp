@@ -99,6 +99,12 @@ std::optional<AdapterTable::Entry> AdapterTable::find(const std::string& name) {
   return *entry;
 }
 
+std::optional<AdapterTable::Entry> AdapterTable::newest() const {
+  const std::lock_guard lock(mutex_);
+  const auto entry = std::ranges::max_element(entries_, {}, [](const Entry& each) { return each.adapter.version; });
+  return entry != entries_.end() && entry->adapter.version ? std::optional(*entry) : std::nullopt;
+}
+
 std::vector<AdapterTable::Entry> AdapterTable::entries() const {
   const std::lock_guard lock(mutex_);
   return {entries_.begin(), entries_.end()};

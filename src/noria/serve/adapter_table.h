@@ -44,6 +44,8 @@ class AdapterTable {
   const std::optional<ServedAdapter>& own() const { return own_; }
   // Counts as a use.
   std::optional<Entry> find(const std::string& name);
+  // Of those from the bucket.
+  std::optional<Entry> newest() const;
   std::vector<Entry> entries() const;
 
  private:

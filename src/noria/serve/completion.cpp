@@ -39,10 +39,10 @@ Completion::Completion(CompletionRequest request, std::string model, net::Respon
       responder_(std::move(responder)),
       limits_(limits),
       text_(text),
-      id_((request_.chat ? "chatcmpl-" : "cmpl-") + random_id()),
+      id_(request_.id.value_or((request_.protocol == Protocol::kChat ? "chatcmpl-" : "cmpl-") + random_id())),
       created_(std::time(nullptr)),
-      choices_(request_.prompts.size() * request_.n,
-               {TextStream(text, request_.stop_strings, request_.include_stop_string)}),
+      choices_(request_.prompts.size() * request_.n, {TextStream(request_.make_reader ? text.decode_calls : text.decode,
+                                                                 request_.stop_strings, request_.include_stop_string)}),
       unfinished_(choices_.size()) {}
 
 std::vector<Job> Completion::jobs() const {
@@ -125,9 +125,13 @@ json Completion::take_news(std::size_t index) {
                {"finish_reason", finish_reason(choice.finish)},
                {"stop_reason", stop_reason(choice)},
                {"token_ids", nullptr}};
-  if (request_.chat) {
-    json& message = news[request_.stream ? "delta" : "message"] = {{"content", text}};
+  if (request_.protocol == Protocol::kChat) {
+    json message = take_message(choice, text);
     if (sent == 0) message["role"] = "assistant";
+    if (message.contains("tool_calls") && choice.finish == Finish::kStop) news["finish_reason"] = "tool_calls";
+    news[request_.stream ? "delta" : "message"] = std::move(message);
+    if (request_.logprobs) news["logprobs"] = chat_logprobs(fresh, spell);
+  } else if (request_.protocol == Protocol::kTokens) {
     if (request_.logprobs) news["logprobs"] = chat_logprobs(fresh, spell);
   } else {
     news["text"] = text;
@@ -136,7 +140,7 @@ json Completion::take_news(std::size_t index) {
         request_.return_token_ids && sent == 0 ? json(request_.prompts[index / request_.n]) : json();
     if (request_.logprobs) news["logprobs"] = completion_logprobs(fresh, spell, choice.text_offset);
   }
-  if (request_.return_token_ids) {
+  if (request_.return_token_ids || request_.protocol == Protocol::kTokens) {
     json& ids = news["token_ids"] = json::array();
     for (const Sampled& sampled : fresh) ids.push_back(sampled.token);
   }
@@ -160,6 +164,14 @@ void Completion::add_replay(std::size_t index, std::span<const Sampled> fresh, j
     news["routes"] = net::to_base64(std::as_bytes(std::span(choice.routes).first(ids)));
 }
 
+json Completion::take_message(Choice& choice, const std::string& text) const {
+  if (!request_.make_reader) return {{"content", text}};
+  if (!choice.reader) choice.reader = request_.make_reader();
+  const bool has_end = choice.finish == Finish::kStop && !choice.stop_string;
+  return json::parse(choice.reader(text, choice.finish != Finish::kNotYet,
+                                   has_end ? std::optional(choice.sampled.back().token) : std::nullopt));
+}
+
 json Completion::stop_reason(const Choice& choice) const {
   if (choice.stop_string) return *choice.stop_string;
   if (choice.finish != Finish::kStop) return nullptr;
@@ -169,13 +181,16 @@ json Completion::stop_reason(const Choice& choice) const {
 
 json Completion::envelope(json choices, bool with_usage) const {
   const char* chat_object = request_.stream ? "chat.completion.chunk" : "chat.completion";
-  json reply = {{"id", id_},
-                {"object", request_.chat ? chat_object : "text_completion"},
-                {"created", created_},
-                {"model", model_},
-                {"usage", nullptr}};
+  json reply = {{"created", created_}, {"model", model_}, {"usage", nullptr}};
+  if (request_.protocol == Protocol::kTokens) {
+    reply["request_id"] = id_;
+  } else {
+    reply["id"] = id_;
+    reply["object"] = request_.protocol == Protocol::kChat ? chat_object : "text_completion";
+  }
   reply["choices"] = std::move(choices);
-  if (request_.chat && request_.return_token_ids && !reported_) reply["prompt_token_ids"] = request_.prompts.front();
+  if (request_.protocol != Protocol::kText && request_.return_token_ids && !reported_)
+    reply["prompt_token_ids"] = request_.prompts.front();
   if (!with_usage) return reply;
   std::size_t prompt_tokens = 0, completion_tokens = 0;
   for (const Tokens& prompt : request_.prompts) prompt_tokens += prompt.size();

@@ -30,6 +30,7 @@ class Completion {
  private:
   struct Choice {
     TextStream text;
+    AnswerReader reader{};
     std::vector<Sampled> sampled{};
     std::vector<Version> versions{};
     std::vector<std::int16_t> routes{};
@@ -45,6 +46,7 @@ class Completion {
   void fail(const std::string& cause);
   nlohmann::json take_news(std::size_t index);
   void add_replay(std::size_t index, std::span<const Sampled> fresh, nlohmann::json& news) const;
+  nlohmann::json take_message(Choice& choice, const std::string& text) const;
   nlohmann::json stop_reason(const Choice& choice) const;
   nlohmann::json envelope(nlohmann::json choices, bool with_usage) const;
 

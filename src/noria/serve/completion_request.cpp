@@ -116,7 +116,11 @@ std::optional<std::int64_t> parse_routes_from(const json& body, const Completion
   return from;
 }
 
-// The fields that both routes have.
+std::int64_t room_after(const Tokens& prompt, const ModelLimits& limits) {
+  return std::max<std::int64_t>(1, limits.max_model_len - std::ssize(prompt));
+}
+
+// The fields that all routes have.
 CompletionRequest parse_request(const json& body, std::vector<Tokens> prompts, std::int64_t default_max_tokens,
                                 const ModelLimits& limits, const TextCodec& text) {
   refuse_unimplemented(body);
@@ -175,16 +179,33 @@ CompletionRequest parse_chat_request(const std::string& text_body, const ModelLi
   json body = net::parse_json_object(text_body);
   if (!text.encode_chat) throw BadInput("this model has no tokenizer.json, so it cannot take messages");
   if (!body["messages"].is_array() || body["messages"].empty()) throw BadInput("messages must be a list of messages");
-  if (!body["tools"].empty() && body["tool_choice"] != "none") {
-    throw BadInput("this server does not parse tool calls, so tool_choice must be none");
-  }
   if (field<std::int64_t>(body, "max_completion_tokens")) body["max_tokens"] = body["max_completion_tokens"];
   const Tokens prompt = parse_tokens(text.encode_chat(text_body), "messages", limits);
-  const std::int64_t room = std::max<std::int64_t>(1, limits.max_model_len - std::ssize(prompt));
-  CompletionRequest request = parse_request(body, {prompt}, room, limits, text);
-  request.chat = true;
+  CompletionRequest request = parse_request(body, {prompt}, room_after(prompt, limits), limits, text);
+  request.protocol = Protocol::kChat;
+  if (!body["tools"].empty() && body["tool_choice"] != "none") request.make_reader = text.read_calls(text_body, prompt);
   request.logprobs = field<bool>(body, "logprobs").value_or(false);
   request.job.sampling.logprobs = bounded<std::int64_t>(body, "top_logprobs", 0, 0, kMaxLogprobs);
+  return request;
+}
+
+CompletionRequest parse_tokens_request(std::string_view text_body, const ModelLimits& limits, const TextCodec& text) {
+  json body = net::parse_json_object(text_body);
+  for (const char* name : {"features", "content_parts"}) {
+    if (!body[name].empty()) throw BadInput("{} is not supported by this server, which takes only text", name);
+  }
+  if (field<std::string>(body, "output_mode").value_or("tokens") != "tokens")
+    throw BadInput("output_mode must be tokens on this server");
+  const Tokens prompt = parse_tokens(body["token_ids"], "token_ids", limits);
+  const json sampling = body["sampling_params"];
+  if (!sampling.is_object()) throw BadInput("sampling_params must be an object");
+  body.update(sampling);
+  CompletionRequest request = parse_request(body, {prompt}, room_after(prompt, limits), limits, text);
+  request.protocol = Protocol::kTokens;
+  request.id = field<std::string>(body, "request_id");
+  request.tokens_as_ids = true;
+  request.logprobs = field<std::int64_t>(body, "logprobs").has_value();
+  request.job.sampling.logprobs = bounded<std::int64_t>(body, "logprobs", 0, 0, kMaxLogprobs);
   return request;
 }
 

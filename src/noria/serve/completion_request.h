@@ -19,9 +19,16 @@ struct ModelLimits {
   std::int64_t route_width = 0;
 };
 
-// A checked body of POST /v1/completions or /v1/chat/completions.
+// POST /v1/completions, /v1/chat/completions and /inference/v1/generate.
+enum class Protocol : std::uint8_t { kText, kChat, kTokens };
+
+// A checked body of one of those.
 struct CompletionRequest {
-  bool chat = false;
+  Protocol protocol = Protocol::kText;
+  // Only for a chat in which the model may call tools.
+  std::function<AnswerReader()> make_reader;
+  // Only for kTokens, whose client may choose it.
+  std::optional<std::string> id;
   std::optional<std::string> model;
   std::optional<Version> min_version;
   std::vector<Tokens> prompts;
@@ -41,5 +48,6 @@ struct CompletionRequest {
 // would change the output and are not implemented.
 CompletionRequest parse_completion_request(std::string_view body, const ModelLimits& limits, const TextCodec& text);
 CompletionRequest parse_chat_request(const std::string& body, const ModelLimits& limits, const TextCodec& text);
+CompletionRequest parse_tokens_request(std::string_view body, const ModelLimits& limits, const TextCodec& text);
 
 }  // namespace noria::serve

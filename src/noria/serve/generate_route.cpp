@@ -1,5 +1,6 @@
 #include "noria/base/error.h"
 #include "noria/net/api.h"
+#include "noria/net/model_list.h"
 #include "noria/serve/completion.h"
 #include "noria/serve/routes.h"
 
@@ -24,10 +25,17 @@ void start(const Parts& parts, const std::shared_ptr<Completion>& completion,
 }
 
 void generate(const Parts& parts, CompletionRequest request, const net::Responder& responder) {
-  const std::string model = request.model.value_or(parts.options.served_model_name);
-  const bool is_base = model == parts.options.served_model_name;
-  const std::optional<AdapterTable::Entry> entry = is_base ? std::nullopt : parts.adapters.find(model);
-  if (!is_base && !entry) return responder.send(net::unknown_model_response(model));
+  const std::string& base = parts.options.served_model_name;
+  std::string model = request.model.value_or(base);
+  std::optional<AdapterTable::Entry> entry = model == base ? std::nullopt : parts.adapters.find(model);
+  if (model != base && !entry) {
+    if (model != net::kLatestModel) return responder.send(net::unknown_model_response(model));
+    // Read first, since the follower names a version only after its adapter is in the table.
+    const bool awaits_run = parts.follower != nullptr && parts.follower->status().name.empty();
+    entry = parts.adapters.newest();
+    if (!entry && awaits_run) return responder.send(net::busy_response("this replica has no version of its run yet"));
+    model = entry ? entry->name : base;
+  }
   // The name of an adapter that was loaded by path already says which weights it is.
   const std::optional<Version> version = entry ? entry->adapter.version : parts.engine.base_version();
   if (version && *version < request.min_version.value_or(0)) {
@@ -61,6 +69,10 @@ void generate_aside(const Parts& parts, std::string body, const Parse& parse, co
 }
 
 }  // namespace
+
+void generate_tokens(const Parts& parts, const net::Request& request, const net::Responder& responder) {
+  generate(parts, parse_tokens_request(request.body, parts.limits, parts.text), responder);
+}
 
 void completions(const Parts& parts, const net::Request& request, const net::Responder& responder) {
   // This much text takes about a tenth of a second to tokenize.

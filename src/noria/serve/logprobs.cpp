@@ -37,7 +37,11 @@ json completion_logprobs(std::span<const Sampled> tokens, const Spelling& spell,
 json chat_logprobs(std::span<const Sampled> tokens, const Spelling& spell) {
   const auto entry = [&](Token token, float logprob) -> json {
     const std::string piece = spell(token);
-    return {{"token", piece}, {"logprob", logprob}, {"bytes", std::vector<std::uint8_t>(piece.begin(), piece.end())}};
+    json fields = {
+        {"token", piece}, {"logprob", logprob}, {"bytes", std::vector<std::uint8_t>(piece.begin(), piece.end())}};
+    // Newer releases of vLLM's token route have this in place of the spelling.
+    if (spell.as_ids) fields["token_id"] = token;
+    return fields;
   };
   json content = json::array();
   for (const Sampled& sampled : tokens) {

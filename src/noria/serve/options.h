@@ -41,12 +41,21 @@ struct Options {
   std::int64_t max_lora_rank = 512;
 };
 
+using Decoder = std::function<std::string(const Tokens&)>;
+// Takes one answer's text as it comes, and gives what is new of its message, as a JSON object. `end` is the token that
+// has ended the answer, if one has.
+using AnswerReader = std::function<std::string(const std::string& text, bool last, std::optional<Token> end)>;
+
 // The tokenizer, which Python owns. Without one, prompts must be token ids and `text` is empty.
 struct TextCodec {
   std::function<Tokens(const std::string&)> encode;
-  std::function<std::string(const Tokens&)> decode;
+  Decoder decode;
   // Applies the chat template to the body of a request. Throws BadInput.
   std::function<Tokens(const std::string&)> encode_chat;
+  // For a chat in which the model may call tools: text with the special tokens that mark a call, and from the request's
+  // body and prompt, a maker of readers for that text. They may be used once encode_chat has accepted the body.
+  Decoder decode_calls;
+  std::function<std::function<AnswerReader()>(const std::string&, const Tokens&)> read_calls;
   // Ends a completion as the model's own end tokens do.
   Tokens eos_tokens;
 };

@@ -19,6 +19,7 @@ struct Endpoint {
 constexpr auto kEndpoints = std::to_array<Endpoint>({
     {"POST", "/v1/completions", completions},
     {"POST", "/v1/chat/completions", chat_completions},
+    {"POST", "/inference/v1/generate", generate_tokens},
     {"POST", "/v1/load_lora_adapter", load_lora_adapter},
     {"POST", "/v1/unload_lora_adapter", unload_lora_adapter},
     {"POST", "/pause", pause},
@@ -37,12 +38,12 @@ void dispatch(const Parts& parts, const net::Request& request, const net::Respon
   const auto* endpoint = std::ranges::find(kEndpoints, request.path, &Endpoint::path);
   if (endpoint == kEndpoints.end()) return responder.send(net::error_response(404, "Not Found"));
   if (endpoint->method != request.method) return responder.send(net::error_response(405, "Method Not Allowed"));
-  if (request.method == "POST" && endpoint->route != completions && endpoint->route != chat_completions) {
+  if (request.method == "POST" && !net::is_generation(request.path)) {
     const std::string refusal = net::check_not_from_browser(request);
     if (!refusal.empty()) return responder.send(net::error_response(403, refusal));
   }
   // Also what keeps a web page from asking a server on the same machine for completions.
-  if (request.path.starts_with("/v1/") && request.method == "POST" &&
+  if (request.path.find("/v1/") != std::string::npos && request.method == "POST" &&
       !net::header(request.headers, "content-type").starts_with("application/json")) {
     return responder.send(net::error_response(400, "Unsupported Media Type: only application/json is allowed"));
   }

@@ -9,7 +9,7 @@ namespace noria::serve {
 using Route = void(const Parts&, const net::Request&, const net::Responder&);
 
 // generate_route.cpp
-Route completions, chat_completions;
+Route completions, chat_completions, generate_tokens;
 
 // control_routes.cpp
 Route pause, resume, reset_prefix_cache, load_lora_adapter, unload_lora_adapter, nudge;

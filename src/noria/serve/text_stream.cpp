@@ -5,19 +5,19 @@
 
 namespace noria::serve {
 
-TextStream::TextStream(const TextCodec& codec, std::span<const std::string> stops, bool keep_stop)
-    : codec_(&codec), stops_(stops), keep_stop_(keep_stop) {
+TextStream::TextStream(const Decoder& decoder, std::span<const std::string> stops, bool keep_stop)
+    : decoder_(&decoder), stops_(stops), keep_stop_(keep_stop) {
   for (const std::string& stop : stops) held_bytes_ = std::max(held_bytes_, keep_stop ? 0 : stop.size() - 1);
 }
 
 void TextStream::decode(bool last) {
   fresh_from_ = text_.size();
-  if (pending_.empty() || !codec_->decode) return;
+  if (pending_.empty() || !*decoder_) return;
   Tokens window = context_;
   window.insert(window.end(), pending_.begin(), pending_.end());
-  const std::string text = codec_->decode(window);
+  const std::string text = (*decoder_)(window);
   if (!last && text.ends_with(kReplacementCharacter)) return;
-  const std::size_t known = context_.empty() ? 0 : codec_->decode(context_).size();
+  const std::size_t known = context_.empty() ? 0 : (*decoder_)(context_).size();
   // Tokens with no text would be no context for the next.
   if (text.size() > known) {
     text_.append(text, known);

@@ -9,10 +9,10 @@
 namespace noria::serve {
 
 // Turns a completion's tokens into text as they come, and ends it at a stop string. Each step decodes only the last
-// few tokens. The codec and the stop strings must outlive it.
+// few tokens. The decoder and the stop strings must outlive it.
 class TextStream {
  public:
-  TextStream(const TextCodec& codec, std::span<const std::string> stops, bool keep_stop);
+  TextStream(const Decoder& decoder, std::span<const std::string> stops, bool keep_stop);
 
   void add(Token token) { pending_.push_back(token); }
   // Decodes what has been added. Unless it is the `last` time, half a character waits for its other half.
@@ -23,7 +23,7 @@ class TextStream {
   std::string take(bool last);
 
  private:
-  const TextCodec* codec_;
+  const Decoder* decoder_;
   std::span<const std::string> stops_;
   bool keep_stop_;
   std::size_t held_bytes_ = 0;

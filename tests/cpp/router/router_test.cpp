@@ -165,6 +165,30 @@ TEST_F(RouterTest, HonoursMinVersion) {
   EXPECT_THAT(net::error_message(complete("base", 4)), HasSubstr("version 4"));
 }
 
+TEST_F(RouterTest, LatestIsTheNewestVersionOnAnyReplicaThatIsUp) {
+  for (auto& replica : replicas_) replica.serve("old", 1);
+  replicas_[1].serve("new", 2);
+  get("/v1/models");
+  const std::string body = R"({"z":0.1,"model":"latest","a":{"y":1,"b":2}})";
+  for (int i = 0; i < 3; ++i)
+    EXPECT_EQ(client_.fetch(url_, net::json_request(kCompletions, body), kPatience).status, 200);
+  EXPECT_TRUE(replicas_[0].received(kCompletions).empty());
+  EXPECT_EQ(replicas_[1].received(kCompletions).at(2).body, R"({"z":0.1,"model":"new","a":{"y":1,"b":2}})");
+  EXPECT_THAT(net::error_message(complete("latest", 3)), HasSubstr("version 3"));
+
+  replicas_[1].kill();
+  EXPECT_EQ(complete("latest").status, 200);
+  EXPECT_THAT(replicas_[0].received(kCompletions).at(0).body, HasSubstr(R"("model":"old")"));
+}
+
+TEST_F(RouterTest, AModelThatIsNamedLatestKeepsItsName) {
+  replicas_[0].serve("latest", std::nullopt);
+  replicas_[1].serve("new", 2);
+  get("/v1/models");
+  EXPECT_EQ(complete("latest").status, 200);
+  EXPECT_EQ(replicas_[0].received(kCompletions).size(), 1);
+}
+
 TEST_F(RouterTest, MergesTheModelLists) {
   replicas_[0].serve("a", 1);
   replicas_[1].serve("a", 1);

@@ -41,22 +41,22 @@ using Parts = std::vector<std::string>;
 
 TEST(TextStream, KeepsSpacesAfterSpecialTokensAndCharactersWhole) {
   const Words words;
-  EXPECT_EQ(stream({words.codec, {}, false}, {1, 0, 2, 4, 5, 4}),
+  EXPECT_EQ(stream({words.codec.decode, {}, false}, {1, 0, 2, 4, 5, 4}),
             (Parts{"one", "", " two", "", "é", std::string(kReplacementCharacter)}));
 }
 
 TEST(TextStream, HoldsBackWhatMayBeginAStopString) {
   const Words words;
   const Parts stops{"three", "wo t"};
-  EXPECT_EQ(stream({words.codec, stops, false}, {1, 2, 3, 1}), (Parts{"", "one", " t"}));
-  EXPECT_EQ(stream({words.codec, stops, true}, {1, 2, 3, 1}), (Parts{"one", " two", " t"}));
+  EXPECT_EQ(stream({words.codec.decode, stops, false}, {1, 2, 3, 1}), (Parts{"", "one", " t"}));
+  EXPECT_EQ(stream({words.codec.decode, stops, true}, {1, 2, 3, 1}), (Parts{"one", " two", " t"}));
   const Parts short_stop{"xy"};
-  EXPECT_EQ(stream({words.codec, short_stop, false}, {4, 5, 1}), (Parts{"", "", "é one"}));
+  EXPECT_EQ(stream({words.codec.decode, short_stop, false}, {4, 5, 1}), (Parts{"", "", "é one"}));
 }
 
 TEST(TextStream, DecodesAFewTokensForEachNewOne) {
   Words words;
-  stream({words.codec, {}, false}, Tokens(1000, 1));
+  stream({words.codec.decode, {}, false}, Tokens(1000, 1));
   EXPECT_LE(words.decoded, 3000);
 }
 
