@@ -32,7 +32,7 @@ Array logits(const model::Model& model, const Tokens& tokens) {
 std::map<std::string, std::string> objections(const model::Model& model) {
   std::map<std::string, std::string> named;
   if (model.fused() == nullptr) return named;
-  const model::Objections& all = model::objections_to_kernels(model.config(), model.device());
+  const model::Objections& all = model::objections_to_kernels(*dense_shape(model.config()), model.device());
   for (std::size_t i = 0; i < all.size(); ++i) named.emplace(model::kFusionNames[i], all[i]);
   return named;
 }
@@ -53,12 +53,16 @@ void bind_model(nb::module_& module) {
 
   nb::class_<model::Config>(module, "ModelConfig")
       .def_ro("vocab_size", &model::Config::vocab_size)
-      .def_ro("max_positions", &model::Config::max_positions);
+      .def_ro("max_positions", &model::Config::max_positions)
+      .def_prop_ro("linear_layers", &model::linear_names, "Those that an adapter may cover, by transformers' names.")
+      .def_prop_ro("has_cuda_path", [](const model::Config& config) { return dense_shape(config).has_value(); });
   module.def("read_model_config", &model::read_config, "folder"_a);
   module.def(
       "check_plain_lora",
-      [](const std::filesystem::path& folder) { model::check_plain_lora(model::read_peft_folder(folder)); },
-      "folder"_a);
+      [](const std::filesystem::path& folder, const model::Config& config) {
+        model::check_plain_lora(model::read_peft_folder(folder), config);
+      },
+      "folder"_a, "config"_a);
   nb::class_<model::Memory>(module, "Memory", "In bytes. A CPU's are within the limits of the process's cgroups.")
       .def_ro("peak", &model::Memory::peak)
       .def_ro("free", &model::Memory::free)
@@ -71,6 +75,8 @@ void bind_model(nb::module_& module) {
       .def(nb::init<const std::filesystem::path&, const model::ModelOptions&>(), "folder"_a, "options"_a, WithoutGil())
       .def_prop_ro("kernels", &objections,
                    "Why each CUDA kernel is not used, or an empty string. There are none on a CPU or in fp32.")
+      .def_prop_ro("slot_bytes", &model::Cache::slot_bytes)
+      .def_prop_ro("cell_bytes", &model::Cache::cell_bytes)
       .def("logits", &logits, "tokens"_a,
            "The logits after each token of one sequence, for checks against a reference.");
 }

@@ -1,4 +1,4 @@
-"""A tiny random model of each family that only transformers knows, saved as its real checkpoints are."""
+"""A tiny random model of each of many families, saved as its real checkpoints are."""
 
 import json
 
@@ -79,12 +79,16 @@ WRAPPERS = {
         | {"out_hidden_size": 32, "patch_size": 2, "num_position_embeddings": 4}
     },
 }
+WRAPPERS["qwen3_5_moe"] = WRAPPERS["qwen3_5"]
 
 
 def make_family(folder, family, dtype=torch.float32, **changes):
     model_type, settings = FAMILIES[family]
     settings = {key: value for key, value in (SIZES | settings).items() if value is not None or "token" in key}
-    settings |= changes
+    return make_random(folder, model_type, settings | changes, dtype)
+
+
+def make_random(folder, model_type, settings, dtype=torch.float32, **saving):
     torch.manual_seed(0)
     if model_type in WRAPPERS:
         config = transformers.AutoConfig.for_model(model_type, text_config=settings, **WRAPPERS[model_type])
@@ -95,7 +99,11 @@ def make_family(folder, family, dtype=torch.float32, **changes):
         # Biases of zero and norms of one would hide mistakes in both.
         for weight in model.parameters():
             weight.normal_(0, 0.15) if weight.dim() > 1 else weight.add_(torch.randn_like(weight), alpha=0.15)
-    model.to(dtype).save_pretrained(folder)
+        # Most heads would otherwise forget their state within a token.
+        for module in model.modules():
+            if hasattr(module, "in_proj_a"):
+                module.A_log.copy_(torch.linspace(-6, 2, len(module.A_log)))
+    model.to(dtype).save_pretrained(folder, **saving)
     make_tokenizer().save_pretrained(folder)
     return folder
 
@@ -125,5 +133,6 @@ def load_family(folder, adapter=None):
     """As a user of transformers and PEFT would, without dropout."""
     import peft
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **plain)
     return (peft.PeftModel.from_pretrained(model, adapter, is_trainable=True) if adapter else model).eval()

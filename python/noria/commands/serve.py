@@ -130,7 +130,12 @@ def serve(
     def choose(found: ModelFiles) -> tuple[str, str]:
         targets = lora_target_module or []
         return choose_engine(
-            engine or "auto", found, targets, load_in_4bit=load_in_4bit, trust_remote_code=trust_remote_code
+            engine or "auto",
+            found,
+            targets,
+            device=device,
+            load_in_4bit=load_in_4bit,
+            trust_remote_code=trust_remote_code,
         )
 
     files = open_model(model, trust_remote_code, check=lambda folder: choose(ModelFiles(model, folder)))

@@ -7,18 +7,20 @@ from typing import Any
 
 from noria._core import BadInput
 from noria.models.description import describe
-from noria.models.native import foreign_target, why_not_native
+from noria.models.native import why_not_native, why_slow_on
 from noria.store.hub import ADAPTER_CONFIG, ModelFiles
 
 
 def choose_engine(
-    wanted: str, files: ModelFiles, targets: Sequence[str], *, load_in_4bit: bool, trust_remote_code: bool
+    wanted: str, files: ModelFiles, targets: Sequence[str], *, device: str, load_in_4bit: bool, trust_remote_code: bool
 ) -> tuple[str, str]:
     """`builtin` or `transformers`, and the same for the user, with the reason. The weights are not needed yet.
 
     `targets` are the target modules of adapters to come. Raises BadInput if the `wanted` engine cannot serve them all.
     """
-    obstacle = None if wanted == "transformers" else why_not_native(files, load_in_4bit) or foreign_target(targets)
+    obstacle = None if wanted == "transformers" else why_not_native(files, load_in_4bit, targets)
+    if wanted == "auto":
+        obstacle = obstacle or why_slow_on(device, files)
     if wanted != "transformers" and not obstacle:
         return "builtin", "the builtin engine"
     if wanted == "builtin":

@@ -98,6 +98,7 @@ class LocalReplicas:
             config.replica_engine,
             self._model,
             [] if self._model.adapter else _targets(config),
+            device=places[0].device,
             load_in_4bit=config.load_in_4bit,
             trust_remote_code=config.trust_remote_code,
         )

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from noria import _core, engine
 from noria.config.options import trainer_options
 from noria.config.settings import Config
-from noria.models.native import foreign_target, why_not_native
+from noria.models.native import why_not_native, why_slow_on
 from noria.store.hub import ModelFiles
 
 # What the weights, gradients and moments may take of a device. Activations need the rest.
@@ -24,12 +24,14 @@ def choose_learner(config: Config, files: ModelFiles, ranks: int) -> tuple[str, 
     """A value of `trainer` other than `auto`, and why that is not the native one if the choice was left open."""
     if config.trainer == "transformers":
         return config.trainer, None
-    obstacle = why_not_native(files, config.load_in_4bit) or _foreign_target(config, files)
+    targets = config.lora_target_modules if config.use_peft and not files.adapter else []
+    obstacle = why_not_native(files, config.load_in_4bit, targets if isinstance(targets, list) else [])
     if config.trainer == "native":
         if obstacle:
             raise _core.BadInput(f'the native learner cannot train {config.model}: {obstacle}; leave trainer at "auto"')
         return config.trainer, None
-    obstacle = obstacle or _missing_kernels(config) or _misfit(config, files.folder, ranks)
+    obstacle = obstacle or _missing_kernels(config) or why_slow_on(config.device, files)
+    obstacle = obstacle or _misfit(config, files.folder, ranks)
     return "transformers" if obstacle else "native", obstacle
 
 
@@ -42,11 +44,6 @@ def start_learner(config: Config, files: ModelFiles, device: str, group: Any = N
     options = trainer_options(config)
     options.model.device, options.model_name = device, files.name
     return engine.NativeLearner(files.folder, options, files.adapter, files.adapter, group.group_name if group else "")
-
-
-def _foreign_target(config: Config, files: ModelFiles) -> str | None:
-    targets = config.lora_target_modules if config.use_peft and not files.adapter else []
-    return foreign_target(targets) if isinstance(targets, list) else None
 
 
 def _missing_kernels(config: Config) -> str | None:

@@ -5,26 +5,31 @@ from collections.abc import Iterable
 from noria._core import BadInput
 from noria.store.hub import ModelFiles
 
-_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "lm_head", "all-linear")
 
-
-def why_not_native(files: ModelFiles, load_in_4bit: bool) -> str | None:
-    """None if it can run this base, and the adapter on it. The base's weights are not needed yet."""
+def why_not_native(files: ModelFiles, load_in_4bit: bool, targets: Iterable[str] = ()) -> str | None:
+    """None if it can run this base, the adapter on it, and new ones on `targets`. The base's weights are not needed."""
     if load_in_4bit:
         return "load_in_4bit needs bitsandbytes"
 
     from noria import engine
 
     try:
-        engine.read_model_config(files.folder)
+        config = engine.read_model_config(files.folder)
         if files.adapter:
-            engine.check_plain_lora(files.adapter)
+            engine.check_plain_lora(files.adapter, config)
     except BadInput as error:
         return str(error).removeprefix(f"{files.folder / 'config.json'}: ")
+    layers = [f".{name}" for name in config.linear_layers]
+    for target in targets:
+        if target != "all-linear" and not any(name.endswith(f".{target}") for name in layers):
+            return f"{target} is not one of its linear layers"
     return None
 
 
-def foreign_target(target_modules: Iterable[str]) -> str | None:
-    """Why it cannot adapt one of these, or None."""
-    foreign = [name for name in target_modules if name.rpartition(".")[2] not in _TARGETS]
-    return f"{foreign[0]} is not one of its linear layers" if foreign else None
+def why_slow_on(device: str, files: ModelFiles) -> str | None:
+    """For a model that it can run. None if the model's blocks have kernels of their own on that kind of device."""
+    from noria import engine
+
+    if device == "cpu" or engine.read_model_config(files.folder).has_cuda_path:
+        return None
+    return f"some of this model's blocks have no fast kernels for {device}"

@@ -5,6 +5,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include "noria/base/error.h"
@@ -46,7 +47,10 @@ Adapter new_adapter(const Model& model, const LoraOptions& options, std::uint64_
   Adapter adapter{options, std::vector<std::optional<LoraFactors>>(model.linears().size())};
   std::vector<std::string>& targets = adapter.options.target_modules;
   if (std::erase(targets, "all-linear") > 0) {
-    targets.insert(targets.end(), {"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"});
+    for (const Linear& linear : std::span(model.linears()).first(model.head().index)) {
+      const std::string kind = linear.name.substr(linear.name.rfind('.') + 1);
+      if (std::ranges::find(targets, kind) == targets.end()) targets.push_back(kind);
+    }
   }
   const at::Generator generator = at::detail::createCPUGenerator(seed);
   for (const std::string& target : targets) {

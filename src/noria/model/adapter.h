@@ -33,7 +33,7 @@ struct Adapter {
   std::int64_t padded_rank() const { return (options.r + 7) / 8 * 8; }
   // Call it whenever the factors have changed. The last layer is the head, which has no room unless it has factors.
   void cast(std::span<const Linear> linears, at::TensorOptions to);
-  void cast(const Model& model) { cast(model.linears(), model.head_shape().options); }
+  void cast(const Model& model) { cast(model.linears(), at::dtype(model.compute_type()).device(model.device())); }
 };
 
 // Consecutive rows that use one adapter. Rows in no range use the base model.

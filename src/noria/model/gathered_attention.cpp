@@ -10,7 +10,6 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
-#include <cmath>
 #include <limits>
 #include <map>
 #include <mutex>
@@ -72,29 +71,34 @@ class Flash final : public Sequences {
 
 // Consecutive queries of one run, with the heads in front: q[kv_heads, group, queries, dim], k[kv_heads, 1, keys, dim].
 struct Tile {
-  int64_t first_query, queries, first_key, keys, kv_heads;
+  int64_t first_query, queries, first_key, keys, kv_heads, window;
+  double scale;
 
   Tensor rows_of(const Tensor& x) const {
     return x.narrow(0, first_query, queries).unflatten(1, {kv_heads, -1}).permute({1, 2, 0, 3});
   }
   Tensor keys_of(const Tensor& x) const { return x.narrow(0, first_key, keys).transpose(0, 1).unsqueeze(1); }
   Tensor weights(const Tensor& q, const Tensor& k) const {
-    const Tensor future = at::ones({queries, keys}, q.options().dtype(at::kBool)).triu(keys - queries + 1);
-    const Tensor scores = q.matmul(k.mT()) / std::sqrt(static_cast<double>(q.size(-1)));
-    return scores.masked_fill_(future, -std::numeric_limits<float>::infinity()).softmax(-1);
+    const Tensor all = at::ones({queries, keys}, q.options().dtype(at::kBool));
+    Tensor unseen = all.triu(keys - queries + 1);
+    if (window > 0) unseen |= all.tril(keys - queries - window);
+    return (q.matmul(k.mT()) * scale).masked_fill_(unseen, -std::numeric_limits<float>::infinity()).softmax(-1);
   }
 };
 
 class Tiled final : public Sequences {
  public:
-  Tiled(const Runs& runs, int64_t kv_heads) {
+  Tiled(const Runs& runs, const HeadShape& shape) {
     // Bounds the attention weights held at once to this many rows a head.
     constexpr int64_t kTileQueries = 512;
     for (std::size_t i = 1; i < runs.keys.size(); ++i) {
       for (int64_t first = runs.queries[i - 1]; first < runs.queries[i]; first += kTileQueries) {
         const int64_t count = std::min(kTileQueries, runs.queries[i] - first);
         const int64_t later = runs.queries[i] - first - count;
-        tiles_.push_back({first, count, runs.keys[i - 1], runs.keys[i] - runs.keys[i - 1] - later, kv_heads});
+        int64_t keys = runs.keys[i] - runs.keys[i - 1] - later;
+        if (shape.window > 0) keys = std::min(keys, shape.window + count - 1);
+        tiles_.push_back(
+            {first, count, runs.keys[i] - later - keys, keys, shape.kv_heads, shape.window, shape.score_scale()});
       }
     }
   }
@@ -116,8 +120,7 @@ class Tiled final : public Sequences {
       const Tensor weights = tile.weights(tile.rows_of(q), tile.keys_of(k));
       const Tensor d_rows = tile.rows_of(d_out).to(at::kFloat);
       const Tensor d_weights = d_rows.matmul(tile.keys_of(v).mT());
-      const Tensor d_scores =
-          weights * (d_weights - (d_weights * weights).sum(-1, true)) / std::sqrt(static_cast<double>(q.size(-1)));
+      const Tensor d_scores = weights * (d_weights - (d_weights * weights).sum(-1, true)) * tile.scale;
       tile.rows_of(d_in.q).copy_(d_scores.matmul(tile.keys_of(k)));
       tile.keys_of(d_in.k).add_(d_scores.mT().matmul(tile.rows_of(q)).sum(1, true));
       tile.keys_of(d_in.v).add_(weights.mT().matmul(d_rows).sum(1, true));
@@ -132,7 +135,7 @@ class Tiled final : public Sequences {
 // Which GPUs, builds and head sizes have the kernel changes with PyTorch's releases, so it is asked by trying, once.
 bool can_fuse(const HeadShape& shape) {
   const at::Device device = shape.options.device();
-  if (shape.options.dtype() != at::kBFloat16) return false;
+  if (shape.options.dtype() != at::kBFloat16 || shape.window > 0 || shape.scale) return false;
   static std::mutex mutex;
   static std::map<std::pair<std::string, int64_t>, bool> known;
   const std::lock_guard lock(mutex);
@@ -170,7 +173,7 @@ struct Piece {
     if (can_fuse(shape)) {
       sequences = std::make_unique<Flash>(runs, shape.options.device());
     } else {
-      sequences = std::make_unique<Tiled>(runs, shape.kv_heads);
+      sequences = std::make_unique<Tiled>(runs, shape);
     }
   }
 

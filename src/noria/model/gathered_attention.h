@@ -30,7 +30,8 @@ class KeyCopier {
 // Attention for any device. It copies each span's keys and values into one run, which turns a prefix tree into the
 // sequences of varying length that FlashAttention takes, many in a call. Only that copy repeats a shared prefix: its
 // queries, and everything outside attention, are computed once. Where PyTorch has no such kernel for the device, type
-// or head size, a loop over the spans does the same in fp32. Queries outside the spans are left alone.
+// or head size, and for a window or a scale of the model's own, a loop over the spans does the same in fp32. Queries
+// outside the spans are left alone.
 std::unique_ptr<Attention> gathered_attention(const HeadShape& shape, std::span<const AttentionSpan> spans,
                                               Attention::Use use, const KeyCopier& copier);
 

@@ -18,13 +18,18 @@ AdapterRows Kernels::plan_adapters(std::vector<AdapterRange> ranges, std::int64_
   return {std::move(ranges)};
 }
 
-Kept Kernels::project_heads(const Tensor& x, const Layer& layer, const AdapterRows& adapters, const Projected& out,
+Kept Kernels::project_heads(const Tensor& x, const HeadLayers& layer, const AdapterRows& adapters, const Projected& out,
                             const CacheSlots* cache) const {
+  Kept kept = linear(x, {{layer.q, out.raw.q}, {layer.k, out.raw.k}, {layer.v, out.raw.v}}, adapters);
+  place_heads(layer, out, cache);
+  return kept;
+}
+
+void Kernels::place_heads(const HeadLayers& layer, const Projected& out, const CacheSlots* cache) const {
   const auto& [q, k, v] = out.heads;
-  Kept kept = linear(x, {{layer.q, out.raw.q}, {layer.k, out.raw.k}, {layer.v, v}}, adapters);
   if (layer.q_norm != nullptr) {
-    rms_norm(out.raw.q, {*layer.q_norm, out.epsilon, q});
-    rms_norm(out.raw.k, {*layer.k_norm, out.epsilon, k});
+    rms_norm(out.raw.q, {*layer.q_norm, out.epsilon, q, out.offset});
+    rms_norm(out.raw.k, {*layer.k_norm, out.epsilon, k, out.offset});
   }
   rotate(q, out.cos, out.sin, false);
   rotate(k, out.cos, out.sin, false);
@@ -32,15 +37,14 @@ Kept Kernels::project_heads(const Tensor& x, const Layer& layer, const AdapterRo
     put_rows(k, cache->slots, cache->keys);
     put_rows(v, cache->slots, cache->values);
   }
-  return kept;
 }
 
-void Kernels::heads_backward(const Layer& layer, const Projected& d) const {
+void Kernels::heads_backward(const HeadLayers& layer, const Projected& d) const {
   rotate(d.heads.q, d.cos, d.sin, true);
   rotate(d.heads.k, d.cos, d.sin, true);
   if (layer.q_norm == nullptr) return;
-  rms_norm_backward(d.raw.q, {*layer.q_norm, d.epsilon, d.heads.q}, d.heads.q);
-  rms_norm_backward(d.raw.k, {*layer.k_norm, d.epsilon, d.heads.k}, d.heads.k);
+  rms_norm_backward(d.raw.q, {*layer.q_norm, d.epsilon, d.heads.q, d.offset}, d.heads.q);
+  rms_norm_backward(d.raw.k, {*layer.k_norm, d.epsilon, d.heads.k, d.offset}, d.heads.k);
 }
 
 // For a softmax() that leaves the probabilities in the table. A logprob's derivative is onehot - probabilities.

@@ -9,6 +9,7 @@
 #include "noria/model/adapter.h"
 #include "noria/model/arena.h"
 #include "noria/model/attention.h"
+#include "noria/model/delta_rule.h"
 
 namespace noria::model {
 
@@ -25,13 +26,21 @@ struct AdapterRows {
   }
 };
 
-// A layer's queries, keys and values, and what makes them.
+// What makes a block's queries, keys and values.
+struct HeadLayers {
+  Linear q, k, v;
+  // Both or neither.
+  const Parameter* q_norm = nullptr;
+  const Parameter* k_norm = nullptr;
+};
+
 struct Projected {
   // Before the norms of the queries and keys. Without such norms they are `heads` themselves.
   QueriesKeysValues raw, heads;
-  // RoPE's, as fp32 [tokens, dim / 2].
+  // RoPE's, as fp32 [tokens, pairs].
   at::Tensor cos, sin;
-  double epsilon;
+  // Of the norms.
+  double epsilon, offset = 0;
 };
 
 // Where a replica keeps a layer's keys and values, and each token's place there.
@@ -54,7 +63,17 @@ class Kernels {
     const Parameter& weight;
     double epsilon;
     const at::Tensor& out;
+    // Added to the weight.
+    double offset = 0;
   };
+  struct GroupedProjection {
+    std::span<const ExpertWeight> experts;
+    // In the backward pass, its gradient.
+    const at::Tensor& out;
+  };
+  using GroupedProjections = std::initializer_list<GroupedProjection>;
+  // Where each expert's rows start, and where the last one's end.
+  using Groups = std::span<const std::int64_t>;
   struct SoftmaxStats {
     at::Tensor log_normalizer, entropy;
   };
@@ -69,7 +88,7 @@ class Kernels {
   virtual std::vector<at::Tensor> take_outputs(Arena& arena, std::int64_t rows, at::IntArrayRef widths,
                                                at::ScalarType type) const;
   virtual AdapterRows plan_adapters(std::vector<AdapterRange> ranges, std::int64_t rows, at::Device device) const;
-  // Whether the outputs of the norms and of SwiGLU cost less to keep for the backward pass than to compute again.
+  // Whether the outputs of the norms and of glu() cost less to keep for the backward pass than to compute again.
   virtual bool keeps_linear_inputs() const = 0;
 
   // Layers that read the same input, with their biases and adapters. The outputs may also be fp32.
@@ -81,20 +100,47 @@ class Kernels {
   virtual Kept add_linear(const at::Tensor& x, Projection projection, const AdapterRows& adapters,
                           const at::Tensor& residual, const Norm* next) const = 0;
 
+  // Linear layers in which each group of rows meets its own expert's weights.
+  virtual void grouped_linear(const at::Tensor& x, Groups groups, GroupedProjections projections) const = 0;
+  virtual void grouped_linear_backward(Groups groups, GroupedProjections projections, const at::Tensor& d_x) const = 0;
+  virtual void grouped_gradients(const at::Tensor& x, Groups groups, GroupedProjections projections) const = 0;
+
+  // to[to_rows[i]] = from[from_rows[i]]. Undefined `to_rows` are all of them, in order.
+  virtual void copy_rows(const at::Tensor& from, const at::Tensor& from_rows, const at::Tensor& to,
+                         const at::Tensor& to_rows) const = 0;
+  // out[i] = the sum over j of weights[i, j] * x[rows[i, j]], with fp32 weights.
+  virtual void sum_rows(const at::Tensor& x, const at::Tensor& rows, const at::Tensor& weights,
+                        const at::Tensor& out) const = 0;
+  // x[i] . y[i], in fp32.
+  virtual at::Tensor dot_rows(const at::Tensor& x, const at::Tensor& y) const = 0;
+
+  // out[i] = silu(the sum over j of filter[:, 0, j] * x[taps[i, j]])
+  virtual void convolve(const at::Tensor& x, const at::Tensor& taps, const Parameter& filter,
+                        const at::Tensor& out) const = 0;
+  virtual void convolve_backward(const at::Tensor& x, const at::Tensor& taps, const Parameter& filter,
+                                 const at::Tensor& d_out, const at::Tensor& d_x) const = 0;
+  // `out` is [tokens, value_heads, value_dim]. `cells` are a Cache's states, and undefined in training.
+  virtual void delta_rule(const DeltaRule& rule, const at::Tensor& cells, const at::Tensor& out) const = 0;
+  virtual void delta_rule_backward(const DeltaRule& rule, const at::Tensor& d_out, const DeltaInputs& d_in) const = 0;
+
   // Over the last dimension. The backward pass takes `norm.out` as the output's gradient, and adds to `d_x`, or
   // replaces it if it is that tensor.
   virtual void rms_norm(const at::Tensor& x, const Norm& norm) const = 0;
   virtual void rms_norm_backward(const at::Tensor& x, const Norm& norm, const at::Tensor& d_x) const = 0;
 
   // The three projections, the norms of the heads and RoPE. The keys and values also go to the cache if there is one.
-  virtual Kept project_heads(const at::Tensor& x, const Layer& layer, const AdapterRows& adapters, const Projected& out,
-                             const CacheSlots* cache) const;
+  virtual Kept project_heads(const at::Tensor& x, const HeadLayers& layer, const AdapterRows& adapters,
+                             const Projected& out, const CacheSlots* cache) const;
+  // The same, from projections that have been made.
+  void place_heads(const HeadLayers& layer, const Projected& out, const CacheSlots* cache) const;
   // `d` has the forward pass's raw values, and as its `heads` their gradients, which become those of the raw ones.
-  virtual void heads_backward(const Layer& layer, const Projected& d) const;
+  virtual void heads_backward(const HeadLayers& layer, const Projected& d) const;
 
-  // The backward pass overwrites `gate` and `up` with their gradients.
-  virtual void swiglu(const at::Tensor& gate, const at::Tensor& up, const at::Tensor& out) const = 0;
-  virtual void swiglu_backward(const at::Tensor& gate, const at::Tensor& up, const at::Tensor& d_out) const = 0;
+  // out = activation(gate) * up. The backward pass overwrites `gate` and `up` with their gradients.
+  virtual void glu(Activation activation, const at::Tensor& gate, const at::Tensor& up,
+                   const at::Tensor& out) const = 0;
+  virtual void glu_backward(Activation activation, const at::Tensor& gate, const at::Tensor& up,
+                            const at::Tensor& d_out) const = 0;
 
   // The spans must outlive the result.
   virtual std::unique_ptr<Attention> attention(const HeadShape& shape, std::span<const AttentionSpan> spans,
@@ -107,11 +153,18 @@ class Kernels {
                                       const Targets& targets, const at::Tensor& weights, at::ScalarType type) const;
 
  protected:
-  // RoPE in place on x[tokens, heads, dim]. The derivative is the opposite rotation.
+  // RoPE in place on the start of each head of x[tokens, heads, dim]. The derivative is the opposite rotation.
   virtual void rotate(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin, bool opposite) const = 0;
   // to[slots[i]] = x[i]
   virtual void put_rows(const at::Tensor& x, const at::Tensor& slots, const at::Tensor& to) const = 0;
 };
+
+// A view of a convolution's filter, or of its gradient, as [taps, width].
+inline at::Tensor by_tap(const at::Tensor& filter) { return filter.squeeze(1).t(); }
+
+inline Kernels::Norm norm_of(const Config& config, const Parameter& weight, const at::Tensor& out) {
+  return {weight, config.norm_epsilon, out, config.norm_offset};
+}
 
 // Highway kernels, for fp32 activations on the CPU. `bf16` needs bf16 weights, and rounds what meets them if this CPU
 // multiplies faster that way.

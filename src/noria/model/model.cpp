@@ -2,7 +2,6 @@
 
 #include <ATen/ops/empty.h>
 #include <c10/util/accumulate.h>
-#include <fmt/ranges.h>
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
@@ -10,6 +9,7 @@
 
 #include "noria/base/error.h"
 #include "noria/model/arena.h"
+#include "noria/model/blocks/block.h"
 #include "noria/model/cuda/runtime.h"
 #include "noria/model/fused/trust.h"
 #include "noria/model/tensors.h"
@@ -21,7 +21,30 @@ namespace {
 constexpr std::array<std::pair<std::string_view, std::string_view>, 3> kNeighbours{
     {{"k_proj.weight", "q_proj.weight"}, {"v_proj.weight", "q_proj.weight"}, {"up_proj.weight", "gate_proj.weight"}}};
 
+std::vector<Step> load_steps(Loader& loader) {
+  std::vector<Step> steps;
+  for (std::size_t i = 0; const LayerSpec& layer : loader.config().layers) {
+    const std::string prefix = fmt::format("layers.{}.", i++);
+    const auto norm = [&](const std::string& name) {
+      return name.empty() ? nullptr : loader.take(prefix + name + ".weight", {loader.config().hidden_size});
+    };
+    for (const StepSpec* step : {&layer.mixer, &layer.feed_forward}) {
+      const auto load = [&](const auto& spec) { return load_block(spec, prefix + step->name + ".", loader); };
+      steps.push_back({norm(step->norm), norm(step->post_norm), std::visit(load, step->block)});
+    }
+  }
+  return steps;
+}
+
 }  // namespace
+
+std::vector<std::string> linear_names(const Config& config) {
+  Loader loader(config, nullptr, {});
+  load_steps(loader);
+  std::vector<std::string> names;
+  for (const Linear& linear : std::move(loader).finish(nullptr).linears) names.push_back(linear.name);
+  return names;
+}
 
 at::Device usable_device(const std::string& name) {
   try {
@@ -38,15 +61,24 @@ Model::Model(const std::filesystem::path& folder, const ModelOptions& options)
   try {
     choose_arithmetic(checkpoint, options);
     load(checkpoint);
-    take_all();
+    assemble();
   } catch (const BadInput& error) {
     throw BadInput("{}: {}", folder.string(), error.what());
   }
-  rope_frequencies_ = to_tensor(config_.rope_frequencies, device_);
 }
 
-HeadShape Model::head_shape() const {
-  return {config_.heads, config_.kv_heads, config_.head_dim, at::dtype(compute_type_).device(device_)};
+void Model::assemble() {
+  Loader loader(config_, &parameters_, at::dtype(compute_type_).device(device_));
+  embedding_ = loader.take("embed_tokens.weight", {config_.vocab_size, config_.hidden_size});
+  steps_ = load_steps(loader);
+  final_norm_ = loader.take("norm.weight", {config_.hidden_size});
+  inventory_ = std::move(loader).finish(embedding_);
+  for (const Rope& rope : inventory_.ropes) rope_frequencies_.push_back(to_tensor(rope.frequencies, device_));
+}
+
+double Model::embedding_scale() const {
+  const auto scale = static_cast<float>(config_.embedding_scale);
+  return compute_type_ == at::kBFloat16 ? static_cast<float>(at::BFloat16(scale)) : scale;
 }
 
 void Model::choose_arithmetic(const Checkpoint& checkpoint, const ModelOptions& options) {
@@ -60,7 +92,8 @@ void Model::choose_arithmetic(const Checkpoint& checkpoint, const ModelOptions& 
   const bool emulated = options.cpu_kernels == CpuKernels::kEmulated;
   if (options.bf16.value_or(device_.is_cpu() ? emulated : stored_so || cuda::has_bf16(device_))) {
     compute_type_ = at::kBFloat16;
-    if (device_.is_cuda() || emulated) fused_ = trusted_kernels(objections_to_kernels(config_, device_));
+    const std::optional<DenseShape> dense = dense_shape(config_);
+    if (dense && (device_.is_cuda() || emulated)) fused_ = trusted_kernels(objections_to_kernels(*dense, device_));
   } else if (!device_.is_cpu()) {
     spdlog::warn("in fp32 nothing is fused on {}, and attention is many times slower than in bf16", device_.str());
   }
@@ -101,66 +134,8 @@ void Model::load(const Checkpoint& checkpoint) {
 }
 
 Parameter* Model::source_of(const std::string& name) const {
-  const auto found = sources_.find(name);
-  return found == sources_.end() ? nullptr : found->second;
-}
-
-const Parameter* Model::take(const std::string& name, at::IntArrayRef shape) {
-  const auto found = parameters_.find(name);
-  if (found == parameters_.end()) throw BadInput("the weights lack {}", name);
-  if (const at::IntArrayRef actual = found->second.value.sizes(); actual != shape) {
-    throw BadInput("{} has the shape {}, but config.json implies {}", name, actual.vec(), shape.vec());
-  }
-  return sources_[name] = &found->second;
-}
-
-const Linear& Model::add_linear(const std::string& name, const Parameter* weight, const Parameter* bias) {
-  const std::int64_t offset =
-      linears_.empty() ? 0 : linears_.back().factor_offset + c10::sum_integers(linears_.back().weight->value.sizes());
-  return linears_.emplace_back(Linear{name, linears_.size(), weight, bias, offset});
-}
-
-Linear Model::take_linear(const std::string& name, std::int64_t out, std::int64_t in, bool bias) {
-  const Parameter* weight = take(name + ".weight", {out, in});
-  return add_linear(name, weight, bias ? take(name + ".bias", {out}) : nullptr);
-}
-
-Layer Model::take_layer(const std::string& prefix) {
-  const Config& c = config_;
-  return {
-      .attention_norm = take(prefix + "input_layernorm.weight", {c.hidden_size}),
-      .mlp_norm = take(prefix + "post_attention_layernorm.weight", {c.hidden_size}),
-      .q_norm = c.qk_norm ? take(prefix + "self_attn.q_norm.weight", {c.head_dim}) : nullptr,
-      .k_norm = c.qk_norm ? take(prefix + "self_attn.k_norm.weight", {c.head_dim}) : nullptr,
-      .q = take_linear(prefix + "self_attn.q_proj", c.heads * c.head_dim, c.hidden_size, c.qkv_bias),
-      .k = take_linear(prefix + "self_attn.k_proj", c.kv_heads * c.head_dim, c.hidden_size, c.qkv_bias),
-      .v = take_linear(prefix + "self_attn.v_proj", c.kv_heads * c.head_dim, c.hidden_size, c.qkv_bias),
-      .o = take_linear(prefix + "self_attn.o_proj", c.hidden_size, c.heads * c.head_dim, c.output_bias),
-      .gate = take_linear(prefix + "mlp.gate_proj", c.intermediate_size, c.hidden_size, c.mlp_bias),
-      .up = take_linear(prefix + "mlp.up_proj", c.intermediate_size, c.hidden_size, c.mlp_bias),
-      .down = take_linear(prefix + "mlp.down_proj", c.hidden_size, c.intermediate_size, c.mlp_bias),
-  };
-}
-
-void Model::take_all() {
-  embedding_ = take("model.embed_tokens.weight", {config_.vocab_size, config_.hidden_size});
-  for (std::int64_t i = 0; i < config_.layers; ++i) layers_.push_back(take_layer(fmt::format("model.layers.{}.", i)));
-  final_norm_ = take("model.norm.weight", {config_.hidden_size});
-
-  // Like transformers, do not tie a stored head that differs from the embedding.
-  const auto head = parameters_.find("lm_head.weight");
-  if (config_.tied_embeddings &&
-      (head == parameters_.end() || head->second.stored().cpu().equal(embedding_->stored().cpu()))) {
-    add_linear("lm_head", embedding_, nullptr);
-    sources_["lm_head.weight"] = sources_["model.embed_tokens.weight"];
-  } else {
-    take_linear("lm_head", config_.vocab_size, config_.hidden_size, false);
-  }
-  for (const auto& [name, parameter] : parameters_) {
-    if (!sources_.contains(name) && !name.ends_with("rotary_emb.inv_freq")) {
-      throw BadInput("the weights hold {}, which this architecture and config.json do not use", name);
-    }
-  }
+  const auto found = inventory_.sources.find(name);
+  return found == inventory_.sources.end() ? nullptr : found->second;
 }
 
 }  // namespace noria::model

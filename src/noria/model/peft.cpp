@@ -1,5 +1,7 @@
 #include "noria/model/peft.h"
 
+#include <algorithm>
+#include <map>
 #include <nlohmann/json.hpp>
 #include <set>
 
@@ -45,6 +47,32 @@ LoraOptions parse_options(const std::string& text) {
   }
 }
 
+// Where transformers loads a multimodal model's text half alone, an adapter of the whole is cut to that half.
+std::map<std::string, const TensorView*> by_module_name(const Safetensors& weights, const Config& config) {
+  constexpr std::string_view kStart = "base_model.model.", kWhole = "base_model.model.model.language_model.";
+  const bool half = config.module_prefix == "model." && !config.unused_prefixes.empty();
+  std::map<std::string, const TensorView*> named;
+  for (const TensorView& view : weights.tensors()) {
+    const auto is_under = [&](const std::string& part) { return view.name.starts_with(std::string(kStart) + part); };
+    if (half && std::ranges::any_of(config.unused_prefixes, is_under)) continue;
+    const bool renamed = half && view.name.starts_with(kWhole);
+    named[renamed ? fmt::format("{}model.{}", kStart, view.name.substr(kWhole.size())) : view.name] = &view;
+  }
+  return named;
+}
+
+// PEFT would find endings such as "up_proj" in a vision tower too, and take them for routed experts.
+std::vector<std::string> target_modules(const Adapter& adapter, const Model& model) {
+  if (model.config().module_prefix == "model." && model.inventory().route_width == 0) {
+    return adapter.options.target_modules;
+  }
+  std::vector<std::string> names;
+  for (const Linear& linear : model.linears()) {
+    if (adapter.factors[linear.index]) names.push_back(linear.name);
+  }
+  return names;
+}
+
 }  // namespace
 
 std::string peft_tensor_name(const Linear& linear, std::string_view factor) {
@@ -69,7 +97,7 @@ Files to_peft(const Adapter& adapter, const Model& model, const std::string& bas
       {"base_model_name_or_path", base_model_name},
       {"r", adapter.options.r},
       {"lora_alpha", adapter.options.lora_alpha},
-      {"target_modules", adapter.options.target_modules},
+      {"target_modules", target_modules(adapter, model)},
       {"use_rslora", adapter.options.use_rslora},
       {"lora_dropout", 0.0},
       {"bias", "none"},
@@ -87,19 +115,18 @@ Adapter from_peft(const Files& files, const Model& model) {
   Adapter adapter{parse_options(file_named(files, kConfigFile)),
                   std::vector<std::optional<LoraFactors>>(model.linears().size())};
   const Safetensors weights = Safetensors::parse(bytes_of(file_named(files, kWeightsFile)), kWeightsFile);
-  std::set<std::string> used;
+  std::map<std::string, const TensorView*> left = by_module_name(weights, model.config());
   const auto take = [&](const std::string& name, const Shape& shape) {
-    const TensorView* view = weights.find(name);
-    if (view == nullptr) throw BadInput("the adapter lacks {}", name);
+    if (!left.contains(name)) throw BadInput("the adapter lacks {}", name);
+    const TensorView* view = left.extract(name).mapped();
     if (view->shape != shape) {
       throw BadInput("{} is {}, but this model and rank need [{}, {}]", name, view->describe(), shape[0], shape[1]);
     }
-    used.insert(name);
     return to_tensor(*view, model.device()).to(at::kFloat);
   };
   for (const Linear& linear : model.linears()) {
     const std::string a = peft_tensor_name(linear, "A");
-    if (weights.find(a) == nullptr) continue;
+    if (!left.contains(a)) continue;
     const at::Tensor& weight = linear.weight->value;
     LoraFactors& factors = adapter.factors[linear.index].emplace();
     factors.a.value = take(a, {adapter.options.r, weight.size(1)});
@@ -108,28 +135,28 @@ Adapter from_peft(const Files& files, const Model& model) {
     adapter.options.target_modules.push_back(linear.name);
     // PEFT stores the frozen head beside an adapted one.
     const std::string frozen = fmt::format("base_model.model.{}.base_layer.weight", linear.name);
-    if (weights.find(frozen) != nullptr &&
+    if (left.contains(frozen) &&
         !take(frozen, weight.sizes().vec()).cpu().equal(linear.weight->stored().to(at::kCPU, at::kFloat))) {
       throw BadInput("{} differs from this model's weight", frozen);
     }
   }
-  for (const TensorView& view : weights.tensors()) {
-    if (!used.contains(view.name)) throw BadInput("{} is not a LoRA factor of a linear layer of this model", view.name);
+  if (!left.empty()) {
+    throw BadInput("{} is not a LoRA factor of a linear layer of this model", left.begin()->second->name);
   }
-  if (used.empty()) throw BadInput("the adapter doesn't contain tensors");
+  if (adapter.options.target_modules.empty()) throw BadInput("the adapter doesn't contain tensors");
   adapter.cast(model);
   return adapter;
 }
 
-void check_plain_lora(const Files& files) {
+void check_plain_lora(const Files& files, const Config& config) {
   parse_options(file_named(files, kConfigFile));
   const Safetensors weights = Safetensors::parse(bytes_of(file_named(files, kWeightsFile)), kWeightsFile);
-  for (const TensorView& view : weights.tensors()) {
-    const std::string& name = view.name;
-    if (!name.ends_with(".lora_A.weight") && !name.ends_with(".lora_B.weight") &&
-        !name.ends_with("lm_head.base_layer.weight")) {
-      throw BadInput("{} is not a LoRA factor of a linear layer", name);
-    }
+  std::set<std::string> known{"base_model.model.lm_head.base_layer.weight"};
+  for (const std::string& name : linear_names(config)) {
+    known.insert({peft_tensor_name({name}, "A"), peft_tensor_name({name}, "B")});
+  }
+  for (const auto& [name, view] : by_module_name(weights, config)) {
+    if (!known.contains(name)) throw BadInput("{} is not a LoRA factor of a linear layer of this model", view->name);
   }
 }
 

@@ -14,8 +14,8 @@ Files to_peft(const Adapter& adapter, const Model& model, const std::string& bas
 // Throws BadInput for an option that is not plain LoRA or a tensor that does not fit the model, and Corrupt.
 Adapter from_peft(const Files& files, const Model& model);
 
-// Throws BadInput if from_peft() would for any model.
-void check_plain_lora(const Files& files);
+// Throws BadInput if from_peft() would, whatever the model's weights and the tensors' shapes.
+void check_plain_lora(const Files& files, const Config& config);
 
 // Throws NotFound if there is no config, and Corrupt if there are no weights beside it.
 Files read_peft_folder(const std::filesystem::path& folder);

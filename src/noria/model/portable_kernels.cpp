@@ -3,19 +3,47 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/exp.h>
+#include <ATen/ops/gelu.h>
+#include <ATen/ops/gelu_backward.h>
 #include <ATen/ops/rms_norm.h>
 #include <ATen/ops/searchsorted.h>
+#include <ATen/ops/sigmoid.h>
+#include <ATen/ops/sigmoid_backward.h>
 #include <ATen/ops/silu.h>
 #include <ATen/ops/silu_backward.h>
 #include <ATen/ops/where.h>
 #include <c10/core/GradMode.h>
 #include <c10/util/accumulate.h>
 
+#include <utility>
+
 #include "noria/model/products.h"
 
 namespace noria::model {
 
 using at::Tensor;
+
+namespace {
+
+// Calls body(expert, rows) for each expert that has any, where rows(x) is its part of x.
+template <class Body>
+void for_groups(Kernels::Groups groups, const Body& body) {
+  for (std::size_t i = 0; i + 1 < groups.size(); ++i) {
+    if (groups[i] < groups[i + 1]) body(i, [&](const Tensor& x) { return x.slice(0, groups[i], groups[i + 1]); });
+  }
+}
+
+Tensor gathered_rows(const Tensor& x, const Tensor& rows) {
+  return x.index_select(0, rows.view(-1)).unflatten(0, rows.sizes());
+}
+
+// Beside an offset, bf16 would keep little of a small weight.
+Tensor scale_of(const Kernels::Norm& norm, const Tensor& x) {
+  const Tensor& weight = norm.weight.value;
+  return norm.offset == 0 ? weight.to(x.scalar_type()) : weight.to(at::kFloat) + norm.offset;
+}
+
+}  // namespace
 
 std::vector<Tensor> PortableKernels::take_outputs(Arena& arena, std::int64_t rows, at::IntArrayRef widths,
                                                   at::ScalarType type) const {
@@ -49,18 +77,71 @@ Kept PortableKernels::add_linear(const Tensor& x, Projection projection, const A
   return kept;
 }
 
+void PortableKernels::grouped_linear(const Tensor& x, Groups groups, GroupedProjections projections) const {
+  for_groups(groups, [&](std::size_t i, const auto& rows) {
+    for (const auto& [experts, out] : projections) {
+      multiply(rows(x), experts[i].part(experts[i].of->value).t(), rows(out), false);
+    }
+  });
+}
+
+void PortableKernels::grouped_linear_backward(Groups groups, GroupedProjections projections, const Tensor& d_x) const {
+  for_groups(groups, [&](std::size_t i, const auto& rows) {
+    for (bool later = false; const auto& [experts, d_out] : projections) {
+      multiply(rows(d_out), experts[i].part(experts[i].of->value), rows(d_x), std::exchange(later, true));
+    }
+  });
+}
+
+void PortableKernels::grouped_gradients(const Tensor& x, Groups groups, GroupedProjections projections) const {
+  for_groups(groups, [&](std::size_t i, const auto& rows) {
+    for (const auto& [experts, d_out] : projections) {
+      multiply(rows(d_out).t(), rows(x), experts[i].part(experts[i].of->grad), true);
+    }
+  });
+}
+
+void PortableKernels::copy_rows(const Tensor& from, const Tensor& from_rows, const Tensor& to,
+                                const Tensor& to_rows) const {
+  const Tensor rows = from.index_select(0, from_rows);
+  if (to_rows.defined()) {
+    to.index_copy_(0, to_rows, rows);
+  } else {
+    to.copy_(rows);
+  }
+}
+
+void PortableKernels::sum_rows(const Tensor& x, const Tensor& rows, const Tensor& weights, const Tensor& out) const {
+  out.copy_((gathered_rows(x, rows) * weights.unsqueeze(2)).sum(1));
+}
+
+Tensor PortableKernels::dot_rows(const Tensor& x, const Tensor& y) const { return (x.to(at::kFloat) * y).sum(1); }
+
+void PortableKernels::convolve(const Tensor& x, const Tensor& taps, const Parameter& filter, const Tensor& out) const {
+  out.copy_(at::silu((gathered_rows(x, taps) * by_tap(filter.value).to(at::kFloat)).sum(1)));
+}
+
+void PortableKernels::convolve_backward(const Tensor& x, const Tensor& taps, const Parameter& filter,
+                                        const Tensor& d_out, const Tensor& d_x) const {
+  const Tensor inputs = gathered_rows(x, taps), weights = by_tap(filter.value).to(at::kFloat);
+  const Tensor d_sum = at::silu_backward(d_out.to(at::kFloat), (inputs * weights).sum(1)).unsqueeze(1);
+  if (filter.grad.defined()) by_tap(filter.grad).add_((d_sum * inputs).sum(0));
+  d_x.copy_(weights.new_zeros(x.sizes()).index_add_(0, taps.view(-1), (d_sum * weights).flatten(0, 1)));
+}
+
 void PortableKernels::rms_norm(const Tensor& x, const Norm& norm) const {
-  norm.out.copy_(at::rms_norm(x, {x.size(-1)}, norm.weight.value.to(x.scalar_type()), norm.epsilon));
+  const Tensor scale = scale_of(norm, x);
+  norm.out.copy_(at::rms_norm(x.to(scale.scalar_type()), {x.size(-1)}, scale, norm.epsilon));
 }
 
 // Through autograd, which picks the fused derivative on the devices that have one.
 void PortableKernels::rms_norm_backward(const Tensor& x, const Norm& norm, const Tensor& d_x) const {
-  const auto& [weight, epsilon, d_out] = norm;
-  const Tensor input = x.detach().requires_grad_();
-  const Tensor scale = weight.value.to(x.scalar_type()).detach().requires_grad_(weight.grad.defined());
+  const auto& [weight, epsilon, d_out, offset] = norm;
+  const Tensor scale = scale_of(norm, x).detach().requires_grad_(weight.grad.defined());
+  const Tensor input = x.to(scale.scalar_type()).detach().requires_grad_();
   {
     const c10::AutoGradMode recording(true);
-    at::rms_norm(input, {x.size(-1)}, scale, epsilon).backward(d_out);
+    at::rms_norm(input, {x.size(-1)}, scale, epsilon).backward(d_out.to(scale.scalar_type()));
   }
   if (weight.grad.defined()) weight.grad.add_(scale.grad());
   if (d_x.is_same(d_out)) {
@@ -72,7 +153,7 @@ void PortableKernels::rms_norm_backward(const Tensor& x, const Norm& norm, const
 
 void PortableKernels::rotate(const Tensor& x, const Tensor& cos, const Tensor& sin, bool opposite) const {
   const int sign = opposite ? -1 : 1;
-  const auto halves = x.chunk(2, -1);
+  const auto halves = x.narrow(-1, 0, 2 * cos.size(1)).chunk(2, -1);
   const Tensor first = halves[0].clone();
   halves[0].mul_(cos.unsqueeze(1)).addcmul_(halves[1], sin.unsqueeze(1), -sign);
   halves[1].mul_(cos.unsqueeze(1)).addcmul_(first, sin.unsqueeze(1), sign);
@@ -82,16 +163,22 @@ void PortableKernels::put_rows(const Tensor& x, const Tensor& slots, const Tenso
   to.index_copy_(0, slots, x);
 }
 
-void PortableKernels::swiglu(const Tensor& gate, const Tensor& up, const Tensor& out) const {
+void PortableKernels::glu(Activation activation, const Tensor& gate, const Tensor& up, const Tensor& out) const {
   Tensor result = out;
-  at::silu_out(result, gate).mul_(up);
+  if (activation == Activation::kSilu) at::silu_out(result, gate);
+  if (activation == Activation::kGelu) at::gelu_out(result, gate, "tanh");
+  if (activation == Activation::kSigmoid) at::sigmoid_out(result, gate);
+  result.mul_(up);
 }
 
-void PortableKernels::swiglu_backward(const Tensor& gate, const Tensor& up, const Tensor& d_out) const {
-  const Tensor d_silu = d_out * up;
-  PortableKernels::swiglu(gate, d_out, up);
+void PortableKernels::glu_backward(Activation activation, const Tensor& gate, const Tensor& up,
+                                   const Tensor& d_out) const {
+  const Tensor d_activated = d_out * up;
+  PortableKernels::glu(activation, gate, d_out, up);
   Tensor d_gate = gate;
-  at::silu_backward_out(d_gate, d_silu, gate);
+  if (activation == Activation::kSilu) at::silu_backward_out(d_gate, d_activated, gate);
+  if (activation == Activation::kGelu) at::gelu_backward_out(d_gate, d_activated, gate, "tanh");
+  if (activation == Activation::kSigmoid) at::sigmoid_backward_out(d_gate, d_activated, gate.sigmoid());
 }
 
 std::unique_ptr<Attention> PortableKernels::attention(const HeadShape& shape, std::span<const AttentionSpan> spans,

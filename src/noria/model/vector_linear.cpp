@@ -25,6 +25,17 @@ Matrix matrix(const Tensor& x) {
   return {x.const_data_ptr(), x.numel() / x.size(0), 1, element};
 }
 
+Matrix from_row(Matrix x, int64_t row) {
+  x.data = static_cast<const char*>(x.data) + row * x.row_stride * (x.element == cpu::Element::kF32 ? 4 : 2);
+  return x;
+}
+
+Matrix matrix(const ExpertWeight& weight) {
+  Matrix all = matrix(weight.of->value);
+  all.row_stride = weight.of->value.size(-1);
+  return from_row(all, weight.first_row);
+}
+
 // Activations as the left operands of products with weights.
 class Operands {
  public:
@@ -173,6 +184,52 @@ void vector_linear_backward(const Tensor& x, std::span<const Kernels::Projection
   for (const auto& [grad, term] : gradients)
     loops.wide.start(grad->size(1), {floats(*grad), grad->size(1), true}, term);
   loops.compute();
+}
+
+void vector_grouped_linear(const Tensor& x, Kernels::Groups groups, Kernels::GroupedProjections projections,
+                           Products products) {
+  Sums& sums = TwoLoops::fresh(0).wide;
+  const Matrix input = Operands(products, x.numel()).of(x);
+  for (std::size_t i = 0; i + 1 < groups.size(); ++i) {
+    for (const auto& [experts, out] : projections) {
+      const int64_t rows = groups[i + 1] - groups[i], columns = out.size(1);
+      if (rows == 0) continue;
+      sums.start(columns, {floats(out) + groups[i] * columns, columns},
+                 {rows, x.size(1), from_row(input, groups[i]), matrix(experts[i]).transposed()});
+    }
+  }
+  sums.compute();
+}
+
+void vector_grouped_linear_backward(Kernels::Groups groups, Kernels::GroupedProjections projections, const Tensor& d_x,
+                                    Products products) {
+  Sums& sums = TwoLoops::fresh(0).wide;
+  Operands operands(products, std::ssize(projections) * projections.begin()->out.numel());
+  std::vector<Matrix> d_outs;
+  for (const Kernels::GroupedProjection& projection : projections) d_outs.push_back(operands.of(projection.out));
+  const int64_t width = d_x.size(1);
+  for (std::size_t i = 0; i + 1 < groups.size(); ++i) {
+    for (std::size_t j = 0; j < d_outs.size() && groups[i] < groups[i + 1]; ++j) {
+      const ExpertWeight& weight = projections.begin()[j].experts[i];
+      const cpu::Term term{groups[i + 1] - groups[i], weight.rows, from_row(d_outs[j], groups[i]), matrix(weight)};
+      j == 0 ? sums.start(width, {floats(d_x) + groups[i] * width, width}, term) : sums.add(term);
+    }
+  }
+  sums.compute();
+}
+
+void vector_grouped_gradients(const Tensor& x, Kernels::Groups groups, Kernels::GroupedProjections projections) {
+  Sums& sums = TwoLoops::fresh(0).wide;
+  const int64_t width = x.size(1);
+  for (std::size_t i = 0; i + 1 < groups.size(); ++i) {
+    for (const auto& [experts, d_out] : projections) {
+      if (groups[i] == groups[i + 1]) continue;
+      sums.start(width, {floats(experts[i].of->grad) + experts[i].first_row * width, width, true},
+                 {experts[i].rows, groups[i + 1] - groups[i], from_row(matrix(d_out), groups[i]).transposed(),
+                  from_row(matrix(x), groups[i])});
+    }
+  }
+  sums.compute();
 }
 
 }  // namespace noria::model

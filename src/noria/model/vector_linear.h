@@ -19,4 +19,11 @@ void vector_linear(const at::Tensor& x, std::span<const Kernels::Projection> pro
 void vector_linear_backward(const at::Tensor& x, std::span<const Kernels::Projection> projections,
                             const Adapter* adapter, const at::Tensor& d_x, Products products);
 
+// Each is one parallel loop over all the experts.
+void vector_grouped_linear(const at::Tensor& x, Kernels::Groups groups, Kernels::GroupedProjections projections,
+                           Products products);
+void vector_grouped_linear_backward(Kernels::Groups groups, Kernels::GroupedProjections projections,
+                                    const at::Tensor& d_x, Products products);
+void vector_grouped_gradients(const at::Tensor& x, Kernels::Groups groups, Kernels::GroupedProjections projections);
+
 }  // namespace noria::model

@@ -4,6 +4,7 @@
 #include "noria/model/host_weights.h"
 #include "noria/model/pass.h"
 #include "noria/model/peft.h"
+#include "noria/model/tensors.h"
 #include "noria/serve/batch_sampler.h"
 
 namespace noria::serve {
@@ -30,10 +31,11 @@ Footprint footprint_of(const model::Model& model) {
   const model::Config& config = model.config();
   constexpr std::int64_t kFloat = sizeof(float);
   Footprint footprint{.max_positions = config.max_positions,
-                      .slot_bytes = model::KvStore::slot_bytes(model),
+                      .slot_bytes = model::Cache::slot_bytes(model),
                       .token_bytes = model::Pass::token_bytes(model, model::Pass::Keep::kNothing),
                       // As the head writes them, in fp32, and once more for the sampler to work in.
-                      .sequence_bytes = 3 * kFloat * config.vocab_size};
+                      .sequence_bytes = 3 * kFloat * config.vocab_size,
+                      .state_bytes = model::Cache::cell_bytes(model)};
   for (const auto& [name, parameter] : model.parameters()) {
     footprint.weight_bytes += static_cast<std::int64_t>(parameter.value.nbytes());
   }
@@ -49,10 +51,10 @@ class NativeRunner : public ModelRunner {
   NativeRunner(const std::filesystem::path& folder, const Options& options)
       : model_(folder, options.model),
         capacity_(plan_capacity(options, footprint_of(model_), model_.device())),
-        store_(model_, capacity_.blocks * kBlockTokens),
+        cache_(model_, capacity_.blocks * kBlockTokens, capacity_.max_sequences + capacity_.snapshots.value_or(0)),
         arena_(model_.device()) {
     if (model::DecodeGraphs::suits(model_)) {
-      graphs_.emplace(model_, store_, capacity_.max_sequences, capacity_.max_model_len);
+      graphs_.emplace(model_, cache_, capacity_.max_sequences, capacity_.max_model_len);
     }
   }
 
@@ -63,7 +65,8 @@ class NativeRunner : public ModelRunner {
                      : type == at::kHalf   ? "torch.float16"
                                            : "torch.float32",
             .vocab_size = model_.config().vocab_size,
-            .eos_tokens = model_.config().eos_tokens};
+            .eos_tokens = model_.config().eos_tokens,
+            .route_width = model_.inventory().route_width};
   }
 
   const Capacity& capacity() const override { return capacity_; }
@@ -91,6 +94,11 @@ class NativeRunner : public ModelRunner {
     return sample_batch(model_, std::exchange(logits_, {}), requests);
   }
 
+  std::vector<std::int16_t> routes(std::span<const std::int64_t> slots) const override {
+    const at::Tensor rows = cache_.routes().index_select(0, model::to_tensor(slots, model_.device())).cpu();
+    return {rows.const_data_ptr<std::int16_t>(), rows.const_data_ptr<std::int16_t>() + rows.numel()};
+  }
+
   std::vector<MutableTensorView> stored_weights() override { return host_weights_.emplace(model_).views(); }
 
   void take_changes(const Patch& patch) override {
@@ -102,20 +110,28 @@ class NativeRunner : public ModelRunner {
  private:
   // Returns the outputs' logits, which are valid until the next step, or undefined if there are none.
   at::Tensor forward(const Plan& plan, std::vector<model::AdapterRange> adapters, const model::Outputs& outputs) {
-    for (const SlotCopy& copy : plan.copies) store_.copy(copy.from, copy.to, copy.count);
+    for (const SlotCopy& copy : plan.copies) cache_.copy_slots(copy.from, copy.to, copy.count);
+    for (const SlotCopy& copy : plan.state_copies) cache_.copy_cell(copy.from, copy.to);
     if (graphs_ && outputs.tokens.size() == plan.layout.tokens.size()) {
       if (at::Tensor logits = graphs_->logits(plan.layout, adapters); logits.defined()) return logits;
     }
+    std::vector<std::int64_t> cells;
+    cells.reserve(plan.states.size());
+    for (const Plan::State& state : plan.states) cells.push_back(state.cell);
     model::Pass pass(model_,
-                     pass_inputs(model_, plan.layout, std::move(adapters), outputs, model::Attention::Use::kServing),
+                     pass_inputs(model_, plan.layout, std::move(adapters), outputs, model::Attention::Use::kServing,
+                                 {.cells = cells}),
                      arena_);
-    const at::Tensor hidden = pass.serve(store_);
+    const at::Tensor hidden = pass.serve(cache_);
+    for (const auto& [cell, snapshot] : plan.states) {
+      if (snapshot) cache_.copy_cell(cell, *snapshot);
+    }
     return outputs.tokens.empty() ? at::Tensor() : model::Head(model_, hidden, outputs.adapters, arena_).logits();
   }
 
   model::Model model_;
   Capacity capacity_;
-  model::KvStore store_;
+  model::Cache cache_;
   model::Arena arena_;
   std::optional<model::DecodeGraphs> graphs_;
   std::optional<model::HostWeights> host_weights_;

@@ -30,17 +30,20 @@ enum Count {
 };
 
 Cost cost_of(const model::Model& model) {
-  const model::Config& c = model.config();
-  const auto head = static_cast<double>(c.vocab_size * c.hidden_size);
-  double linears = 0;
-  for (const model::Linear& linear : model.linears()) linears += static_cast<double>(linear.weight->value.numel());
-  return {linears - head, static_cast<double>(2 * c.layers * c.heads * c.head_dim), head};
+  Cost cost{0, 0, static_cast<double>(model.config().vocab_size * model.config().hidden_size)};
+  for (const model::Step& step : model.steps()) {
+    const model::Block::Needs needs = step.block->needs(model.kernels());
+    cost.token += static_cast<double>(needs.multiplies);
+    cost.pair += static_cast<double>(needs.pair_multiplies);
+  }
+  return cost;
 }
 
-model::PassInputs inputs_of(const Predictor& predictor, const MicroBatch& batch, Use use) {
+model::PassInputs inputs_of(const Predictor& predictor, const MicroBatch& batch, Use use,
+                            std::span<const std::int16_t> routes = {}) {
   const model::Outputs outputs{batch.positions, model::all_rows(predictor.adapter, std::ssize(batch.positions))};
   return pass_inputs(predictor.model, batch.layout, model::all_rows(predictor.adapter, std::ssize(batch.layout.tokens)),
-                     outputs, use);
+                     outputs, use, {.routes = routes});
 }
 
 }  // namespace
@@ -68,6 +71,7 @@ run::MicroBatchLimits MicroBatchRunner::measure_limits(int ranks) const {
   return {cpu ? 1024 : 16384, tokens(Keep::kActivations), tokens(Keep::kInputs)};
 }
 
+// The reference is a model of its own, and chooses its own experts.
 at::Tensor MicroBatchRunner::reference_logprobs(const MicroBatch& batch) {
   if (options_.loss.beta == 0) return {};
   model::Pass pass(reference_.model, inputs_of(reference_, batch, Use::kScoring), arena_);
@@ -87,7 +91,7 @@ MicroBatchRunner::Tally MicroBatchRunner::run_all(std::span<const rollout::Group
     const at::Tensor reference = reference_logprobs(batch);
     const std::int64_t tokens = std::ssize(batch.layout.tokens);
     const Stopwatch forward;
-    model::Pass pass(policy_.model, inputs_of(policy_, batch, Use::kTraining), arena_);
+    model::Pass pass(policy_.model, inputs_of(policy_, batch, Use::kTraining, batch.routes), arena_);
     const at::Tensor hidden = pass.forward(plan.checkpoints(batch) ? Keep::kInputs : Keep::kActivations);
     tally[kForwardS] += forward.seconds();
     tally[kRecomputeS] += pass.backward(loss.backward(hidden, batch, reference)).count();

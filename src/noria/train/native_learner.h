@@ -25,6 +25,7 @@ class NativeLearner final : public run::Learner {
   metrics::Record compute_gradients(std::span<const rollout::Group> groups,
                                     const std::function<void()>& between) override;
   metrics::Record update(run::WeightWriter* writer) override;
+  std::int64_t route_width() const override { return model_.inventory().route_width; }
   bool trains_adapter() const override { return policy_->adapter() != nullptr; }
   Files adapter_files() override;
   std::vector<MutableTensorView> weights() override { return policy_->weights(); }

@@ -34,8 +34,8 @@ INSTANTIATE_TEST_SUITE_P(Each, Twins, testing::Range<std::size_t>(0, kFusionName
 
 // SwiGLU is wrong in one element, and drawing fails.
 class Faulty final : public PortableKernels {
-  void swiglu(const at::Tensor& gate, const at::Tensor& up, const at::Tensor& out) const override {
-    PortableKernels::swiglu(gate, up, out);
+  void glu(Activation activation, const at::Tensor& gate, const at::Tensor& up, const at::Tensor& out) const override {
+    PortableKernels::glu(activation, gate, up, out);
     out.select(0, -1).select(0, -1).add_(1);
   }
   at::Tensor draw(const at::Tensor& /*logits*/, const at::Tensor& /*settings*/) const override {
@@ -44,18 +44,16 @@ class Faulty final : public PortableKernels {
 };
 
 TEST(Trust, AKernelThatDiffersFailsOrDoesNotFitIsNeverUsed) {
-  Config config;
-  config.hidden_size = config.intermediate_size = config.vocab_size = 24;
-  config.heads = config.kv_heads = 1;
-  config.head_dim = 48;
-  const Objections objections = examine_kernels(config, at::kCPU, [](Fusions) { return std::make_unique<Faulty>(); });
+  const DenseShape shape{
+      .hidden_size = 24, .intermediate_size = 24, .heads = 1, .kv_heads = 1, .head_dim = 48, .vocab_size = 24};
+  const Objections objections = examine_kernels(shape, at::kCPU, [](Fusions) { return std::make_unique<Faulty>(); });
   EXPECT_THAT(objections, testing::ElementsAre("", HasSubstr("differs"), "", "", "", "", HasSubstr("sizes"),
                                                HasSubstr("no kernel image")));
 
   const auto kernels = trusted_kernels(objections);
   const at::Tensor x = at::ones({2, 24}, at::kBFloat16);
   cuda::take_emulated_work();
-  kernels->swiglu(x, x, x.clone());
+  kernels->glu(Activation::kSilu, x, x, x.clone());
   kernels->rms_norm(x, {{x[0]}, 0, x.clone()});
   EXPECT_THAT(cuda::take_emulated_work(), testing::ElementsAre(testing::Key("RmsNorm")));
 }

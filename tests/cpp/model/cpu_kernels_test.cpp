@@ -196,7 +196,7 @@ TEST_P(EveryInstructionSet, RowKernelsMatchTheirFormulas) {
   for (int64_t i = 0; i < kSize; ++i) EXPECT_NEAR(out[i], x[i] / rms * w[i], 1e-6);
   x[0] = -500;
   x[1] = 500;
-  swiglu(kSize, x.data(), w.data(), out.data());
+  glu(Activation::kSilu, kSize, x.data(), w.data(), out.data());
   for (int64_t i = 0; i < kSize; ++i) EXPECT_NEAR(out[i], x[i] / (1 + std::exp(-double{x[i]})) * w[i], 1e-6);
 }
 

@@ -1,7 +1,7 @@
 #include "noria/model/cpu/attention.h"
 
 #include <algorithm>
-#include <cmath>
+#include <limits>
 
 #include "noria/base/parallel.h"
 #include "noria/model/cpu/gemm.h"
@@ -30,7 +30,7 @@ class Tile {
         keys_(std::ssize(bundle.shared)),
         width_(
             padded(keys_ + std::ssize(std::ranges::max(bundle.members, {}, [](auto& m) { return m.own.size(); }).own))),
-        scale_(1.0F / std::sqrt(static_cast<float>(dim_))) {}
+        scale_(input.scale) {}
 
   void forward(float* out) const {
     thread_local Scratch scratch;
@@ -109,6 +109,9 @@ class Tile {
     gemm(rows_, padded(keys_), dim_, by_dim(q), by_dim(k).transposed(), {p, width_});
     for (const Bundle::Member& member : bundle_.members) {
       dot_each(slots(input_.keys, member.own), group_, q, p + keys_, width_);
+      for (int64_t i = 0; i < group_; ++i) {
+        std::fill_n(p + i * width_, member.expired, std::numeric_limits<float>::lowest());
+      }
       masked_softmax(group_, member.visible + std::ssize(member.own), width_, scale_, p);
       q += group_ * dim_;
       p += group_ * width_;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <span>
 
@@ -20,6 +21,7 @@ struct Attention {
   // Of keys and values. Their gradients are contiguous.
   std::int64_t slot_stride = kv_heads * head_dim;
   std::int64_t head_stride = head_dim;
+  float scale = 1 / std::sqrt(static_cast<float>(head_dim));
 };
 
 // A bundle's shared keys and values are read once, for one matrix product. A member's own are read where they lie.

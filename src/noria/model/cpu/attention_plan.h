@@ -16,6 +16,8 @@ struct Bundle {
     // How many of the shared slots it sees. If it has slots of its own, that is all of them.
     std::int64_t visible;
     std::span<const std::int64_t> own;
+    // How many of the first shared slots have left its window.
+    std::int64_t expired = 0;
   };
 
   std::span<const std::int64_t> shared;
@@ -23,7 +25,7 @@ struct Bundle {
 };
 
 // Each query is in one bundle, and the costliest bundles come first. `decoding` bundles the spans of one token by
-// prefix; without it no member has slots of its own.
-std::vector<Bundle> plan_attention(std::span<const AttentionSpan> spans, bool decoding);
+// prefix; without it no member has slots of its own. `window` is as in AttentionSpec.
+std::vector<Bundle> plan_attention(std::span<const AttentionSpan> spans, bool decoding, std::int64_t window = 0);
 
 }  // namespace noria::model::cpu

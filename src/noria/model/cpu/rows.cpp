@@ -56,6 +56,43 @@ HWY_INLINE V sigmoid(D d, V x) {
   return hn::Div(hn::Set(d, 1.0F), hn::Add(hn::Set(d, 1.0F), bounded_exp(d, exponent)));
 }
 
+template <class V>
+struct Activated {
+  V value, slope;
+};
+
+// SiLU is x sigmoid(x), and this GELU is x sigmoid(c x + 0.044715 c x^3), with c = 2 sqrt(2 / pi).
+template <Activation Kind, class D, class V>
+HWY_INLINE Activated<V> activate(D d, V x) {
+  const auto one = hn::Set(d, 1.0F);
+  auto inner = x, stretch = x;
+  if constexpr (Kind == Activation::kGelu) {
+    constexpr float kLinear = 1.5957691216F, kCubic = 0.044715F * kLinear;
+    inner = hn::Mul(x, hn::MulAdd(hn::Mul(x, x), hn::Set(d, kCubic), hn::Set(d, kLinear)));
+    stretch = hn::Mul(x, hn::MulAdd(hn::Mul(x, x), hn::Set(d, 3 * kCubic), hn::Set(d, kLinear)));
+  }
+  const auto s = sigmoid(d, inner);
+  if constexpr (Kind == Activation::kSigmoid) return {s, hn::Mul(s, hn::Sub(one, s))};
+  return {hn::Mul(x, s), hn::Mul(s, hn::MulAdd(stretch, hn::Sub(one, s), one))};
+}
+
+template <class Body>
+HWY_INLINE void with_activation(Activation activation, const Body& body) {
+  if (activation == Activation::kSilu) body(std::integral_constant<Activation, Activation::kSilu>());
+  if (activation == Activation::kGelu) body(std::integral_constant<Activation, Activation::kGelu>());
+  if (activation == Activation::kSigmoid) body(std::integral_constant<Activation, Activation::kSigmoid>());
+}
+
+template <class D>
+HWY_INLINE auto filtered(D d, const Filtered& taps, int64_t i) {
+  auto sum = hn::Zero(d);
+  for (int64_t j = 0; j < std::ssize(taps.rows); ++j) {
+    sum = hn::MulAdd(hn::LoadU(d, taps.x + taps.rows[j] * taps.stride + i),
+                     hn::LoadU(d, taps.filter + j * taps.stride + i), sum);
+  }
+  return activate<Activation::kSilu>(d, sum);
+}
+
 }  // namespace
 
 float sum(int64_t n, const float* x) {
@@ -93,21 +130,39 @@ void rotate(int64_t pairs, const float* cos, const float* sin, float* x) {
   });
 }
 
-void swiglu(int64_t n, const float* gate, const float* up, float* out) {
-  for_lanes(n, [&](auto d, int64_t i) HWY_ATTR {
-    const auto g = hn::LoadU(d, gate + i);
-    hn::StoreU(hn::Mul(hn::Mul(g, sigmoid(d, g)), hn::LoadU(d, up + i)), d, out + i);
+void glu(Activation activation, int64_t n, const float* gate, const float* up, float* out) {
+  with_activation(activation, [&](auto kind) HWY_ATTR {
+    for_lanes(n, [&](auto d, int64_t i) HWY_ATTR {
+      hn::StoreU(hn::Mul(activate<kind>(d, hn::LoadU(d, gate + i)).value, hn::LoadU(d, up + i)), d, out + i);
+    });
   });
 }
 
-void swiglu_backward(int64_t n, const float* d_out, float* gate, float* up) {
+void glu_backward(Activation activation, int64_t n, const float* d_out, float* gate, float* up) {
+  with_activation(activation, [&](auto kind) HWY_ATTR {
+    for_lanes(n, [&](auto d, int64_t i) HWY_ATTR {
+      const auto [value, slope] = activate<kind>(d, hn::LoadU(d, gate + i));
+      const auto d_product = hn::LoadU(d, d_out + i);
+      hn::StoreU(hn::Mul(hn::Mul(d_product, hn::LoadU(d, up + i)), slope), d, gate + i);
+      hn::StoreU(hn::Mul(d_product, value), d, up + i);
+    });
+  });
+}
+
+void convolve(int64_t n, const Filtered& taps, float* out) {
+  for_lanes(n, [&](auto d, int64_t i) HWY_ATTR { hn::StoreU(filtered(d, taps, i).value, d, out + i); });
+}
+
+void convolve_backward(int64_t n, const Filtered& taps, const float* d_out, float* d_x, float* d_filter) {
   for_lanes(n, [&](auto d, int64_t i) HWY_ATTR {
-    const auto one = hn::Set(d, 1.0F);
-    const auto g = hn::LoadU(d, gate + i);
-    const auto s = sigmoid(d, g);
-    const auto scaled = hn::Mul(hn::LoadU(d, d_out + i), s);
-    hn::StoreU(hn::Mul(hn::Mul(scaled, hn::LoadU(d, up + i)), hn::MulAdd(g, hn::Sub(one, s), one)), d, gate + i);
-    hn::StoreU(hn::Mul(scaled, g), d, up + i);
+    const auto d_sum = hn::Mul(filtered(d, taps, i).slope, hn::LoadU(d, d_out + i));
+    for (int64_t j = 0; j < std::ssize(taps.rows); ++j) {
+      const int64_t input = taps.rows[j] * taps.stride + i, weight = j * taps.stride + i;
+      hn::StoreU(hn::MulAdd(d_sum, hn::LoadU(d, taps.filter + weight), hn::LoadU(d, d_x + input)), d, d_x + input);
+      if (d_filter == nullptr) continue;
+      hn::StoreU(hn::MulAdd(d_sum, hn::LoadU(d, taps.x + input), hn::LoadU(d, d_filter + weight)), d,
+                 d_filter + weight);
+    }
   });
 }
 
@@ -186,8 +241,10 @@ HWY_EXPORT(sum);
 HWY_EXPORT(rms_norm);
 HWY_EXPORT(rms_norm_backward);
 HWY_EXPORT(rotate);
-HWY_EXPORT(swiglu);
-HWY_EXPORT(swiglu_backward);
+HWY_EXPORT(glu);
+HWY_EXPORT(glu_backward);
+HWY_EXPORT(convolve);
+HWY_EXPORT(convolve_backward);
 HWY_EXPORT(softmax);
 HWY_EXPORT(masked_softmax);
 HWY_EXPORT(softmax_backward);
@@ -203,11 +260,15 @@ void rms_norm_backward(std::int64_t n, const float* x, const float* weight, floa
 void rotate(std::int64_t pairs, const float* cos, const float* sin, float* x) {
   HWY_DYNAMIC_DISPATCH(rotate)(pairs, cos, sin, x);
 }
-void swiglu(std::int64_t n, const float* gate, const float* up, float* out) {
-  HWY_DYNAMIC_DISPATCH(swiglu)(n, gate, up, out);
+void glu(Activation activation, std::int64_t n, const float* gate, const float* up, float* out) {
+  HWY_DYNAMIC_DISPATCH(glu)(activation, n, gate, up, out);
 }
-void swiglu_backward(std::int64_t n, const float* d_out, float* gate, float* up) {
-  HWY_DYNAMIC_DISPATCH(swiglu_backward)(n, d_out, gate, up);
+void glu_backward(Activation activation, std::int64_t n, const float* d_out, float* gate, float* up) {
+  HWY_DYNAMIC_DISPATCH(glu_backward)(activation, n, d_out, gate, up);
+}
+void convolve(std::int64_t n, const Filtered& taps, float* out) { HWY_DYNAMIC_DISPATCH(convolve)(n, taps, out); }
+void convolve_backward(std::int64_t n, const Filtered& taps, const float* d_out, float* d_x, float* d_filter) {
+  HWY_DYNAMIC_DISPATCH(convolve_backward)(n, taps, d_out, d_x, d_filter);
 }
 SoftmaxStats softmax(std::int64_t n, float scale, float* x) { return HWY_DYNAMIC_DISPATCH(softmax)(n, scale, x); }
 void masked_softmax(std::int64_t rows, std::int64_t visible, std::int64_t width, float scale, float* x) {

@@ -1,6 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
+
+#include "noria/model/activation.h"
 
 // Vector kernels over one row of `n` floats, on the calling thread.
 namespace noria::model::cpu {
@@ -16,9 +19,21 @@ void rms_norm_backward(std::int64_t n, const float* x, const float* weight, floa
 // Rotates each pair (x[i], x[i + pairs]).
 void rotate(std::int64_t pairs, const float* cos, const float* sin, float* x);
 
-// out = silu(gate) * up. The backward pass overwrites `gate` and `up` with their gradients.
-void swiglu(std::int64_t n, const float* gate, const float* up, float* out);
-void swiglu_backward(std::int64_t n, const float* d_out, float* gate, float* up);
+// out = activation(gate) * up. The backward pass overwrites `gate` and `up` with their gradients.
+void glu(Activation activation, std::int64_t n, const float* gate, const float* up, float* out);
+void glu_backward(Activation activation, std::int64_t n, const float* d_out, float* gate, float* up);
+
+// Tap j is row rows[j] of `x` times row j of `filter`. The rows of both, and of their gradients, are `stride` apart.
+struct Filtered {
+  std::span<const std::int64_t> rows;
+  const float* x;
+  const float* filter;
+  std::int64_t stride;
+};
+
+// out = silu(the sum of the taps). The backward pass adds to `d_x`, and to `d_filter` unless it is null.
+void convolve(std::int64_t n, const Filtered& taps, float* out);
+void convolve_backward(std::int64_t n, const Filtered& taps, const float* d_out, float* d_x, float* d_filter);
 
 struct SoftmaxStats {
   float log_normalizer;  // log sum exp(scale * x)

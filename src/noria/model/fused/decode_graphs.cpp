@@ -59,7 +59,7 @@ std::vector<int64_t> words_of(const Layout& layout, int64_t rows, std::vector<in
 
 bool DecodeGraphs::suits(const Model& model) { return model.fused() != nullptr && model.fused()->fusions().all(); }
 
-DecodeGraphs::DecodeGraphs(const Model& model, const KvStore& store, int64_t most_rows, int64_t longest)
+DecodeGraphs::DecodeGraphs(const Model& model, const Cache& store, int64_t most_rows, int64_t longest)
     : model_(model), store_(store), recorder_(model.device()) {
   const int64_t rows = padded(std::min(most_rows, kMostRows));
   const at::TensorOptions options = at::device(model.device());
@@ -89,10 +89,11 @@ void DecodeGraphs::run(const Shape& shape) const {
   sizes.push_back(words_.size(0) - c10::sum_integers(sizes));
   const std::vector<Tensor> parts = words_.split_with_sizes(sizes);
   PassInputs inputs{.tokens = parts[0],
-                    .positions = parts[1],
-                    .slots = parts[2],
-                    .adapters = {all_rows(&outline, shape.rows), parts[4]},
-                    .attention = fused::paged_attention(model_.head_shape(), parts[3], parts[5])};
+                    .all = {shape.rows, parts[2], {all_rows(&outline, shape.rows), parts[4]}},
+                    .rotations = rotations_at(model_, parts[1])};
+  for (const HeadShape& heads : model_.inventory().attentions) {
+    inputs.attentions.push_back(fused::paged_attention(heads, parts[3], parts[5]));
+  }
   Arena arena(model_.device());
   Pass pass(model_, std::move(inputs), arena);
   Head(model_, pass.serve(store_), {}, arena).write_logits(logits_.narrow(0, 0, shape.rows));

@@ -6,8 +6,8 @@
 
 #include "noria/base/layout.h"
 #include "noria/model/adapter.h"
+#include "noria/model/cache.h"
 #include "noria/model/cuda/runtime.h"
-#include "noria/model/kv_store.h"
 
 namespace noria::model {
 
@@ -19,7 +19,7 @@ class DecodeGraphs {
   // Whether the model has every kernel that reads its inputs so.
   static bool suits(const Model& model);
 
-  DecodeGraphs(const Model& model, const KvStore& store, std::int64_t most_rows, std::int64_t longest);
+  DecodeGraphs(const Model& model, const Cache& store, std::int64_t most_rows, std::int64_t longest);
 
   // Runs the step and returns the logits after each token, which are valid until the next. Undefined, with nothing
   // changed that the step would not write, if it is of another kind.
@@ -40,7 +40,7 @@ class DecodeGraphs {
   std::function<void()> record(const Shape& shape);
 
   const Model& model_;
-  const KvStore& store_;
+  const Cache& store_;
   at::Tensor words_, logits_;
   cuda::Recorder recorder_;
   // An empty one could not be recorded.

@@ -23,7 +23,7 @@ void add_and_norm(const Tensor& x, const Tensor* residual, const Kernels::Norm* 
                                          norm ? static_cast<float>(norm->epsilon) : 0});
 }
 
-cuda::Rope rope_of(const Layer& layer, const Projected& p) {
+cuda::Rope rope_of(const HeadLayers& layer, const Projected& p) {
   const auto part = [](const Tensor& raw, const Tensor& out, const Linear& linear, const Parameter* norm) {
     return cuda::RopePart{rows(raw),
                           rows(out),
@@ -92,8 +92,8 @@ void FusedKernels::rms_norm_backward(const Tensor& x, const Norm& norm, const Te
                                                  static_cast<float>(norm.epsilon), !d_x.is_same(norm.out)});
 }
 
-Kept FusedKernels::project_heads(const Tensor& x, const Layer& layer, const AdapterRows& adapters, const Projected& out,
-                                 const CacheSlots* cache) const {
+Kept FusedKernels::project_heads(const Tensor& x, const HeadLayers& layer, const AdapterRows& adapters,
+                                 const Projected& out, const CacheSlots* cache) const {
   if (!fuses(Fusion::kRope)) return PortableKernels::project_heads(x, layer, adapters, out, cache);
   Kept kept = products(x, {{layer.q, out.raw.q}, {layer.k, out.raw.k}, {layer.v, out.raw.v}}, adapters);
   cuda::Rope rope = rope_of(layer, out);
@@ -106,18 +106,21 @@ Kept FusedKernels::project_heads(const Tensor& x, const Layer& layer, const Adap
   return kept;
 }
 
-void FusedKernels::heads_backward(const Layer& layer, const Projected& d) const {
+void FusedKernels::heads_backward(const HeadLayers& layer, const Projected& d) const {
   if (!fuses(Fusion::kRope)) return PortableKernels::heads_backward(layer, d);
   cuda::launch(d.cos.device(), cuda::RopeBackward{rope_of(layer, d)});
 }
 
-void FusedKernels::swiglu(const Tensor& gate, const Tensor& up, const Tensor& out) const {
-  if (!fuses(Fusion::kSwiglu)) return PortableKernels::swiglu(gate, up, out);
+void FusedKernels::glu(Activation activation, const Tensor& gate, const Tensor& up, const Tensor& out) const {
+  if (!fuses(Fusion::kSwiglu) || activation != Activation::kSilu)
+    return PortableKernels::glu(activation, gate, up, out);
   cuda::launch(gate.device(), cuda::Swiglu{rows(gate), rows(up), rows(out), gate.size(0), width(gate)});
 }
 
-void FusedKernels::swiglu_backward(const Tensor& gate, const Tensor& up, const Tensor& d_out) const {
-  if (!fuses(Fusion::kSwiglu)) return PortableKernels::swiglu_backward(gate, up, d_out);
+void FusedKernels::glu_backward(Activation activation, const Tensor& gate, const Tensor& up,
+                                const Tensor& d_out) const {
+  if (!fuses(Fusion::kSwiglu) || activation != Activation::kSilu)
+    return PortableKernels::glu_backward(activation, gate, up, d_out);
   cuda::launch(gate.device(), cuda::SwigluBackward{rows(gate), rows(up), rows(d_out), gate.size(0), width(gate)});
 }
 

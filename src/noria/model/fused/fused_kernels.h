@@ -14,7 +14,8 @@ inline constexpr auto kFusionNames = std::to_array<std::string_view>(
     {"rms_norm", "swiglu", "rope", "lora", "gather", "softmax", "paged_attention", "draw"});
 using Fusions = std::bitset<kFusionNames.size()>;
 
-// For bf16 activations and weights. What is not among its fusions is left to the portable kernels.
+// For bf16 activations and weights, in a model that has a DenseShape. What is not among its fusions is left to the
+// portable kernels.
 class FusedKernels final : public PortableKernels {
  public:
   explicit FusedKernels(Fusions fusions) : fusions_(fusions) {}
@@ -28,11 +29,12 @@ class FusedKernels final : public PortableKernels {
                   const Norm* next) const override;
   void rms_norm(const at::Tensor& x, const Norm& norm) const override;
   void rms_norm_backward(const at::Tensor& x, const Norm& norm, const at::Tensor& d_x) const override;
-  Kept project_heads(const at::Tensor& x, const Layer& layer, const AdapterRows& adapters, const Projected& out,
+  Kept project_heads(const at::Tensor& x, const HeadLayers& layer, const AdapterRows& adapters, const Projected& out,
                      const CacheSlots* cache) const override;
-  void heads_backward(const Layer& layer, const Projected& d) const override;
-  void swiglu(const at::Tensor& gate, const at::Tensor& up, const at::Tensor& out) const override;
-  void swiglu_backward(const at::Tensor& gate, const at::Tensor& up, const at::Tensor& d_out) const override;
+  void heads_backward(const HeadLayers& layer, const Projected& d) const override;
+  void glu(Activation activation, const at::Tensor& gate, const at::Tensor& up, const at::Tensor& out) const override;
+  void glu_backward(Activation activation, const at::Tensor& gate, const at::Tensor& up,
+                    const at::Tensor& d_out) const override;
   std::unique_ptr<Attention> attention(const HeadShape& shape, std::span<const AttentionSpan> spans,
                                        Attention::Use use) const override;
   QueriesKeysValues gather(const QueriesKeysValues& in, const KeyCopies& copies) const override;

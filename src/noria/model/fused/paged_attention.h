@@ -2,7 +2,7 @@
 
 #include "noria/model/gathered_attention.h"
 
-// Attention that reads a KvStore's pages where they lie. It has no backward pass.
+// Attention that reads a Cache's pages where they lie. It has no backward pass.
 namespace noria::model::fused {
 
 bool has_paged_kernel(std::int64_t head_dim);

@@ -14,12 +14,12 @@ namespace noria::model {
 namespace {
 
 // The widest dimensions are cut to a little more than one block takes.
-TrialShape trial_shape(const Config& c) {
+TrialShape trial_shape(const DenseShape& c) {
   return {c.hidden_size, std::min<std::int64_t>(c.intermediate_size, 1096), c.heads, c.kv_heads,
           c.head_dim,    std::min<std::int64_t>(c.vocab_size, 4501)};
 }
 
-std::string misfit(Fusion fusion, const Config& c, at::Device device) {
+std::string misfit(Fusion fusion, const DenseShape& c, at::Device device) {
   if (device.is_cuda() && !cuda::is_built()) return "this Noria was built without nvcc";
   if (device.is_cuda() && !cuda::has_bf16(device))
     return "the kernels need an Ampere GPU or later, and a driver as new as their nvcc";
@@ -37,15 +37,15 @@ std::string misfit(Fusion fusion, const Config& c, at::Device device) {
 
 }  // namespace
 
-Objections examine_kernels(const Config& config, at::Device device,
+Objections examine_kernels(const DenseShape& shape, at::Device device,
                            const std::function<std::unique_ptr<PortableKernels>(Fusions)>& candidate) {
   Objections objections;
   for (std::size_t i = 0; i < objections.size(); ++i) {
     const auto fusion = static_cast<Fusion>(i);
-    objections[i] = misfit(fusion, config, device);
+    objections[i] = misfit(fusion, shape, device);
     if (!objections[i].empty()) continue;
     try {
-      const double excess = disagreement(fusion, *candidate(Fusions().set(i)), trial_shape(config), device);
+      const double excess = disagreement(fusion, *candidate(Fusions().set(i)), trial_shape(shape), device);
       if (!(excess <= 1))
         objections[i] = fmt::format("it differs from ATen by {:.3g} times what rounding explains", excess);
     } catch (const std::exception& error) {
@@ -56,15 +56,15 @@ Objections examine_kernels(const Config& config, at::Device device,
   return objections;
 }
 
-const Objections& objections_to_kernels(const Config& config, at::Device device) {
+const Objections& objections_to_kernels(const DenseShape& shape, at::Device device) {
   static std::mutex mutex;
   static std::map<std::tuple<std::string, TrialShape, std::int64_t, std::int64_t>, Objections> known;
   const std::lock_guard lock(mutex);
   const auto [found, is_new] =
-      known.try_emplace({device.str(), trial_shape(config), config.intermediate_size, config.vocab_size});
+      known.try_emplace({device.str(), trial_shape(shape), shape.intermediate_size, shape.vocab_size});
   Objections& objections = found->second;
   if (!is_new) return objections;
-  objections = examine_kernels(config, device, [](Fusions one) { return std::make_unique<FusedKernels>(one); });
+  objections = examine_kernels(shape, device, [](Fusions one) { return std::make_unique<FusedKernels>(one); });
   std::map<std::string, std::string> by_cause;
   for (std::size_t i = 0; i < objections.size(); ++i) {
     if (!objections[i].empty()) (by_cause[objections[i]] += ' ') += kFusionNames[i];

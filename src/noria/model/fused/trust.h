@@ -5,6 +5,7 @@
 #include <memory>
 #include <string>
 
+#include "noria/model/config/dense.h"
 #include "noria/model/fused/fused_kernels.h"
 
 namespace noria::model {
@@ -14,11 +15,11 @@ using Objections = std::array<std::string, kFusionNames.size()>;
 
 // Compares each fusion that fits the model's sizes with its twin, on that device. `candidate` makes the kernels that
 // have one fusion alone.
-Objections examine_kernels(const Config& config, at::Device device,
+Objections examine_kernels(const DenseShape& shape, at::Device device,
                            const std::function<std::unique_ptr<PortableKernels>(Fusions)>& candidate);
 
 // The same for the real kernels, once in a process for each device and set of sizes.
-const Objections& objections_to_kernels(const Config& config, at::Device device);
+const Objections& objections_to_kernels(const DenseShape& shape, at::Device device);
 
 // With the fusions that met no objection.
 std::shared_ptr<const FusedKernels> trusted_kernels(const Objections& objections);

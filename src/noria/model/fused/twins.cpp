@@ -125,8 +125,8 @@ class Trial {
   void swiglu() {
     const std::vector<int64_t> sizes{s_.rows, s_.intermediate};
     const Tensor gate = input(sizes, 3), up = input(sizes), out = output(sizes);
-    kernels_.swiglu(gate, up, out);
-    kernels_.swiglu_backward(gate, up, input(sizes));
+    kernels_.glu(Activation::kSilu, gate, up, out);
+    kernels_.glu_backward(Activation::kSilu, gate, up, input(sizes));
     keep({out, gate, up});
   }
 
@@ -134,7 +134,7 @@ class Trial {
     const int64_t q = s_.heads * s_.head_dim, kv = s_.kv_heads * s_.head_dim;
     const Tensor angles = random({s_.rows, s_.head_dim / 2}, 3), x = input({s_.rows, 8});
     for (const auto& [bias, normed] : {std::pair{false, false}, {true, false}, {false, true}, {true, true}}) {
-      Layer layer;
+      HeadLayers layer;
       layer.q = linear(q, 8, bias), layer.k = linear(kv, 8, bias), layer.v = linear(kv, 8, bias);
       const QueriesKeysValues raw = heads(s_.rows, s_.rows), d = heads(s_.rows, s_.rows), store = heads(1, s_.rows + 3);
       Projected p{raw, raw, angles.cos(), angles.sin(), kEpsilon};
