@@ -1,11 +1,11 @@
-"""What the engine's benchmarks share: the model, the prompts, and build/bench.json."""
+"""What the engine's benchmarks share: the workloads, their prompts, and build/bench.json."""
 
 import json
 import multiprocessing
 import os
 import random
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,8 @@ os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_PROGRESS_BARS="1"
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GROUPS, GROUP_SIZE, RANK = 4, 8, 8
-SAMPLES = GROUPS * GROUP_SIZE
+# The default of both Noria and TRL.
+STALENESS = 4
 RESULTS = Path("build/bench.json")
 # Without these instructions, bf16 arithmetic is slower than fp32 for every side.
 HAS_BF16 = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
@@ -22,32 +23,40 @@ HAS_BF16 = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
 @dataclass(frozen=True)
 class Workload:
     prompt_tokens: int
-    completion_tokens: int
+    # Of the completions of each prompt.
+    lengths: tuple[int, ...]
+    model: str = "dense"
+    groups: int = GROUPS
+
+    @property
+    def completion_tokens(self) -> int:
+        return max(self.lengths)
+
+    @property
+    def is_uneven(self) -> bool:
+        return len(set(self.lengths)) > 1
+
+    @property
+    def samples(self) -> int:
+        return self.groups * GROUP_SIZE
+
+    def shrunk(self) -> "Workload":
+        return replace(self, prompt_tokens=self.prompt_tokens // 8, lengths=tuple(2 + n // 32 for n in self.lengths))
+
+    def check_tokens(self, tokens: float, steps: int) -> None:
+        """The end token is very unlikely, but not impossible."""
+        expected = steps * self.groups * sum(self.lengths)
+        assert 0.98 * expected <= tokens <= expected, f"{tokens} completion tokens, where {expected} were expected"
 
 
-WORKLOADS = {"short": Workload(64, 24), "long_prompt": Workload(256, 24), "long_completion": Workload(64, 256)}
-
-
-def endless_model(folder: Path) -> Path:
-    """The model with an end token that it never samples."""
-    from noria.store.hub import model_folder
-
-    source = model_folder(MODEL)
-    token = "<jupyter_script>"
-    token_id = json.loads((source / "vocab.json").read_text())[token]
-    changes = {
-        "config.json": {"eos_token_id": token_id},
-        "generation_config.json": {"eos_token_id": token_id},
-        "tokenizer_config.json": {"eos_token": token},
-        "special_tokens_map.json": {"eos_token": token},
-    }
-    folder.mkdir()
-    for file in source.iterdir():
-        if file.name in changes:
-            (folder / file.name).write_text(json.dumps(json.loads(file.read_text()) | changes[file.name]))
-        else:
-            (folder / file.name).symlink_to(file)
-    return folder
+WORKLOADS = {
+    "short": Workload(64, (24,) * GROUP_SIZE),
+    "long_prompt": Workload(256, (24,) * GROUP_SIZE),
+    "long_completion": Workload(64, (256,) * GROUP_SIZE),
+    "uneven": Workload(128, (1024, 512, 352, 256, 192, 128, 80, 48), groups=2),
+    "moe": Workload(64, (24,) * GROUP_SIZE, "moe"),
+    "hybrid": Workload(64, (24,) * GROUP_SIZE, "hybrid"),
+}
 
 
 def make_rows(model: Path, count: int, tokens: int) -> list[dict[str, str]]:
@@ -76,9 +85,19 @@ def in_fresh_process(*call: Any, environment: dict[str, str] | None = None) -> A
         os.environ.update(before)
 
 
+def recorded() -> dict[str, Any]:
+    return json.loads(RESULTS.read_text()) if RESULTS.exists() else {"ratios": {}}
+
+
+def recorded_sides(key: str, workload: Workload) -> dict[str, Any]:
+    """What earlier commands measured on this same workload, so that a side can be run alone."""
+    sides = recorded().get(key, {})
+    return sides if sides.get("workload") == repr(workload) else {"workload": repr(workload)}
+
+
 def record(ratios: dict[str, float], **details: Any) -> None:
     """Adds to the results, which each benchmark fills a part of."""
-    results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {"ratios": {}}
+    results = recorded()
     results["ratios"] |= ratios
     RESULTS.parent.mkdir(exist_ok=True)
     RESULTS.write_text(json.dumps(results | details, indent=2) + "\n")
