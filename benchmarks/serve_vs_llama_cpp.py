@@ -143,6 +143,14 @@ def ratios(tokens: int, sides: dict[str, Any]) -> dict[str, float]:
     return {f"serve_vs_{side}_{tokens}": best["noria"] / rate for side, rate in best.items() if side != "noria"}
 
 
+def record_all(sides: dict[int, dict[str, Any]]) -> None:
+    for tokens, each in sides.items():
+        record(ratios(tokens, each), **{f"serve_{tokens}": each})
+    found = [workloads.recorded()["ratios"].get(f"serve_vs_llama_cpp_{tokens}") for tokens in CASES]
+    if all(found):
+        record({"serve_vs_llama_cpp": min(found)})
+
+
 def main() -> None:
     from noria.store.hub import model_folder
 
@@ -153,7 +161,7 @@ def main() -> None:
     parser.add_argument("--llama-server", default="build/llama-native/bin/llama-server")
     example = f"Such as f16 or f32,{','.join(LLAMA_CPP_OPTIONS)}"
     parser.add_argument("--llama-cpp", nargs="+", metavar="SETTING", default=LLAMA_CPP_SETTINGS, help=example)
-    parser.add_argument("--vllm-compiled", action="store_true", help="Its start then takes minutes")
+    parser.add_argument("--vllm-eager", action="store_true", help="Saves the minutes in which vLLM compiles the model")
     parser.add_argument("--small", action="store_true", help="Tiny lengths, to try the script")
     arguments = parser.parse_args()
     if arguments.small:
@@ -167,7 +175,7 @@ def main() -> None:
     servers = {
         "noria": (noria_servers(folder), ask_openai),
         "llama_cpp": (llama_cpp_servers(folder, arguments.llama_server, arguments.llama_cpp), ask_llama_cpp),
-        "vllm": (vllm_servers(folder, arguments.vllm_compiled), ask_openai),
+        "vllm": (vllm_servers(folder, not arguments.vllm_eager), ask_openai),
     }
     sides = {tokens: recorded_sides(f"serve_{tokens}", workload) for tokens, (workload, _) in cases.items()}
     for side in arguments.sides:
@@ -182,12 +190,7 @@ def main() -> None:
                         f"  {side:<10}{setting:<22}{tokens:4} new: {figures['tokens_per_s']:5.0f} tokens/s", flush=True
                     )
         print(f"  {side} took {time.monotonic() - start:.0f} s", flush=True)
-        record({}, **{f"serve_{tokens}": each for tokens, each in sides.items()})
-    for tokens, each in sides.items():
-        record(ratios(tokens, each))
-    found = [workloads.recorded()["ratios"].get(f"serve_vs_llama_cpp_{tokens}") for tokens in CASES]
-    if all(found):
-        record({"serve_vs_llama_cpp": min(found)})
+        record_all(sides)
 
 
 if __name__ == "__main__":

@@ -40,9 +40,9 @@ PLANS = {
     "short": Plan(8, 4, "16,static,compiled" if HAS_BF16 else "16,static", 4),
     "long_prompt": Plan(2, 2, "4,static", 2),
     "long_completion": Plan(1, 1, "4,static", 1),
-    "uneven": Plan(1, 1, "1", 1),
-    "moe": Plan(2, 0, "16,static", 0),
-    "hybrid": Plan(3, 0, "8", 0),
+    "uneven": Plan(1, 1, "2,continuous", 1),
+    "moe": Plan(2, 0, "16,static,grouped experts", 0),
+    "hybrid": Plan(3, 0, "16,static", 0),
 }
 DENSE = [name for name, workload in WORKLOADS.items() if workload.model == "dense"]
 SIDES = ("noria", "floor", "async", "trl")
