@@ -20,6 +20,18 @@ void bind_data(nb::module_& module) {
       .def_ro("prompt_id", &UnscoredGroup::prompt_id)
       .def_ro("completions", &UnscoredGroup::completions)
       .def_ro("indices", &UnscoredGroup::indices);
+  nb::class_<Ask>(module, "Ask", "A request for one answer of the model's. Its stops are added to the run's.")
+      .def(nb::init<Tokens, int, std::vector<std::string>, Tokens>(), nb::arg("context"), nb::arg("max_tokens"),
+           nb::arg("stop") = std::vector<std::string>(), nb::arg("stop_token_ids") = Tokens())
+      .def_ro("context", &Ask::context)
+      .def_ro("max_tokens", &Ask::max_tokens)
+      .def_ro("stop", &Ask::stop)
+      .def_ro("stop_token_ids", &Ask::stop_token_ids);
+  nb::class_<Answer>(module, "Answer")
+      .def(nb::init<Tokens, std::vector<float>, bool>(), nb::arg("tokens"), nb::arg("logprobs"), nb::arg("truncated"))
+      .def_ro("tokens", &Answer::tokens)
+      .def_ro("logprobs", &Answer::logprobs)
+      .def_ro("truncated", &Answer::truncated);
   nb::enum_<Turn::Kind>(module, "TurnKind")
       .value("BEGIN", Turn::Kind::kBegin)
       .value("SAMPLED", Turn::Kind::kSampled)
@@ -29,7 +41,8 @@ void bind_data(nb::module_& module) {
       .def_ro("group", &Turn::group)
       .def_ro("index", &Turn::index)
       .def_ro("prompt_id", &Turn::prompt_id)
-      .def_ro("tokens", &Turn::tokens);
+      .def_ro("call", &Turn::call)
+      .def_ro("answer", &Turn::answer);
   nb::class_<Sample>(module, "Sample")
       .def_ro("tokens", &Sample::tokens)
       .def_ro("logprobs", &Sample::logprobs)
@@ -75,8 +88,8 @@ void bind_rollout(nb::module_& module) {
           "add_prompt", [](Rollout& self, std::int64_t id, Tokens tokens) { self.add_prompt({id, std::move(tokens)}); },
           nb::arg("id"), nb::arg("tokens"), WithoutGil(), "The id seeds the sampling, so each epoch needs new ones.")
       .def("take_turns", &Rollout::take_turns, nb::arg("timeout"), WithoutGil())
-      .def("continue_episode", &Rollout::continue_episode, nb::arg("group"), nb::arg("index"), nb::arg("inserted"),
-           WithoutGil())
+      .def("continue_episode", &Rollout::continue_episode, nb::arg("group"), nb::arg("index"), nb::arg("call"),
+           nb::arg("ask"), WithoutGil())
       .def("end_episode", &Rollout::end_episode, nb::arg("group"), nb::arg("index"), nb::arg("failure").none(),
            WithoutGil())
       .def("take_unscored", &Rollout::take_unscored, nb::arg("timeout"), WithoutGil(),
@@ -97,13 +110,11 @@ void bind_rollout(nb::module_& module) {
       .def("set_version", &Rollout::set_version, nb::arg("version"), WithoutGil())
       .def(
           "generate",
-          [](Rollout& self, std::vector<Tokens> prompts, Version version, double temperature, int max_tokens,
-             std::size_t turn) {
-            return self.generate(std::move(prompts), version, temperature, max_tokens, raise_on_signal, turn);
+          [](Rollout& self, std::vector<Ask> asks, Version version, double temperature, std::size_t turn) {
+            return self.generate(std::move(asks), version, temperature, raise_on_signal, turn);
           },
-          nb::arg("prompts"), nb::arg("version"), nb::arg("temperature"), nb::arg("max_tokens"), nb::arg("turn") = 0,
-          WithoutGil(),
-          "One completion for each prompt from exactly this version, outside the ledger. Ctrl-C interrupts it.")
+          nb::arg("asks"), nb::arg("version"), nb::arg("temperature"), nb::arg("turn") = 0, WithoutGil(),
+          "One answer to each ask from exactly this version, outside the ledger. Ctrl-C interrupts it.")
       .def("ledger", &Rollout::ledger, WithoutGil())
       .def("fail", &Rollout::fail, nb::arg("reason"), WithoutGil(), "Makes every waiter raise the reason.")
       .def("stop", &Rollout::stop, WithoutGil(), "Wakes every waiter and cancels the open requests.")

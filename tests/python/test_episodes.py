@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 import trl
 from call_models import tokenizer_of
+from noria._core import Answer
 from noria.config.file import load_config, make_config
 from noria.store.hub import model_folder
 from noria.task.data import Example
@@ -210,12 +211,10 @@ def scripted(game, answers, example=QUESTION):
     """Plays an episode in which the model gives these answers, one character a token. Returns its prompts too."""
     tokenizer, prompts, remaining = game.text.tokenizer, [], iter(answers)
 
-    def generate(contexts):
-        prompts.append(list(contexts[0]))
-        return [
-            [token for character in next(remaining) for token in tokenizer(character).input_ids]
-            + [tokenizer.eos_token_id]
-        ]
+    def generate(asks):
+        prompts.append(asks[0].context)
+        tokens = [token for character in next(remaining) for token in tokenizer(character).input_ids]
+        return [Answer([*tokens, tokenizer.eos_token_id], [], False)]
 
     (episode,) = play_in_rounds(game, [example], generate, lambda: None)
     assert episode.transcript, episode.failure
@@ -287,9 +286,9 @@ def test_each_familys_call_is_run_and_its_result_follows_the_models_own_end(tmp_
     tokenizer.save_pretrained(tmp_path)
     answers, prompts = iter([answer, f"Done.{tokenizer.eos_token}"]), []
 
-    def generate(contexts):
-        prompts.append(tokenizer.decode(contexts[0]))
-        return [tokenizer.encode(next(answers), add_special_tokens=False)]
+    def generate(asks):
+        prompts.append(tokenizer.decode(asks[0].context))
+        return [Answer(tokenizer.encode(next(answers), add_special_tokens=False), [], False)]
 
     (episode,) = play_in_rounds(game_of(tmp_path), [QUESTION], generate, lambda: None)
     assert episode.transcript.reward == 42

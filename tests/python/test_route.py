@@ -13,7 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from clients import NORIA, Client, server_process
-from noria._core import Error, Rollout, RolloutOptions
+from noria._core import Ask, Error, Rollout, RolloutOptions
 from ports import free_port
 
 ROUTE = [*NORIA, "route"]
@@ -111,7 +111,7 @@ def test_a_group_goes_through_the_router_into_a_batch(upstream: str) -> None:
         batch = rollout.next_batch(60.0)
         assert [sample.advantage for sample in batch.groups[0].samples] == pytest.approx([1, -1])
         assert batch.metrics["rewards/exact"] == 1
-        assert rollout.generate([[3], [4]], 0, 0.0, 8) == [[3], [4]]
+        assert [answer.tokens for answer in rollout.generate([Ask([3], 8), Ask([4], 8)], 0, 0.0)] == [[3], [4]]
         assert (rollout.ledger().trained, rollout.ledger().no_signal) == (4, 2)
         rollout.fail("the reward raised")
         with pytest.raises(Error, match="the reward raised"):
@@ -122,5 +122,5 @@ def test_ctrl_c_interrupts_an_evaluation(upstream: str) -> None:
     rollout = rollout_on(upstream)
     with pytest.raises(KeyboardInterrupt):
         threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
-        rollout.generate([[1]], 1, 0.0, 8)
+        rollout.generate([Ask([1], 8)], 1, 0.0)
     assert not rollout.stopped()

@@ -70,8 +70,8 @@ def serving(
         def answer(asked: Inputs, samples: int, temperature: float) -> Results:
             rounds = itertools.count()
 
-            def generate(prompts: list[list[int]]) -> list[list[int]]:
-                return rollout.generate(prompts, served, temperature, config.max_completion_length, next(rounds))
+            def generate(asks: list[_core.Ask]) -> list[_core.Answer]:
+                return rollout.generate(asks, served, temperature, next(rounds))
 
             return answer_held_out(asked, generate, scorer, lambda: None, samples)
 

@@ -111,10 +111,10 @@ class Run:
 
     def answer(self, inputs: Inputs, samples: int, temperature: float) -> Answered:
         """The present weights' answers to the held-out prompts of these inputs. Call it between steps."""
-        length, version, rounds = inputs.config.max_completion_length, self._state.version, itertools.count()
+        version, rounds = self._state.version, itertools.count()
 
-        def generate(prompts: list[list[int]]) -> list[list[int]]:
-            work = functools.partial(self._rollout.generate, prompts, version, temperature, length, next(rounds))
+        def generate(asks: list[_core.Ask]) -> list[_core.Answer]:
+            work = functools.partial(self._rollout.generate, asks, version, temperature, next(rounds))
             return self._in_background(work)
 
         return answer_held_out(inputs, generate, self._feed.scorer, self._tend_fleet, samples)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from noria._core import Error
+from noria._core import Ask, Error
 from noria.task.episodes.director import answers_of
 from noria.task.episodes.rounds import Generate, play_in_rounds
 from noria.task.episodes.setup import EpisodeSetup
@@ -25,7 +25,8 @@ def answer_held_out(
     """`samples` answers to each prompt. Episodes that fail are left out, and so is a prompt with no other."""
     if inputs.episodes:
         return list(_play(inputs, inputs.episodes, generate, scorer, heartbeat, samples))
-    completions = iter(generate([tokens for _, tokens in inputs.held_out for _ in range(samples)]))
+    asks = [Ask(tokens, inputs.config.max_completion_length) for _, tokens in inputs.held_out for _ in range(samples)]
+    completions = (answer.tokens for answer in generate(asks))
     answers = [inputs.answers(example, list(itertools.islice(completions, samples))) for example, _ in inputs.held_out]
     return list(zip(answers, scorer.score_all(answers), strict=True))
 

@@ -15,6 +15,7 @@ namespace noria::rollout {
 struct SampleKey {
   GroupId group = 0;
   int index = 0;
+  int call = 0;  // Which of an episode's requests it is.
 
   auto operator<=>(const SampleKey&) const = default;
 };

@@ -13,6 +13,9 @@ struct Insertion {
   // The index of the sampled token that follows them.
   std::size_t before = 0;
   Tokens tokens{};
+  // How many of the tokens so far, read or sampled, the model no longer sees. If there are any, a branch starts here.
+  std::size_t dropped = 0;
+  std::vector<std::int16_t> dropped_routes{};  // Of those tokens, as far as they are known.
 };
 
 // The experts that the sampler chose for the first tokens that it read, from the start of the prompt: `width` for each.
@@ -35,7 +38,7 @@ struct Sample {
   std::vector<Insertion> insertions{};  // In order. They come after the group's prompt, which may then be empty.
   // Under top_p, top_k or min_p, the tokens that each generated one was drawn from. Its logprob is among them.
   std::vector<Tokens> candidates{};
-  Routes routes{};
+  Routes routes{};  // Of the last branch.
 };
 
 // Failed and unscored samples are left out, so a group may have fewer than num_generations, or none. Samples with zero

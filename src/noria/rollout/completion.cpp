@@ -26,6 +26,12 @@ std::int64_t sample_seed(std::int64_t run_seed, const Task& task) {
   return static_cast<std::int64_t>(XXH3_64bits_withSeed(parts.data(), sizeof parts, task.turn) >> 1);
 }
 
+template <class List>
+List joined(List first, const List& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
 json sampling_fields(const Task& task, const Options& options) {
   // vLLM fills a sampling field that is left out from the model's generation_config.json.
   json fields{{"max_tokens", task.max_tokens},
@@ -38,8 +44,8 @@ json sampling_fields(const Task& task, const Options& options) {
               {"frequency_penalty", 0.0},
               {"n", 1},
               {"seed", sample_seed(options.seed, task)},
-              {"stop", options.stop},
-              {"stop_token_ids", options.stop_token_ids},
+              {"stop", joined(options.stop, task.stop)},
+              {"stop_token_ids", joined(options.stop_token_ids, task.stop_token_ids)},
               {"logprobs", 0}};
   if (!options.truncates()) return fields;
   // The sampler itself keeps to the limit, so no set is ever cut after the draw.

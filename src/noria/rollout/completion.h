@@ -19,6 +19,9 @@ struct Task {
   bool needs_candidates = false;
   // Above 0, it asks for the routes of the tokens from this place in the prompt on.
   std::int64_t route_width = 0, routes_from = 0;
+  // Besides those of the options.
+  std::vector<std::string> stop{};
+  Tokens stop_token_ids{};
 };
 
 // A served version and the name to ask for it by.

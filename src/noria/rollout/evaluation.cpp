@@ -12,22 +12,21 @@ constexpr int kSampleIndex = -1;
 
 }  // namespace
 
-Evaluation::Evaluation(const Options& options, std::vector<Tokens> prompts, Version version, double temperature,
-                       int max_tokens, std::size_t turn)
-    : prompts_(std::move(prompts)),
+Evaluation::Evaluation(const Options& options, std::vector<Ask> asks, Version version, double temperature,
+                       std::size_t turn)
+    : asks_(std::move(asks)),
       version_(version),
       temperature_(temperature),
-      max_tokens_(max_tokens),
       turn_(turn),
       attempts_(options),
       watchdog_(options),
-      completions_(prompts_.size()) {
+      answers_(asks_.size()) {
   if (version < 0) throw BadInput("the version must be at least 0, not {}", version);
   if (!std::isfinite(temperature) || temperature < 0)
     throw BadInput("temperature must be at least 0, not {}", temperature);
-  if (max_tokens < 1) throw BadInput("max_tokens must be at least 1, not {}", max_tokens);
-  for (GroupId i = 0; i < std::ssize(prompts_); ++i) {
-    if (prompts_[i].empty()) throw BadInput("held-out prompt {} has no tokens", i);
+  for (GroupId i = 0; i < std::ssize(asks_); ++i) {
+    if (asks_[i].max_tokens < 1) throw BadInput("max_tokens must be at least 1, not {}", asks_[i].max_tokens);
+    if (asks_[i].context.empty()) throw BadInput("held-out prompt {} has no tokens", i);
     attempts_.add({i, kSampleIndex});
   }
 }
@@ -43,18 +42,22 @@ std::optional<Target> Evaluation::target(const ServedVersions& served, Seconds n
 std::optional<Task> Evaluation::next_task(int limit, Seconds now) {
   const auto key = attempts_.open_next(limit, now);
   if (!key) return std::nullopt;
+  const Ask& ask = asks_[key->group];
   return Task{.key = *key,
-              .prompt = {key->group, prompts_[key->group]},
+              .prompt = {key->group, ask.context},
               .temperature = temperature_,
-              .max_tokens = max_tokens_,
-              .turn = turn_};
+              .max_tokens = ask.max_tokens,
+              .turn = turn_,
+              .stop = ask.stop,
+              .stop_token_ids = ask.stop_token_ids};
 }
 
 void Evaluation::finish(SampleKey key, Outcome outcome, Seconds now) {
   if (outcome.kind == Outcome::Kind::kRefused)
     throw BadInput("the server refused held-out prompt {}: {}", key.group, outcome.cause);
   if (outcome.kind == Outcome::Kind::kComplete) {
-    completions_[key.group] = std::move(outcome.sample.tokens);
+    Sample& sample = outcome.sample;
+    answers_[key.group] = {std::move(sample.tokens), std::move(sample.logprobs), sample.truncated};
     attempts_.remove(key);
   } else if (!attempts_.retry(key, outcome.is_own_failure(), now)) {
     throw Error("every attempt at held-out prompt {} failed: {}", key.group, outcome.cause);

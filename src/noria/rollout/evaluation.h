@@ -9,16 +9,15 @@
 
 namespace noria::rollout {
 
-// One completion for each of a list of prompts, all from one version. It has no sockets and no clock.
+// One answer to each of a list of asks, all from one version. It has no sockets and no clock.
 class Evaluation {
  public:
   // Throws BadInput for an empty prompt or a bad setting.
-  Evaluation(const Options& options, std::vector<Tokens> prompts, Version version, double temperature, int max_tokens,
-             std::size_t turn = 0);
+  Evaluation(const Options& options, std::vector<Ask> asks, Version version, double temperature, std::size_t turn = 0);
 
   Version version() const { return version_; }
   bool done() const { return attempts_.empty(); }
-  std::vector<Tokens> take_completions() { return std::move(completions_); }
+  std::vector<Answer> take_answers() { return std::move(answers_); }
 
   // These throw when the version is out of reach, or a prompt is refused or out of retries.
   std::optional<Target> target(const ServedVersions& served, Seconds now);
@@ -27,14 +26,13 @@ class Evaluation {
   std::optional<Task> next_task(int limit, Seconds now);
 
  private:
-  std::vector<Tokens> prompts_;
+  std::vector<Ask> asks_;
   Version version_;
   double temperature_;
-  int max_tokens_;
   std::size_t turn_;
   Attempts attempts_;
   Watchdog watchdog_;
-  std::vector<Tokens> completions_;
+  std::vector<Answer> answers_;
 };
 
 }  // namespace noria::rollout

@@ -28,16 +28,23 @@ std::optional<Task> Pipeline::next_task(Version served, Seconds now) {
   ++ledger_.requests.sent;
   metrics_.start_timing(*key, now);
   LiveGroup& group = groups_.at(key->group);
-  if (options_.episodes) group.first_turn_at.try_emplace(key->index, now);
-  const Sample& sample = group.samples[key->index];
-  return Task{.key = *key,
-              .prompt = {group.prompt.id, context_of(group.prompt.tokens, sample)},
-              .temperature = options_.temperature,
-              .max_tokens = options_.max_completion_length,
-              .turn = sample.insertions.size(),
-              .needs_candidates = options_.truncates(),
-              .route_width = options_.route_width,
-              .routes_from = sample.routes.tokens()};
+  Task task{.key = *key,
+            .prompt = group.prompt,
+            .temperature = options_.temperature,
+            .max_tokens = options_.max_completion_length,
+            .needs_candidates = options_.truncates(),
+            .route_width = options_.route_width};
+  if (!options_.episodes) return task;
+  group.first_turn_at.try_emplace(key->index, now);
+  auto& [ask, known_routes] = episodes_.call(*key);
+  known_routes = routes_for(group.prompt.tokens, group.samples[key->index], ask.context);
+  task.routes_from = known_routes.tokens();
+  task.prompt.tokens.insert(task.prompt.tokens.end(), ask.context.begin(), ask.context.end());
+  task.max_tokens = ask.max_tokens;
+  task.turn = key->call + 1;
+  task.stop = ask.stop;
+  task.stop_token_ids = ask.stop_token_ids;
+  return task;
 }
 
 bool Pipeline::admit(Version served, Seconds now) {
@@ -88,8 +95,8 @@ void Pipeline::finish(SampleKey key, Outcome outcome, Seconds now) {
     limit_.answered(request, now);
     group.slowest_request = std::max(group.slowest_request, request.duration);
     attempts_.remove(key);
-    append_turn(group.samples[key.index], outcome.sample);
-    if (options_.episodes) return episodes_.sampled(key, group.prompt, std::move(outcome.sample.tokens));
+    if (options_.episodes) return add_turn(group, key, std::move(outcome.sample));
+    group.samples[key.index] = std::move(outcome.sample);
   } else {
     ++(outcome.kind == Outcome::Kind::kTimedOut ? ledger_.requests.cancelled : ledger_.requests.failed);
     ledger_.failed += tokens;
@@ -98,26 +105,46 @@ void Pipeline::finish(SampleKey key, Outcome outcome, Seconds now) {
       return spdlog::debug("retrying sample {} of prompt {}: {}", key.index, group.prompt.id, outcome.cause);
     }
     leave_out(key, outcome.cause);
-    if (options_.episodes) episodes_.abandon(key, group.prompt);
+    if (options_.episodes) cancel(episodes_.abandon(key, group.prompt), outcome.cause);
   }
   finish_sample(group, now);
 }
 
-void Pipeline::continue_episode(SampleKey key, Tokens inserted) {
-  if (!episodes_.take_back(key)) return;
-  Sample& sample = groups_.at(key.group).samples[key.index];
-  sample.insertions.push_back({sample.tokens.size(), std::move(inserted)});
+void Pipeline::add_turn(LiveGroup& group, SampleKey key, Sample turn) {
+  Sample& sample = group.samples[key.index];
+  auto& [ask, known_routes] = episodes_.call(key);
+  append_turn(group.prompt.tokens, sample, ask.context, std::move(known_routes), turn);
+  // A shorter limit is the player's choice.
+  sample.truncated = turn.truncated && std::ssize(turn.tokens) == options_.max_completion_length;
+  episodes_.answer(key, group.prompt, {std::move(turn.tokens), std::move(turn.logprobs), turn.truncated});
+}
+
+void Pipeline::continue_episode(SampleKey key, Ask ask) {
+  if (!episodes_.is_open(key)) return;
+  episodes_.ask(key, std::move(ask));
   attempts_.add(key);
 }
 
 void Pipeline::end_episode(SampleKey key, const std::optional<std::string>& failure, Seconds now) {
-  if (!episodes_.take_back(key)) return;
+  if (!episodes_.is_open(key)) return;
+  if (const auto waiting = episodes_.end(key); !waiting.empty()) cancel(waiting, "their episode has ended");
   last_progress_ = now;
   if (failure) leave_out(key, *failure);
   LiveGroup& group = groups_.at(key.group);
   const Seconds began = group.first_turn_at.try_emplace(key.index, now).first->second;
   group.slowest_request = std::max(group.slowest_request, now - began);
   finish_sample(group, now);
+}
+
+void Pipeline::cancel(const std::vector<SampleKey>& keys, std::string reason) {
+  Cancellation& cancellation =
+      cancellations_.emplace_back(Cancellation{.open_requests = {}, .reason = std::move(reason)});
+  for (const SampleKey key : keys) {
+    if (attempts_.is_open(key)) cancellation.open_requests.push_back(key);
+    attempts_.remove(key);
+    metrics_.drop_timing(key);
+  }
+  ledger_.requests.cancelled += std::ssize(cancellation.open_requests);
 }
 
 void Pipeline::leave_out(SampleKey key, const std::string& cause) {
@@ -175,17 +202,14 @@ void Pipeline::set_version(Version version) {
 
 void Pipeline::drop(GroupId id) {
   LiveGroup group = groups_.remove(id);
-  Cancellation& cancellation = cancellations_.emplace_back();
-  cancellation.reason = fmt::format("prompt {} began at version {}, and max_staleness = {} leaves no step for it",
-                                    group.prompt.id, group.version, options_.max_staleness);
+  std::vector<SampleKey> keys;
   for (int index = 0; index < options_.num_generations; ++index) {
     const SampleKey key{id, index};
-    if (attempts_.is_open(key)) cancellation.open_requests.push_back(key);
-    attempts_.remove(key);
-    metrics_.drop_timing(key);
-    if (options_.episodes) episodes_.abandon(key, group.prompt);
+    std::ranges::copy(options_.episodes ? episodes_.abandon(key, group.prompt) : std::vector{key},
+                      std::back_inserter(keys));
   }
-  ledger_.requests.cancelled += std::ssize(cancellation.open_requests);
+  cancel(keys, fmt::format("prompt {} began at version {}, and max_staleness = {} leaves no step for it",
+                           group.prompt.id, group.version, options_.max_staleness));
   ledger_.stale += group.tokens();
   metrics_.counts().stale_samples += std::ssize(group.samples);
   batcher_.dropped(group);

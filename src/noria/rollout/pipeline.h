@@ -37,17 +37,17 @@ class Pipeline {
   std::optional<Task> next_task(Version served, Seconds now);
   // Ignores a cancelled request. Throws BadInput if the server refused it.
   void finish(SampleKey key, Outcome outcome, Seconds now);
-  // The groups dropped since the last call.
+  // The groups dropped, and the episodes ended with a request open, since the last call.
   std::vector<Cancellation> take_cancellations() { return std::exchange(cancellations_, {}); }
 
   // The replicas that are up, or none if that is not known.
   void observe(std::span<const ReplicaLoad> replicas, Seconds now);
   const InflightLimit& limit() const { return limit_; }
 
-  // With Options::episodes. The last two are for an episode that waits, and ignore one that has been abandoned.
+  // With Options::episodes. The last two ignore an episode that has ended or been abandoned.
   bool has_turns() const { return episodes_.has_turns(); }
   std::vector<Turn> take_turns() { return episodes_.take_turns(); }
-  void continue_episode(SampleKey key, Tokens inserted);
+  void continue_episode(SampleKey key, Ask ask);
   void end_episode(SampleKey key, const std::optional<std::string>& failure, Seconds now);
 
   std::optional<UnscoredGroup> take_unscored(Seconds now) { return scoring_.take(now); }
@@ -74,6 +74,8 @@ class Pipeline {
 
   bool admit(Version served, Seconds now);
   void note_standstill(Version served, Seconds now);
+  void add_turn(LiveGroup& group, SampleKey key, Sample turn);
+  void cancel(const std::vector<SampleKey>& keys, std::string reason);
   void leave_out(SampleKey key, const std::string& cause);
   void finish_sample(LiveGroup& group, Seconds now);
   void drop(GroupId id);

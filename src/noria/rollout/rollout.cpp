@@ -96,7 +96,7 @@ class Rollout::Impl {
     return taken;
   }
 
-  std::vector<Tokens> generate(Evaluation evaluation, const std::function<void()>& heartbeat) {
+  std::vector<Answer> generate(Evaluation evaluation, const std::function<void()>& heartbeat) {
     const auto job = std::make_shared<EvaluationJob>(EvaluationJob{std::move(evaluation)});
     std::unique_lock lock(mutex_);
     if (running()) jobs_.push_back(job);
@@ -115,7 +115,7 @@ class Rollout::Impl {
     }
     if (job->failure) job->failure->raise();
     if (!running()) throw Error("the rollout was stopped during an evaluation");
-    return job->evaluation.take_completions();
+    return job->evaluation.take_answers();
   }
 
   void end(std::optional<Failure> failure) {
@@ -224,7 +224,7 @@ class Rollout::Impl {
 
   void advance_training(Seconds now) {
     for (const auto& [keys, reason] : pipeline_.take_cancellations()) {
-      spdlog::debug("dropping a group with {} open requests: {}", keys.size(), reason);
+      spdlog::debug("cancelling {} open requests: {}", keys.size(), reason);
       for (const SampleKey key : keys) {
         if (const auto call = calls_.extract(key)) client_.cancel(call.mapped());
       }
@@ -361,8 +361,8 @@ std::vector<Turn> Rollout::take_turns(Seconds timeout) {
   return impl_->await(timeout, false, take).value_or(std::vector<Turn>());
 }
 
-void Rollout::continue_episode(GroupId group, int index, Tokens inserted) {
-  impl_->change([&](Pipeline& pipeline) { pipeline.continue_episode({group, index}, std::move(inserted)); });
+void Rollout::continue_episode(GroupId group, int index, int call, Ask ask) {
+  impl_->change([&](Pipeline& pipeline) { pipeline.continue_episode({group, index, call}, std::move(ask)); });
 }
 
 void Rollout::end_episode(GroupId group, int index, const std::optional<std::string>& failure) {
@@ -389,10 +389,9 @@ void Rollout::set_version(Version version) {
   impl_->change([&](Pipeline& pipeline) { pipeline.set_version(version); });
 }
 
-std::vector<Tokens> Rollout::generate(std::vector<Tokens> prompts, Version version, double temperature, int max_tokens,
+std::vector<Answer> Rollout::generate(std::vector<Ask> asks, Version version, double temperature,
                                       const std::function<void()>& heartbeat, std::size_t turn) {
-  return impl_->generate(Evaluation(impl_->options(), std::move(prompts), version, temperature, max_tokens, turn),
-                         heartbeat);
+  return impl_->generate(Evaluation(impl_->options(), std::move(asks), version, temperature, turn), heartbeat);
 }
 
 Ledger Rollout::ledger() const {

@@ -32,9 +32,10 @@ class Rollout {
 
   // With Options::episodes. Empty if the time ran out or the rollout is stopped.
   std::vector<Turn> take_turns(Seconds timeout);
-  // Appends tokens that are not trained on, and asks for the model's next answer.
-  void continue_episode(GroupId group, int index, Tokens inserted);
-  // With a failure the sample is left out of its group.
+  // Each call of an episode has a number of its own, and several may wait at once. The context follows the group's
+  // prompt. Unless it goes on from the last answer, it starts a branch. Only the answers are trained on.
+  void continue_episode(GroupId group, int index, int call, Ask ask);
+  // Cancels its calls that still wait. With a failure the sample is left out of its group.
   void end_episode(GroupId group, int index, const std::optional<std::string>& failure);
 
   // Nothing if the time ran out or the rollout is stopped. Several groups may be out for scoring at once.
@@ -49,11 +50,11 @@ class Rollout {
   // The trainer's weights are now this version. Call it before publishing them and before the next next_batch().
   void set_version(Version version);
 
-  // One completion for each prompt, in order, from exactly this version, which it waits for. It opens up to
+  // One answer to each ask, in order, from exactly this version, which it waits for. It opens up to
   // max_inflight_tasks requests of its own and stays out of the ledger. Throws rather than omit a prompt.
   // While it waits it calls `heartbeat` ten times a second on the caller's thread, which may throw to give up.
   // Calls with different values of `turn` sample independently.
-  std::vector<Tokens> generate(std::vector<Tokens> prompts, Version version, double temperature, int max_tokens,
+  std::vector<Answer> generate(std::vector<Ask> asks, Version version, double temperature,
                                const std::function<void()>& heartbeat = {}, std::size_t turn = 0);
 
   // Settled once the rollout has ended.

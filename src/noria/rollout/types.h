@@ -26,18 +26,33 @@ struct UnscoredGroup {
   std::vector<int> indices{};  // Each completion's place among the group's num_generations.
 };
 
+// A request for one answer of the model's. Its stops are added to the run's.
+struct Ask {
+  Tokens context{};
+  int max_tokens = 1;
+  std::vector<std::string> stop{};
+  Tokens stop_token_ids{};
+};
+
+struct Answer {
+  Tokens tokens{};
+  std::vector<float> logprobs{};
+  bool truncated = false;  // Ended by its max_tokens.
+};
+
 // News of an episode for the one who plays it.
 struct Turn {
   enum class Kind {
     kBegin,      // It waits for its opening.
-    kSampled,    // The model has answered with `tokens`, and it waits to be continued or ended.
+    kSampled,    // The model has given its `answer` to this `call`.
     kAbandoned,  // Its request has failed, or its group has gone stale. It may already have been ended.
   };
   Kind kind{};
   GroupId group = 0;
   int index = 0;
   std::int64_t prompt_id = 0;
-  Tokens tokens{};
+  int call = 0;
+  Answer answer{};
 };
 
 // One value for each completion. NaN means unscored.

@@ -31,7 +31,9 @@ std::vector<std::int64_t> to_words(std::span<const rollout::Group> groups) {
       words.push_back(std::ssize(sample.insertions));
       for (const rollout::Insertion& insertion : sample.insertions) {
         words.push_back(static_cast<std::int64_t>(insertion.before));
+        words.push_back(static_cast<std::int64_t>(insertion.dropped));
         put(insertion.tokens);
+        put(insertion.dropped_routes);
       }
       words.push_back(std::ssize(sample.candidates));
       for (const Tokens& set : sample.candidates) put(set);
@@ -65,7 +67,9 @@ std::vector<rollout::Group> from_words(const std::vector<std::int64_t>& words) {
       sample.insertions.resize(next());
       for (rollout::Insertion& insertion : sample.insertions) {
         insertion.before = next();
+        insertion.dropped = next();
         take(insertion.tokens);
+        take(insertion.dropped_routes);
       }
       sample.candidates.resize(next());
       for (Tokens& set : sample.candidates) take(set);

@@ -1,6 +1,7 @@
 #include "noria/run/packing.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace noria::run {
 namespace {
@@ -38,28 +39,31 @@ class Packer {
     tokens.insert(tokens.end(), path_.end() - fresh, path_.end());
 
     const rollout::Sample& sample = *sequence.sample;
-    for (std::size_t i = 0; i < sample.tokens.size(); ++i) {
-      batch_.targets.push_back({slots_[sequence.predictors[i]], sample.tokens[i], sample.logprobs[i],
-                                static_cast<float>(sample.advantage), batch_.samples, std::ssize(sample.tokens)});
+    for (std::size_t i = sequence.first; i < sequence.first + sequence.predictors.size(); ++i) {
+      batch_.targets.push_back({slots_[sequence.predictors[i - sequence.first]], sample.tokens[i], sample.logprobs[i],
+                                static_cast<float>(sample.advantage), sequences_, std::ssize(sample.tokens)});
       if (!sample.candidates.empty()) batch_.targets.back().candidates = sample.candidates[i];
     }
-    add_routes(sample.routes);
-    ++batch_.samples;
+    add_routes(sequence);
+    ++sequences_;
+    if (sequence.first == 0) ++batch_.samples;
     if (!share_prefixes_) path_.clear();
   }
 
   // For the last sequence.
-  void add_routes(const rollout::Routes& routes) {
-    if (routes.tokens() > 0) route_width_ = routes.width;
+  void add_routes(const Sequence& sequence) {
+    if (!sequence.routes.empty()) route_width_ = sequence.sample->routes.width;
     batch_.routes.resize(batch_.layout.tokens.size() * route_width_, -1);
-    for (std::int64_t i = 0; i < std::min(routes.tokens(), std::ssize(slots_)); ++i) {
-      const auto row = batch_.routes.begin() + slots_[i] * route_width_;
-      if (*row < 0) std::copy_n(routes.experts.begin() + i * route_width_, route_width_, row);
+    for (const auto& [first, end, experts] : sequence.routes) {
+      for (std::int64_t i = first; i < std::min(end, std::ssize(slots_)); ++i) {
+        const auto row = batch_.routes.begin() + slots_[i] * route_width_;
+        if (*row < 0) std::copy_n(experts.begin() + (i - first) * route_width_, route_width_, row);
+      }
     }
   }
 
   void close_batch() {
-    if (batch_.samples == 0) return;
+    if (std::exchange(sequences_, 0) == 0) return;
     std::ranges::stable_sort(batch_.targets, {}, &Target::position);
     for (const Target& target : batch_.targets) {
       if (batch_.positions.empty() || batch_.positions.back() != target.position)
@@ -77,6 +81,7 @@ class Packer {
   MicroBatch batch_;
   // 0 until a sample of the micro-batch has routes.
   std::int64_t route_width_ = 0;
+  std::int64_t sequences_ = 0;
   // The micro-batch's last sequence, and where its tokens lie.
   Tokens path_;
   std::vector<std::int64_t> slots_;

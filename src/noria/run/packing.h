@@ -15,7 +15,7 @@ struct Target {
   Token token;
   float sampler_logprob;
   float advantage;
-  // Which of the micro-batch's samples it belongs to, and how many targets that has.
+  // Which of the micro-batch's sequences it belongs to, and how many targets the whole sample has, on all branches.
   std::int64_t sample, sample_length;
   // The tokens that it was drawn from, itself included, which the sample owns. Empty if that is the whole vocabulary,
   // and then so for every target of the step.
@@ -29,6 +29,7 @@ struct MicroBatch {
   std::vector<Target> targets;
   // Their distinct positions.
   std::vector<std::int64_t> positions;
+  // One with several branches counts where its first lies.
   std::int64_t samples = 0;
   // Empty, or Learner::route_width() experts for each token of the layout, and -1 where no sample knows them. Where
   // samples share a position, the first that knows them decides. Nothing has compared them with the number of experts.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <ranges>
 #include <utility>
 
 #include "noria/base/error.h"
@@ -9,12 +10,41 @@
 namespace noria::run {
 namespace {
 
-Sequence sequence_of(const Tokens& prompt, const rollout::Sample& sample) {
+RouteRun run_of(std::size_t first, const std::vector<std::int16_t>& experts, std::int64_t width) {
+  const auto place = static_cast<std::int64_t>(first);
+  return {place, place + (width == 0 ? 0 : std::ssize(experts) / width), experts};
+}
+
+// A branch has the routes that were dropped at its end, and before those, the next branch's.
+void pass_routes_back(std::vector<Sequence>& branches) {
+  std::vector<RouteRun> runs;
+  for (Sequence& branch : std::views::reverse(branches)) {
+    const RouteRun own = branch.routes.front();
+    for (RouteRun& run : runs) run.end = std::min(run.end, own.first);
+    runs.push_back(own);
+    std::erase_if(runs, [](const RouteRun& run) { return run.end <= run.first; });
+    branch.routes = runs;
+  }
+}
+
+// Each sampled token is predicted in exactly one of them.
+std::vector<Sequence> branches_of(const Tokens& prompt, const rollout::Sample& sample) {
+  std::vector<Sequence> branches;
   Sequence sequence{prompt, {}, &sample};
   Tokens& inputs = sequence.inputs;
   auto insertion = sample.insertions.begin();
   for (std::size_t i = 0; i < sample.tokens.size(); ++i) {
     for (; insertion != sample.insertions.end() && insertion->before == i; ++insertion) {
+      if (insertion->dropped > inputs.size()) throw BadInput("a sample's branch starts before its first token");
+      if (insertion->dropped > 0 && !sequence.predictors.empty()) {
+        branches.push_back(
+            {inputs,
+             std::exchange(sequence.predictors, {}),
+             &sample,
+             std::exchange(sequence.first, i),
+             {run_of(inputs.size() - insertion->dropped, insertion->dropped_routes, sample.routes.width)}});
+      }
+      inputs.resize(inputs.size() - insertion->dropped);
       inputs.insert(inputs.end(), insertion->tokens.begin(), insertion->tokens.end());
     }
     if (inputs.empty()) break;
@@ -25,8 +55,11 @@ Sequence sequence_of(const Tokens& prompt, const rollout::Sample& sample) {
     throw BadInput("a sample needs a prompt, a completion, and one logprob for each completion token");
   }
   if (insertion != sample.insertions.end()) throw BadInput("a sample's insertions are out of order or past its end");
-  inputs.pop_back();
-  return sequence;
+  sequence.routes = {run_of(0, sample.routes.experts, sample.routes.width)};
+  branches.push_back(std::move(sequence));
+  pass_routes_back(branches);
+  for (Sequence& branch : branches) branch.inputs.pop_back();
+  return branches;
 }
 
 // What the samples of a step have in common.
@@ -90,9 +123,9 @@ Forest sort_samples(std::span<const rollout::Group> groups, bool all) {
     for (const rollout::Sample& sample : group.samples) {
       const bool masked = sample.tokens.empty() && sample.advantage == 0;
       if (masked) continue;
-      Sequence sequence = sequence_of(group.prompt, sample);
+      std::vector<Sequence> branches = branches_of(group.prompt, sample);
       check_replay(sample);
-      if (all || sample.advantage != 0) sequences.push_back(std::move(sequence));
+      if (all || sample.advantage != 0) std::ranges::move(branches, std::back_inserter(sequences));
     }
     std::ranges::stable_sort(sequences, {}, &Sequence::inputs);
     if (!sequences.empty()) forest.push_back(std::move(sequences));
@@ -112,7 +145,7 @@ Forest share_of(Forest forest, int rank, int ranks, const Cost& cost) {
   const Tokens* previous = &nothing;
   double too_low = 0, enough = 0;
   for (const std::vector<Sequence>& group : forest) {
-    for (const auto& [inputs, predictors, sample] : group) {
+    for (const auto& [inputs, predictors, sample, first, routes] : group) {
       const double head = cost.target * static_cast<double>(predictors.size());
       prices.push_back({head + cost.of_run(std::ssize(inputs), std::ssize(inputs)),
                         head + cost.of_run(new_tokens(*previous, inputs), std::ssize(inputs))});

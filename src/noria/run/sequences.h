@@ -8,12 +8,20 @@
 
 namespace noria::run {
 
-// A sample as the model reads it. Its last token predicts nothing, and is left out.
+// The sampler's experts for the inputs from `first` to `end`.
+struct RouteRun {
+  std::int64_t first, end;
+  std::span<const std::int16_t> experts;
+};
+
+// A sample, or one branch of it, as the model reads it. Its last token predicts nothing, and is left out.
 struct Sequence {
   Tokens inputs;
-  // For each sampled token, the place in `inputs` that predicts it.
+  // For each sampled token from `first` on, the place in `inputs` that predicts it.
   std::vector<std::size_t> predictors;
   const rollout::Sample* sample;
+  std::size_t first = 0;
+  std::vector<RouteRun> routes{};
 };
 
 // Groups of sequences, none of them empty, sorted so that neighbours share the longest prefixes.

@@ -58,8 +58,10 @@ Loss::Columns Loss::columns_of(const Tensor& hidden, const MicroBatch& batch, co
     // A sample's tokens lie in several chunks, so this takes a pass of the head before the one that goes backward.
     const Tensor sample = column([](const Target& t) { return t.sample; });
     const Tensor log_ratio = policy_.logprobs(hidden, batch.targets) - columns.sampler_logprob;
-    columns.sequence_log_ratio = log_ratio.new_zeros({batch.samples}).index_add_(0, sample, log_ratio).take(sample) /
-                                 column([](const Target& t) { return t.sample_length; });
+    const auto sums = [&](const Tensor& values) {
+      return at::zeros_like(values).index_add_(0, sample, values).take(sample);
+    };
+    columns.sequence_log_ratio = sums(log_ratio) / sums(at::ones_like(log_ratio));
   }
   return columns;
 }

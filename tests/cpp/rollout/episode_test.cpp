@@ -5,6 +5,7 @@
 namespace noria::rollout {
 namespace {
 
+using ::testing::_;
 using ::testing::Each;
 using ::testing::ElementsAre;
 using ::testing::Field;
@@ -19,23 +20,30 @@ class Episodes : public ::testing::Test {
   }
 
   // Returns what the model was asked.
-  Task play(int index, Tokens inserted, const Tokens& sampled, Outcome::Kind kind = Outcome::Kind::kComplete) {
-    pipeline.continue_episode({0, index}, std::move(inserted));
-    Task task = pipeline.next_task(0, now).value();
+  Task ask(int index, Ask asked) {
+    pipeline.continue_episode({0, index, calls++}, std::move(asked));
+    return pipeline.next_task(0, now).value();
+  }
+  void answer(const Task& task, const Tokens& sampled, Outcome::Kind kind = Outcome::Kind::kComplete) {
     const Sample sample{sampled, std::vector<float>(sampled.size()), std::vector<Version>(sampled.size())};
     pipeline.finish(task.key, {.kind = kind, .sample = sample}, now += Seconds(1));
+  }
+  Task play(int index, Tokens context, const Tokens& sampled, Outcome::Kind kind = Outcome::Kind::kComplete) {
+    Task task = ask(index, {std::move(context), 4});
+    answer(task, sampled, kind);
     return task;
   }
 
   Options options{.num_generations = 3, .episodes = true, .max_steps = 9, .max_staleness = 0, .max_retries = 0};
   Pipeline pipeline{options};
   Seconds now{};
+  int calls = 0;
 };
 
 TEST_F(Episodes, EachTurnExtendsTheLastAndOnlySampledTokensCount) {
   const Task first = play(2, {1, 2}, {10, 11});
-  EXPECT_THAT(pipeline.take_turns(), ElementsAre(Field(&Turn::tokens, Tokens{10, 11})));
-  const Task second = play(2, {3}, {12});
+  EXPECT_THAT(pipeline.take_turns(), ElementsAre(Field(&Turn::answer, Field(&Answer::tokens, Tokens{10, 11}))));
+  const Task second = play(2, {1, 2, 10, 11, 3}, {12});
   EXPECT_EQ(first.prompt.tokens, (Tokens{1, 2}));
   EXPECT_EQ(second.prompt.tokens, (Tokens{1, 2, 10, 11, 3}));
   EXPECT_NE(first.turn, second.turn);
@@ -44,7 +52,7 @@ TEST_F(Episodes, EachTurnExtendsTheLastAndOnlySampledTokensCount) {
   play(0, {1}, {20, 21});
   pipeline.end_episode({0, 0}, "it hung", now);
   play(1, {1}, {30});
-  play(1, {4}, {31}, Outcome::Kind::kFailed);
+  play(1, {1, 30, 4}, {31}, Outcome::Kind::kFailed);
   EXPECT_EQ(pipeline.take_turns().back().kind, Turn::Kind::kAbandoned);
   EXPECT_FALSE(pipeline.take_unscored(now));
   pipeline.end_episode({0, 2}, std::nullopt, now);
@@ -65,9 +73,8 @@ TEST_F(Episodes, EachTurnExtendsTheLastAndOnlySampledTokensCount) {
 TEST_F(Episodes, EachTurnBringsItsCandidatesAndTheRoutesThatAreStillUnknown) {
   options.top_k = 2;
   options.route_width = 1;
-  const auto turn = [&](Tokens inserted, Token token, Routes routes) {
-    pipeline.continue_episode({0, 0}, std::move(inserted));
-    const Task task = pipeline.next_task(0, now).value();
+  const auto turn = [&](Tokens context, Token token, Routes routes) {
+    const Task task = ask(0, {std::move(context), 4});
     EXPECT_TRUE(task.needs_candidates);
     const Sample sample{
         .tokens = {token}, .logprobs = {0}, .versions = {0}, .candidates = {{0, token}}, .routes = std::move(routes)};
@@ -75,9 +82,9 @@ TEST_F(Episodes, EachTurnBringsItsCandidatesAndTheRoutesThatAreStillUnknown) {
     return task.routes_from;
   };
   EXPECT_EQ(turn({1, 2}, 10, {1, {5, 6}}), 0);
-  EXPECT_EQ(turn({3}, 11, {}), 2);
-  EXPECT_EQ(turn({4}, 12, {1, {7, 8, 9, 5}}), 2);
-  EXPECT_EQ(turn({5}, 13, {}), 6);
+  EXPECT_EQ(turn({1, 2, 10, 3}, 11, {}), 2);
+  EXPECT_EQ(turn({1, 2, 10, 3, 11, 4}, 12, {1, {7, 8, 9, 5}}), 2);
+  EXPECT_EQ(turn({1, 2, 10, 3, 11, 4, 12, 5}, 13, {}), 6);
   for (int index = 0; index < 3; ++index) pipeline.end_episode({0, index}, std::nullopt, now);
   pipeline.score(pipeline.take_unscored(now).value().id, {.rewards = {1}}, now);
   const Sample sample = pipeline.take_batch(now).value().groups.at(0).samples.at(0);
@@ -86,12 +93,61 @@ TEST_F(Episodes, EachTurnBringsItsCandidatesAndTheRoutesThatAreStillUnknown) {
   EXPECT_EQ(sample.routes.width, 1);
 }
 
+TEST_F(Episodes, CallsRunSideBySideAndOneThatDoesNotGoOnStartsABranch) {
+  const Task slow = ask(0, {{1, 2, 3}, 2, {"stop"}, {9}}), quick = ask(0, {{1, 2, 4}, 4}), unread = ask(0, {{5}, 4});
+  EXPECT_EQ(slow.max_tokens, 2);
+  EXPECT_THAT(completion_request(slow, {}, options).body,
+              AllOf(::testing::HasSubstr(R"("stop":["stop"])"), ::testing::HasSubstr(R"("stop_token_ids":[9])")));
+  answer(quick, {10});
+  answer(slow, {11, 12});
+  EXPECT_THAT(pipeline.take_turns(), ElementsAre(Field(&Turn::call, 1), Field(&Turn::call, 0)));
+  play(0, {1, 2, 3, 11, 12, 6}, {13});
+  for (int index = 0; index < 3; ++index) pipeline.end_episode({0, index}, std::nullopt, now);
+  EXPECT_THAT(pipeline.take_cancellations().at(0).open_requests, ElementsAre(unread.key));
+  answer(unread, {14});
+
+  pipeline.score(pipeline.take_unscored(now).value().id, {.rewards = {1}}, now);
+  const Sample sample = pipeline.take_batch(now).value().groups.at(0).samples.at(0);
+  EXPECT_EQ(sample.tokens, (Tokens{10, 11, 12, 13}));
+  using ::testing::FieldsAre;
+  EXPECT_THAT(sample.insertions, ElementsAre(FieldsAre(0, Tokens{1, 2, 4}, 0, _), FieldsAre(1, Tokens{3}, 2, _),
+                                             FieldsAre(3, Tokens{6}, 0, _)));
+  EXPECT_EQ(pipeline.ledger().generated, 4);
+  EXPECT_THAT(pipeline.ledger().requests, FieldsAre(4, 3, 0, 1, 0));
+}
+
+TEST_F(Episodes, ABranchKeepsItsRoutesThoughAnotherCallOvertakesIt) {
+  options.route_width = 1;
+  const auto finish = [&](const Task& task, Routes routes) {
+    const Sample sample{.tokens = {9}, .logprobs = {0}, .versions = {0}, .routes = std::move(routes)};
+    pipeline.finish(task.key, {.sample = sample}, now);
+  };
+  finish(ask(0, {{1, 2, 3}, 4}), {1, {11, 12, 13}});
+  const Task retry = ask(0, {{1, 2, 3}, 4}), aside = ask(0, {{1, 4}, 4});
+  EXPECT_EQ(std::pair(retry.routes_from, aside.routes_from), std::pair(2L, 1L));
+  finish(aside, {1, {14}});
+  finish(retry, {1, {23}});
+  for (int index = 0; index < 3; ++index) pipeline.end_episode({0, index}, std::nullopt, now);
+  pipeline.score(pipeline.take_unscored(now).value().id, {.rewards = {1}}, now);
+  const Sample sample = pipeline.take_batch(now).value().groups.at(0).samples.at(0);
+  EXPECT_THAT(sample.insertions.at(1).dropped_routes, ElementsAre(12, 13));
+  EXPECT_THAT(sample.insertions.at(2).dropped_routes, ElementsAre(14));
+  EXPECT_THAT(sample.routes.experts, ElementsAre(11, 12, 23));
+}
+
+TEST_F(Episodes, ACallThatFailsTakesTheEpisodesOtherCallsWithIt) {
+  const Task failing = ask(0, {{1}, 4}), other = ask(0, {{2}, 4});
+  answer(failing, {}, Outcome::Kind::kFailed);
+  EXPECT_THAT(pipeline.take_cancellations().at(0).open_requests, ElementsAre(other.key));
+  EXPECT_THAT(pipeline.ledger().requests, ::testing::FieldsAre(2, 0, 1, 1, 0));
+}
+
 TEST_F(Episodes, AStaleGroupIsAbandonedAndItsPlayersAreIgnored) {
   play(0, {1}, {10, 11});
   pipeline.take_turns();
   pipeline.set_version(5);
   EXPECT_THAT(pipeline.take_turns(), AllOf(SizeIs(3), Each(Field(&Turn::kind, Turn::Kind::kAbandoned))));
-  pipeline.continue_episode({0, 0}, {2});
+  pipeline.continue_episode({0, 0, 1}, {{2}});
   pipeline.end_episode({0, 1}, std::nullopt, now);
   EXPECT_FALSE(pipeline.next_task(5, now));
   EXPECT_EQ(pipeline.ledger().stale, 2);

@@ -46,6 +46,14 @@ class RolloutTest : public ::testing::Test {
     });
   }
 
+  std::vector<Tokens> generate(std::vector<Tokens> prompts, Version version,
+                               const std::function<void()>& heartbeat = {}) {
+    std::vector<Ask> asks(prompts.size());
+    std::ranges::transform(prompts, asks.begin(), [](const Tokens& prompt) { return Ask{prompt, 5}; });
+    std::ranges::transform(rollout_->generate(asks, version, 0, heartbeat), prompts.begin(), &Answer::tokens);
+    return prompts;
+  }
+
   Batch batch() { return rollout_->next_batch(kPatience).value(); }
 
   template <class Kind = Error, class Matcher>
@@ -189,8 +197,8 @@ TEST_F(RolloutTest, StopWakesEveryWaiterAndCancelsEveryRequest) {
   replica_.hold_all();
   start();
   auto trainer = std::async(std::launch::async, [&] { return rollout_->next_batch(); });
-  auto evaluator = std::async(std::launch::async,
-                              [&] { EXPECT_THROW(rollout_->generate(std::vector<Tokens>(9, {1}), 0, 0, 5), Error); });
+  auto evaluator =
+      std::async(std::launch::async, [&] { EXPECT_THROW(generate(std::vector<Tokens>(9, {1}), 0), Error); });
   wait_until([&] { return replica_.held().size() == 6; });
   rollout_->stop();
   EXPECT_FALSE(trainer.get());
@@ -214,12 +222,10 @@ TEST_F(RolloutTest, TheFirstFailureReachesEveryCaller) {
 TEST_F(RolloutTest, GenerateWaitsForExactlyItsVersionOutsideTheLedger) {
   rollout_.emplace(options_);
   const auto publish = [&] { replica_.serve("two", 2), replica_.serve("three", 3); };
-  EXPECT_THAT(rollout_->generate({{1}, {2}, {3}}, 2, 0, 5, publish),
-              AllOf(::testing::SizeIs(3), Each(ElementsAre(7, 7, 2))));
+  EXPECT_THAT(generate({{1}, {2}, {3}}, 2, publish), AllOf(::testing::SizeIs(3), Each(ElementsAre(7, 7, 2))));
   EXPECT_EQ(rollout_->ledger().generated, 0);
-  EXPECT_TRUE(rollout_->generate({}, 2, 0, 5).empty());
-  EXPECT_THAT([&] { rollout_->generate({{1}}, 1, 0, 5); },
-              ThrowsMessage<Error>(HasSubstr("version 1, which is not served")));
+  EXPECT_TRUE(generate({}, 2).empty());
+  EXPECT_THAT([&] { generate({{1}}, 1); }, ThrowsMessage<Error>(HasSubstr("version 1, which is not served")));
 }
 
 TEST_F(RolloutTest, GenerateKeepsThePromptsOrder) {
@@ -235,13 +241,13 @@ TEST_F(RolloutTest, GenerateKeepsThePromptsOrder) {
     }
     return true;
   });
-  EXPECT_EQ(rollout_->generate({{1}, {2}, {3}}, 0, 0, 5), (std::vector<Tokens>{{1, 7, 0}, {2, 7, 0}, {3, 7, 0}}));
+  EXPECT_EQ(generate({{1}, {2}, {3}}, 0), (std::vector<Tokens>{{1, 7, 0}, {2, 7, 0}, {3, 7, 0}}));
 }
 
 TEST_F(RolloutTest, GenerateThrowsRatherThanOmitAPromptAndTheRolloutLivesOn) {
   rollout_.emplace(options_);
   answer_all(500, "engine fault");
-  EXPECT_THAT([&] { rollout_->generate({{1}}, 0, 0, 5); }, ThrowsMessage<Error>(HasSubstr("engine fault")));
+  EXPECT_THAT([&] { generate({{1}}, 0); }, ThrowsMessage<Error>(HasSubstr("engine fault")));
   EXPECT_FALSE(rollout_->stopped());
 }
 
@@ -251,7 +257,7 @@ TEST_F(RolloutTest, AHeartbeatThatThrowsCancelsTheEvaluation) {
   const auto interrupt = [&] {
     if (!replica_.held().empty()) throw std::logic_error("interrupted");
   };
-  EXPECT_THROW(rollout_->generate({{1}}, 0, 0, 5, interrupt), std::logic_error);
+  EXPECT_THROW(generate({{1}}, 0, interrupt), std::logic_error);
   wait_until([&] { return replica_.cancelled() == 1; });
 }
 

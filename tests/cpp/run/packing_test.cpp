@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <numeric>
 #include <random>
 #include <set>
@@ -68,7 +69,9 @@ TEST(Packing, EveryTargetSeesExactlyItsOwnHistory) {
         Tokens history = group.prompt;
         for (std::size_t i = 0; i < added.tokens.size(); ++i) {
           if (random() % 4 == 0) {
-            const Tokens& reply = added.insertions.emplace_back(rollout::Insertion{i, some_tokens()}).tokens;
+            const std::size_t dropped = random() % 2 == 0 ? 0 : random() % (history.size() + 1);
+            const Tokens& reply = added.insertions.emplace_back(rollout::Insertion{i, some_tokens(), dropped}).tokens;
+            history.resize(history.size() - dropped);
             history.insert(history.end(), reply.begin(), reply.end());
           }
           history.push_back(added.tokens[i]);
@@ -85,7 +88,8 @@ TEST(Packing, EveryTargetSeesExactlyItsOwnHistory) {
       std::ranges::move(pack(share, budget), std::back_inserter(batches));
     }
     for (const MicroBatch& batch : batches) {
-      EXPECT_TRUE(std::ssize(batch.layout.tokens) <= budget || batch.samples == 1);
+      EXPECT_TRUE(std::ssize(batch.layout.tokens) <= budget ||
+                  std::ranges::max(batch.targets, {}, &Target::sample).sample == 0);
       std::vector<Tokens> histories;
       for (const auto& span : batch.layout.spans) {
         ASSERT_EQ(span.first_query, histories.size());
@@ -167,6 +171,28 @@ TEST(Packing, APositionHasTheRouteOfTheFirstSampleThatKnowsIt) {
 
   group.samples[2].routes.width = 3;
   EXPECT_THROW(sort_samples({&group, 1}, false), BadInput);
+}
+
+TEST(Packing, ASampleWithBranchesCountsOnceAndHasOneLength) {
+  rollout::Group group{.samples = {sample({5, 6, 7, 8})}};
+  group.samples[0].insertions = {{0, {1, 2}}, {2, {}, 2}, {3, {3}, 2}};
+  const std::vector<MicroBatch> batches = pack(sort_samples({&group, 1}, false), 100);
+  ASSERT_EQ(batches.size(), 1);
+  EXPECT_EQ(batches[0].layout.tokens, (Tokens{1, 2, 5, 3}));
+  EXPECT_EQ(batches[0].samples, 1);
+  ASSERT_EQ(batches[0].targets.size(), 4);
+  for (const Target& target : batches[0].targets) EXPECT_EQ(target.sample_length, 4);
+}
+
+TEST(Packing, EachBranchHasItsOwnRoutes) {
+  using Experts = std::vector<std::int16_t>;
+  rollout::Group group{.samples = {sample({9, 9, 9})}};
+  group.samples[0].insertions = {{0, {1, 2, 3}}, {1, {4}, 3, {12, 13}}, {2, {2, 5}, 2, {14}}};
+  group.samples[0].routes = {1, {11, 22, 25}};
+  const std::vector<rollout::Group> received = from_words(to_words({&group, 1}));
+  std::vector<Experts> routes;
+  for (const MicroBatch& single : pack(sort_samples(received, false), 1)) routes.push_back(single.routes);
+  EXPECT_EQ(routes, (std::vector<Experts>{{11, 12, 13}, {11, 22, 25}, {11, 14}}));
 }
 
 TEST(Shares, AreEvenInCostWhenLengthsAreLongTailed) {

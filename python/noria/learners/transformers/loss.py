@@ -23,7 +23,8 @@ class Loss:
             # A sample's tokens lie in several chunks, so this takes a pass of the head of its own.
             log_ratios = head.logprobs(hidden) - targets.sampler_logprob
             totals = torch.zeros_like(log_ratios).index_add_(0, targets.sample, log_ratios)
-            sequence_ratios = (totals[targets.sample] / targets.sample_length).exp()
+            counts = torch.zeros_like(log_ratios).index_add_(0, targets.sample, torch.ones_like(log_ratios))
+            sequence_ratios = (totals[targets.sample] / counts[targets.sample]).exp()
 
         def derive(part: slice, logprob: Tensor, entropy: Tensor) -> Tensor:
             log_ratio = logprob - targets.sampler_logprob[part]

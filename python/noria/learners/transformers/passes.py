@@ -61,7 +61,7 @@ def padded_passes(singles: Sequence[_core.MicroBatch], token_budget: int) -> Ite
         del rest[: len(rows)]
         tokens = torch.tensor([row + [0] * (width - len(row)) for row, _ in rows])
         targets = _targets([single for _, single in rows], width)
-        yield Pass(tokens, None, targets, len(rows), sum(len(row) for row, _ in rows))
+        yield Pass(tokens, None, targets, sum(single.samples for _, single in rows), sum(len(row) for row, _ in rows))
 
 
 def idle_pass() -> Pass:

@@ -65,12 +65,9 @@ class Director:
                 self._episodes[key] = Episode(self._setup, example, ask, functools.partial(self._ended, key))
                 self._episodes[key].start()
             elif key in self._episodes and turn.kind == _core.TurnKind.SAMPLED:
-                self._episodes[key].answer(turn.tokens)
+                self._episodes[key].answer(turn.call, turn.answer)
             elif key in self._episodes:
                 self._episodes.pop(key).abandon()
-            elif turn.kind == _core.TurnKind.SAMPLED:
-                # It was found overdue just as it asked for this answer, when the rollout could not end it.
-                self._rollout.end_episode(*key, "the environment took longer than environment_timeout")
 
     def _ended(self, key: tuple[int, int], episode: Episode) -> None:
         with self._lock:

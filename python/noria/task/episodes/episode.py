@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from noria._core import Answer, Ask
 from noria.chat import text_of
 from noria.task.data import Example, Messages
 from noria.task.episodes.dialogue import Message
@@ -22,7 +23,7 @@ class _Abandoned(BaseException):
 
 
 class Episode:
-    """`ask` gets the tokens to append before the model's next answer, which comes back through `answer`.
+    """`ask` gets each call to the model, with its number. The answer comes back through `answer`.
 
     `on_end` is called once, with `transcript` or `failure` set, unless the episode is abandoned first.
     """
@@ -31,7 +32,7 @@ class Episode:
         self,
         setup: EpisodeSetup,
         example: Example,
-        ask: Callable[[list[int]], None],
+        ask: Callable[[int, Ask], None],
         on_end: Callable[["Episode"], None],
     ) -> None:
         self._setup, self._example, self._ask, self._on_end = setup, example, ask, on_end
@@ -52,8 +53,8 @@ class Episode:
         # A daemon, because nothing can end a thread that hangs.
         threading.Thread(target=self._run, name="noria-episode", daemon=True).start()
 
-    def answer(self, tokens: list[int]) -> None:
-        self._answers.put(tokens)
+    def answer(self, _call: int, answer: Answer) -> None:
+        self._answers.put(answer.tokens)
 
     def abandon(self) -> None:
         if self._ending.acquire(blocking=False):
@@ -95,7 +96,7 @@ class Episode:
         addition = setup.dialogue.opening(prompt, list(tools.values()))
         while len(context) + len(addition) + config.max_completion_length <= setup.max_tokens:
             context += addition
-            sampled = self._sample(addition)
+            sampled = self._sample(context)
             answer = setup.dialogue.read(sampled, context, list(tools.values()))
             context += sampled
             completion.append(answer)
@@ -134,8 +135,8 @@ class Episode:
         self._environment = self._call(self._pool.make)
         return self._call(self._environment.reset, **fit_keywords(self._environment.reset, arguments))
 
-    def _sample(self, addition: list[int]) -> list[int]:
-        self._ask(addition)
+    def _sample(self, context: list[int]) -> list[int]:
+        self._ask(self.turns, Ask(context, self._setup.config.max_completion_length))
         answer = self._answers.get()
         if answer is None:
             raise _Abandoned
