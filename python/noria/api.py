@@ -14,6 +14,7 @@ def train(
     reward_funcs: Callable[..., Any] | str | Sequence[Callable[..., Any] | str] | None = None,
     environment_factory: Callable[[], Any] | Mapping[str, Callable[[], Any]] | None = None,
     tools: Sequence[Callable[..., Any]] | None = None,
+    agent: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None = None,
     resume: bool = False,
     resume_from: int | None = None,
 ) -> Path:
@@ -31,6 +32,7 @@ def train(
             Or reward models, as objects, Hub ids or folders.
         environment_factory: Makes an environment as in TRL, or maps the `environment` column to such factories.
         tools: Functions that the model may call, with type hints and a docstring.
+        agent: Plays an episode through the OpenAI API at `base_url`, with `api_key` and `model`; returns its reward.
         resume: Continue the bucket's run from its newest checkpoint, or start it if the bucket is empty.
         resume_from: Continue it from the checkpoint of this step.
 
@@ -51,7 +53,7 @@ def train(
         return settings.weights_folder
 
     start = prepare(
-        settings, Given(dataset, eval_dataset, reward_funcs, environment_factory, tools), resume, resume_from
+        settings, Given(dataset, eval_dataset, reward_funcs, environment_factory, tools, agent), resume, resume_from
     )
 
     from noria.run.run import run

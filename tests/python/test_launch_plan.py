@@ -184,7 +184,7 @@ def test_environments_and_tools_are_shipped_with_what_they_import():
 
 def test_the_examples_reward_grades_the_last_box_of_a_finished_answer():
     config = load_config(EXAMPLE)
-    (reward,), _, _ = import_code(config, Given())
+    (reward,), *_ = import_code(config, Given())
     cases = [
         (r"so \boxed{\frac{1}{2}}.", 9, "0.5", 1),
         (r"\boxed{3}, no: \boxed{4}", 9, "4", 1),

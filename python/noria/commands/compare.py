@@ -21,7 +21,7 @@ _RECIPE = (
     "model dataset eval_dataset reward_funcs chat_template_kwargs num_generations max_completion_length temperature "
     "use_peft lora_r lora_alpha lora_target_modules use_rslora epsilon epsilon_high learning_rate lr_scheduler_type "
     "warmup_steps adam_beta1 adam_beta2 adam_epsilon weight_decay max_grad_norm max_staleness weight_sync_steps "
-    "reward_weights environment_factory tools reply_tool max_tool_calling_iterations max_episode_tokens "
+    "reward_weights agent environment_factory tools reply_tool max_tool_calling_iterations max_episode_tokens "
     "system_prompt prompt_as_chat prompt_column answer_column dataset_config shuffle_dataset dataset_train_split "
     "dataset_test_split loss_type importance_sampling_level scale_rewards beta use_bias_correction_kl"
 )
@@ -93,7 +93,7 @@ def _for_each(runs: Sequence[Path], given: list[int] | None, flag: str) -> Seque
 def _setting(key: str, value: object) -> str:
     """Code goes by its file's name, since each machine keeps it in another folder."""
     text = json.dumps(value)
-    return re.sub(r'[^"]*/', "", text) if key in ("reward_funcs", "environment_factory", "tools") else text
+    return re.sub(r'[^"]*/', "", text) if key in ("reward_funcs", "agent", "environment_factory", "tools") else text
 
 
 def _ranks(log: RunLog) -> int:

@@ -98,7 +98,7 @@ def _anchor(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
     for key, value in values.items():
         if key in ("reward_funcs", "tools") and isinstance(value, str | list):
             anchored[key] = list(map(code, [value] if isinstance(value, str) else value))
-        elif key == "environment_factory":
+        elif key in ("environment_factory", "agent"):
             anchored[key] = code(value)
         elif not isinstance(value, str | Path) or not value:
             continue

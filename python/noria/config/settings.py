@@ -112,7 +112,7 @@ class _Data(_Section):
     """Data"""
 
     dataset: str | None = None
-    """A [file, folder or Hub id](your-task.md#data). Required, unless an environment supplies every prompt."""
+    """A [file, folder or Hub id](your-task.md#data). Required, unless an environment or agent supplies every prompt."""
     eval_dataset: str | None = None
     """Held-out rows, answered greedily before the first step and after the last."""
     dataset_config: str | None = None
@@ -142,7 +142,7 @@ class _Rewards(_Section):
 
     reward_funcs: list[str] = []
     """Each is `"FILE.py:FUNCTION"`, `"exact_match"`, `"math_verify"` or a reward model's Hub id or folder
-    ([rewards](your-task.md#rewards)). Required, unless an environment has `get_reward`."""
+    ([rewards](your-task.md#rewards)). Required, unless an environment or agent gives the reward."""
     reward_weights: list[float] | None = None
     """One for each function; by default all 1."""
     answer_column: Name = "answer"
@@ -152,8 +152,10 @@ class _Rewards(_Section):
 
 
 class _Episodes(_Section):
-    """Environments and tools"""
+    """Agents, environments and tools"""
 
+    agent: str | dict[str, str] | None = None
+    """`"FILE.py:FUNCTION"` ([agents](agents.md)), or a table of them by the `environment` column's values."""
     environment_factory: str | dict[str, str] | None = None
     """`"FILE.py:CLASS"` ([environments](environments.md)), or a table of them by the `environment` column's values."""
     tools: list[str] = []
@@ -161,11 +163,14 @@ class _Episodes(_Section):
     reply_tool: str | None = None
     """For a model that cannot call tools: this one gets each answer, and its result is the next user message."""
     max_tool_calling_iterations: Number | None = None
-    """Replies in an episode, so one less than its turns. By default only tokens limit it."""
+    """Replies in an episode, so one less than its turns. By default only tokens limit it, and an agent gets
+    1,000 answers."""
     max_episode_tokens: Count | None = None
-    """Of a whole episode; by default the replicas' context. It ends when a turn of full length would not fit."""
+    """Of a whole episode; by default the replicas' context. It ends when a turn of full length would not fit.
+    For an agent it is the context of each call."""
     environment_timeout: PositiveFloat = 120.0
-    """Seconds for each call to an environment or tool. Past them that episode is left out."""
+    """Seconds for each call to an environment or tool, and between an agent's calls to the model. Past them that
+    episode is left out."""
 
 
 class _Sampling(_Section):

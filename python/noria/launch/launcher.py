@@ -116,7 +116,7 @@ def _optional_packages(config: Config) -> list[str]:
     used = {
         "4bit": config.load_in_4bit,
         "math": "math_verify" in config.reward_funcs,
-        "tools": config.tools or config.environment_factory,
+        "tools": config.tools or config.environment_factory or config.agent,
     }
     return _requirements({*config.report_to, *(extra for extra, is_used in used.items() if is_used)})
 

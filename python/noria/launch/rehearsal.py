@@ -22,7 +22,7 @@ def _rehearse(shipped: Path) -> str:
     form = prompt_form(config, Given())
     datasets = [open_dataset(source, split, form) for source, split in sources if source and Path(source).is_file()]
     try:
-        functions, factory, _ = import_code(config, Given())
+        functions, factory, *_ = import_code(config, Given())
     except BadInput as error:
         cause = error.__cause__
         if cause is None or isinstance(cause, SyntaxError | NameError):

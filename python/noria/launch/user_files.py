@@ -16,7 +16,6 @@ from noria.task.user_code import split_reference
 
 MAX_BYTES = 1 << 30
 MAX_FILES = 10_000
-_FACTORY = "environment_factory"
 _PRIVATE = (".*", "*.env", "*.pem", "*.key", "id_rsa*", "id_ecdsa*", "id_ed25519*", "credentials", "credentials.json")
 
 
@@ -52,10 +51,11 @@ def find_user_files(run_file: Path, config: Config, with_data: bool) -> UserFile
         for key in ("reward_funcs", "tools")
         if getattr(config, key)
     ]
-    if isinstance(factory := config.environment_factory, dict):
-        code.append(override(_FACTORY, {name: ship(each, _FACTORY) for name, each in factory.items()}))
-    elif factory:
-        code.append(override(_FACTORY, ship(factory, _FACTORY)))
+    for key in ("environment_factory", "agent"):
+        if isinstance(named := getattr(config, key), dict):
+            code.append(override(key, {name: ship(each, key) for name, each in named.items()}))
+        elif named:
+            code.append(override(key, ship(named, key)))
     for pattern in config.launch.include:
         chosen.add_included(home, pattern)
 

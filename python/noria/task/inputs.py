@@ -45,8 +45,7 @@ class Inputs:
         """No tokens for an episode, whose prompt is known only once its environment has been reset."""
         if not self.episodes:
             return self.text.encode(example)
-        if self.episodes.environments:
-            self.episodes.environments.pool_for(example)
+        self.episodes.check_row(example)
         return []
 
     def fit_to(self, context: int) -> list[str]:
@@ -99,7 +98,8 @@ def open_inputs(config: Config, given: Given | None = None) -> Inputs:
     config = config.model_copy(update=adapter_settings(config, files, model))
     config = config.model_copy(update=fitted_defaults(config, model.hidden_size, model.max_positions))
     text = Text(files.tokenizer, config, model.max_positions)
-    episodes = EpisodeSetup(config, text, task.environments, task.tools) if task.has_episodes else None
+    players = task.environments, task.tools, task.agents
+    episodes = EpisodeSetup(config, text, *players, model.vocab_size) if task.has_episodes else None
     prompts = PromptOrder(task.dataset, config.seed if config.shuffle_dataset and not streams else None)
     inputs = Inputs(config, files, text, task.rewards, episodes, prompts, [], [], _evaluation_id(config, task))
     held_out = task.held_out

@@ -27,8 +27,9 @@ class Transcript:
     prompt: Messages
     completion: Messages
     environment: Any
-    # What the environment's get_reward() gave, if it has one.
+    # What the agent returned, or the environment's get_reward() if it has one, and the name that this goes by.
     reward: Any
+    reward_name: str
 
 
 @dataclass(frozen=True)

@@ -205,10 +205,11 @@ class Scorer:
             return
         results = {name: group.results[name] for name in self._weights}
         if transcripts := group.answers.transcripts:
-            name = type(transcripts[0].environment).__name__
+            name, given = transcripts[0].reward_name, [transcript.reward for transcript in transcripts]
+            name += "_" * (name in results)
             try:
-                if hasattr(transcripts[0].environment, "get_reward") or not results:
-                    results[name] = checked(name, [transcript.reward for transcript in transcripts], group.answers)
+                if any(reward is not None for reward in given) or not results:
+                    results[name] = checked(name, given, group.answers)
             except BadResult as error:
                 self._leave_out(group, str(error))
                 return

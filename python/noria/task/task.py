@@ -1,4 +1,4 @@
-"""The user's part of a run: rows, rewards, environments and tools. Opening it needs no model."""
+"""The user's part of a run: rows, rewards, agents, environments and tools. Opening it needs no model."""
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,6 +8,7 @@ from typing import Any
 from noria._core import BadInput
 from noria.config.settings import BUILTIN_REWARDS, Config, names_a_model
 from noria.task import builtin_rewards
+from noria.task.agents.roster import Agent, Agents
 from noria.task.data import Dataset, PromptForm, Row, open_dataset
 from noria.task.episodes.environments import Environments, Factory, Tool
 from noria.task.reward_models import RewardModel, is_model
@@ -25,6 +26,7 @@ class Given:
     reward_funcs: RewardFunc | str | Sequence[RewardFunc | str] | None = None
     environment_factory: Factory | Mapping[str, Factory] | None = None
     tools: Sequence[Tool] | None = None
+    agent: Agent | Mapping[str, Agent] | None = None
 
 
 @dataclass(frozen=True)
@@ -34,14 +36,15 @@ class Task:
     rewards: list[Reward]
     environments: Environments | None
     tools: list[Tool]
+    agents: Agents | None
 
     @property
     def has_episodes(self) -> bool:
-        return bool(self.environments or self.tools)
+        return bool(self.environments or self.tools or self.agents)
 
 
 def check_required(config: Config, given: Given) -> None:
-    """An environment may stand in for both."""
+    """An environment or an agent may stand in for both."""
     for key in ("dataset", "reward_funcs"):
         if getattr(given, key) is None and not getattr(config, key) and not _has_environment(config, given):
             raise BadInput(f"{key} is required")
@@ -54,7 +57,7 @@ def prompt_form(config: Config, given: Given) -> PromptForm:
 
 
 def _has_environment(config: Config, given: Given) -> bool:
-    return bool(given.environment_factory or config.environment_factory)
+    return bool(given.environment_factory or config.environment_factory or given.agent or config.agent)
 
 
 def open_task(config: Config, given: Given) -> Task:
@@ -72,14 +75,19 @@ def open_task(config: Config, given: Given) -> Task:
     held_out = rows_of(given.eval_dataset, "eval_dataset", config.dataset_test_split)
     dataset = dataset or Dataset([{}], "the environment's own prompt", form)
 
-    functions, factory, tools = import_code(config, given)
+    functions, factory, tools, agent = import_code(config, given)
     rewards = fit_rewards(config, functions, filter(None, [dataset, held_out]), bool(factory))
     environments = Environments(factory) if factory else None
-    if not rewards and not (environments and environments.give_rewards):
+    agents = Agents(agent) if agent else None
+    if agent and not isinstance(agent, Mapping) and (factory or tools):
+        raise BadInput(
+            "an agent brings its own tools and environment, so it cannot go with tools or environment_factory"
+        )
+    if not rewards and not agents and not (environments and environments.give_rewards):
         raise BadInput("reward_funcs is required" + (", or an environment with get_reward" if environments else ""))
     if config.reply_tool and not (environments or tools):
         raise BadInput("reply_tool needs an environment_factory or tools")
-    return Task(dataset, held_out, rewards, environments, tools)
+    return Task(dataset, held_out, rewards, environments, tools, agents)
 
 
 def fit_rewards(
@@ -91,9 +99,16 @@ def fit_rewards(
     return rewards
 
 
-def import_code(config: Config, given: Given) -> tuple[list[RewardFunc], Any, list[Tool]]:
-    """The rewards, the environment factory or factories, and the tools. None of them is called yet."""
+def import_code(config: Config, given: Given) -> tuple[list[RewardFunc], Any, list[Tool], Any]:
+    """The rewards, the environment factory, the tools and the agent. None of them is called yet."""
     code = UserCode()
+
+    def one_or_table(key: str) -> Any:
+        if (objects := getattr(given, key)) is not None or not (named := getattr(config, key)):
+            return objects
+        if isinstance(named, dict):
+            return {name: code.find(reference, key) for name, reference in named.items()}
+        return code.find(named, key)
 
     def reward(name: Any) -> Any:
         if is_model(name) or (isinstance(name, str) and names_a_model(name)):
@@ -106,10 +121,6 @@ def import_code(config: Config, given: Given) -> tuple[list[RewardFunc], Any, li
 
     chosen = config.reward_funcs if given.reward_funcs is None else given.reward_funcs
     rewards = list(map(reward, chosen if isinstance(chosen, list | tuple) else [chosen]))
-    factory, named = given.environment_factory, config.environment_factory
-    if factory is None and isinstance(named, dict):
-        factory = {name: code.find(reference, "environment_factory") for name, reference in named.items()}
-    elif factory is None and isinstance(named, str) and named:
-        factory = code.find(named, "environment_factory")
+    factory, agent = one_or_table("environment_factory"), one_or_table("agent")
     tools = [code.find(reference, "tools") for reference in config.tools] if given.tools is None else given.tools
-    return rewards, factory, list(tools)
+    return rewards, factory, list(tools), agent

@@ -1,7 +1,7 @@
 """Between a run's text and its tokens. Text goes in once, as the prompt, and comes out only for the rewards."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,10 @@ class Text:
         self._hidden = special.keys() - self._tags
         self._shown_roles: set[tuple[str, ...]] = set()
 
+    @property
+    def episode_context(self) -> int:
+        return min(self.context, self._config.max_episode_tokens or self.context)
+
     def encode(self, example: Example) -> list[int]:
         """Throws TooLong, or BadInput if the prompt cannot be rendered."""
         try:
@@ -66,9 +70,11 @@ class Text:
             return str(self.tokenizer.decode([token for token in tokens if token not in self._hidden]))
         return str(self.tokenizer.decode(tokens, skip_special_tokens=True))
 
-    def render(self, messages: Messages, tools: Sequence[Callable[..., Any]] = (), ask: bool = True) -> list[int]:
+    def render(
+        self, messages: Messages, tools: Sequence[Any] = (), ask: bool = True, options: Mapping[str, Any] | None = None
+    ) -> list[int]:
         """With `ask`, the tokens end where the model's answer begins, or goes on if the last message is its own."""
-        rendered = self._apply_template(messages, {"tools": list(tools)} if tools else {}, ask)
+        rendered = self._apply_template(messages, dict(options or {}) | ({"tools": list(tools)} if tools else {}), ask)
         return list(self.tokenizer(rendered, add_special_tokens=False, verbose=False).input_ids)
 
     def opens_reasoning(self, example: Example) -> bool:

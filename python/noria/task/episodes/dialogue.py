@@ -6,7 +6,7 @@ tokens differ from the sampled ones.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from noria._core import BadInput
@@ -57,14 +57,17 @@ class Dialogue:
             return {"role": "assistant", "content": self._text.decode(sampled)}
         return self._parser.parse(sampled, context, tools)
 
-    def bridge(self, answer: Message, replies: Messages, last_token: int) -> list[int]:
+    def bridge(
+        self, answer: Message, replies: Messages, last_token: int, options: Mapping[str, Any] | None = None
+    ) -> list[int]:
         """The tokens from the end of a sampled answer to the start of the next, taken from a short stand-in for it."""
         stand_in: Message = {"role": "assistant", "content": _ANSWER}
         if calls := answer.get("tool_calls"):
             names = [call["function"]["name"] for call in calls]
             stand_in["tool_calls"] = [{"type": "function", "function": {"name": n, "arguments": {}}} for n in names]
-        before = self._text.render([_QUESTION, stand_in], ask=False)
-        after = self._text.render([_QUESTION, stand_in, *({**r, "content": self.inert(r["content"])} for r in replies)])
+        before = self._text.render([_QUESTION, stand_in], ask=False, options=options)
+        inert = [reply | {"content": self.inert(reply["content"])} for reply in replies]
+        after = self._text.render([_QUESTION, stand_in, *inert], options=options)
         # Some templates also close a finished conversation, with a token that an open one lacks.
         closers = (t for t in reversed(before) if t in self._special_ids and after.count(t) >= before.count(t))
         closer = next(closers, -1)

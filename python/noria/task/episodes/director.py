@@ -5,10 +5,12 @@ import statistics
 import threading
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from datetime import timedelta
 
 from noria import _core
 from noria.task.data import Example, as_text
+from noria.task.episodes.choice import new_episode
 from noria.task.episodes.episode import Episode
 from noria.task.episodes.setup import EpisodeSetup
 from noria.task.prompts import PromptOrder
@@ -27,14 +29,17 @@ class Director:
         self._has_worked = False
         # Since the last episode that ended well.
         self._failures, self._failing_since = 0, 0.0
+        self._resources = ExitStack()
+        self._resources.enter_context(setup.hosting())
         self._thread = threading.Thread(target=self._direct, name="noria-director", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
-        self._rollout.stop()
-        self._thread.join()
-        for episode in self._episodes.values():
-            episode.abandon()
+        with self._resources:
+            self._rollout.stop()
+            self._thread.join()
+            for episode in self._open():
+                episode.abandon()
 
     def take(self, group: _core.UnscoredGroup) -> list[Episode]:
         """The group's episodes, which the caller releases once they are scored. Empty if it has just been dropped."""
@@ -42,14 +47,16 @@ class Director:
             keys = [(group.id, index) for index in group.indices]
             return [self._episodes.pop(key) for key in keys] if all(key in self._episodes for key in keys) else []
 
+    def _open(self) -> list[Episode]:
+        with self._lock:
+            return list(self._episodes.values())
+
     def _direct(self) -> None:
         try:
             while not self._rollout.stopped():
                 for turn in self._rollout.take_turns(_TICK):
                     self._handle(turn)
-                with self._lock:
-                    episodes = list(self._episodes.values())
-                for episode in episodes:
+                for episode in self._open():
                     episode.fail_if_overdue()
                 if self._failures > 2 * self._setup.config.num_generations:
                     time.sleep(_OUTAGE_PAUSE_S)
@@ -62,7 +69,7 @@ class Director:
             if turn.kind == _core.TurnKind.BEGIN:
                 ask = functools.partial(self._rollout.continue_episode, *key)
                 example = self._prompts[turn.prompt_id]
-                self._episodes[key] = Episode(self._setup, example, ask, functools.partial(self._ended, key))
+                self._episodes[key] = new_episode(self._setup, example, ask, functools.partial(self._ended, key))
                 self._episodes[key].start()
             elif key in self._episodes and turn.kind == _core.TurnKind.SAMPLED:
                 self._episodes[key].answer(turn.call, turn.answer)
@@ -104,6 +111,7 @@ def metrics_of(episodes: Sequence[Episode]) -> dict[str, float]:
     calls = sum(episode.tool_calls for episode in episodes)
     return {
         "rollout/turns_mean": statistics.fmean(episode.turns for episode in episodes),
+        "rollout/branches_mean": statistics.fmean(episode.branches for episode in episodes),
         "tools/call_frequency": calls / len(episodes),
         "tools/failure_frequency": sum(episode.tool_failures for episode in episodes) / max(calls, 1),
         "tools/loop_exhausted_frac": statistics.fmean(episode.cut_short for episode in episodes),

@@ -1,4 +1,4 @@
-"""What all of a run's episodes share: environments, tools, the way they become tokens, and the limits."""
+"""What all of a run's episodes share: agents, environments, tools, the way they become tokens, and the limits."""
 
 import asyncio
 import contextlib
@@ -8,15 +8,27 @@ from typing import Any
 
 from noria._core import BadInput
 from noria.config.settings import Config
+from noria.task.agents.host import Host
+from noria.task.agents.policy import Policy
+from noria.task.agents.roster import Agent, Agents, check_signature
+from noria.task.data import Example
 from noria.task.episodes.dialogue import Dialogue
 from noria.task.episodes.environments import Environments, Tool, tools_of
 from noria.task.text import Text
 
 
 class EpisodeSetup:
-    def __init__(self, config: Config, text: Text, environments: Environments | None, tools: Sequence[Tool]) -> None:
-        """Throws BadInput if the tools or the chat template will not do."""
-        self.config, self.text, self.environments = config, text, environments
+    def __init__(
+        self,
+        config: Config,
+        text: Text,
+        environments: Environments | None,
+        tools: Sequence[Tool],
+        agents: Agents | None = None,
+        vocabulary: int | None = None,
+    ) -> None:
+        """Throws BadInput if the tools or the chat template will not do. `vocabulary` is the model's."""
+        self.config, self.text, self.environments, self.agents = config, text, environments, agents
         self._loop: asyncio.AbstractEventLoop | None = None
         self._starting_loop = threading.Lock()
         self._standalone = list(tools)
@@ -26,14 +38,27 @@ class EpisodeSetup:
         specimens = [pool.specimen for pool in environments.pools.values()] if environments else [None]
         toolboxes = list(map(self.tools_for, specimens))
         self.dialogue = Dialogue(text, calls_tools=any(toolboxes) and not config.reply_tool)
-        for offered in toolboxes:
+        self.policy, self.host = Policy(config, text, self.dialogue, vocabulary or len(text.tokenizer)), Host()
+        for offered in toolboxes if environments or tools else []:
             if config.reply_tool and config.reply_tool not in offered:
                 raise BadInput(f"reply_tool is {config.reply_tool!r}, but the tools are {list(offered)}")
             self.dialogue.check(list(offered.values()))
 
-    @property
-    def max_tokens(self) -> int:
-        return min(self.text.context, self.config.max_episode_tokens or self.text.context)
+    def hosting(self) -> contextlib.AbstractContextManager[None]:
+        """Episodes are played within it. At its end no process of an agent's is left."""
+        return self.host if self.agents else contextlib.nullcontext()
+
+    def agent_for(self, example: Example) -> Agent | None:
+        return self.agents.agent_for(example) if self.agents else None
+
+    def check_row(self, example: Example) -> None:
+        """Throws BadInput unless something can play it."""
+        if agent := self.agent_for(example):
+            check_signature(agent, example)
+        elif self.environments:
+            self.environments.pool_for(example)
+        elif self.agents:
+            raise BadInput(f"{example.origin}: its environment column names none of {list(self.agents.table)}")
 
     def tools_for(self, environment: Any) -> dict[str, Tool]:
         return {tool.__name__: tool for tool in [*self._standalone, *tools_of(environment)]}
