@@ -142,6 +142,11 @@ bench-defaults: install
 	$(BIN)/python benchmarks/defaults.py $(DATA) --task banking77
 	$(BIN)/python benchmarks/defaults.py $(DATA) --set use_peft=false
 
+.PHONY: bench-agents
+SEEDS ?= 1 2
+bench-agents: install
+	$(BIN)/python benchmarks/learn_agents.py --seeds $(SEEDS)
+
 bench-train: install
 	$(BIN)/python benchmarks/train_vs_trl.py
 

@@ -10,13 +10,13 @@ import subprocess
 import sys
 import threading
 import time
-import uuid
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
 import openai
 import psutil
 import pytest
+from agent_faults import new_tag, sleepers, time_skipper
 from call_models import CLOCK, TOOLS, tokenizer_of, tokenizer_with
 from noria._core import Answer
 from noria.config.file import make_config
@@ -307,12 +307,8 @@ def test_calls_pass_by_the_environments_proxy(stage, monkeypatch):
     assert os.environ["no_proxy"] == os.environ["NO_PROXY"] == "example.org,127.0.0.1"
 
 
-def test_each_way_to_fail_costs_one_episode_and_leaves_no_process(stage, new_children):
-    tag, never, stopped = f"{uuid.uuid4().int % 10**9}.5", threading.Event(), set()
-    sleep, bystander = ["sleep", tag], subprocess.Popen(["sleep", "600"])
-
-    def sleepers():
-        return [process for process in psutil.process_iter(["cmdline"]) if process.info["cmdline"] == sleep]
+def test_an_agent_that_crashes_costs_its_episode_and_leaves_no_process(stage, new_children):
+    tag = new_tag()
 
     def exits():
         subprocess.run(["sh", "-c", f"setsid sleep {tag} &"], env={"PATH": os.defpath})
@@ -320,34 +316,8 @@ def test_each_way_to_fail_costs_one_episode_and_leaves_no_process(stage, new_chi
         sys.exit(3)
 
     async def exits_async():
-        await asyncio.create_subprocess_exec(*sleep)
+        await asyncio.create_subprocess_exec("sleep", tag)
         sys.exit(4)
-
-    def waits_for_a_program():
-        subprocess.run(["sh", "-c", f"sleep {tag}; true"])
-
-    def forks():
-        multiprocessing.get_context("fork").Process(target=never.wait).start()
-        never.wait()
-
-    async def waits_in_a_thread():
-        await asyncio.to_thread(subprocess.run, sleep)
-
-    async def blocks_its_loop():
-        never.wait()
-
-    async def sleeps():
-        try:
-            await asyncio.sleep(600)
-        finally:
-            stopped.add("sleeps")
-
-    def polls():
-        try:
-            while True:
-                time.sleep(0.01)
-        finally:
-            stopped.add("polls")
 
     def never_asks():
         return 1
@@ -355,28 +325,67 @@ def test_each_way_to_fail_costs_one_episode_and_leaves_no_process(stage, new_chi
     def returns_text(base_url, api_key):
         return say(base_url, api_key).choices[0].message.content
 
-    async def outlasts_them(base_url, api_key):
-        deadline = time.monotonic() + 60
-        # Their processes go during the run, and not only at its end.
-        while len(stopped) < 2 or sleepers() or len(new_children()) > 2:
-            assert time.monotonic() < deadline, (stopped, sleepers(), new_children())
-            say(base_url, api_key)
+    def litters(base_url, api_key):
         with ThreadPoolExecutor() as pool:
-            pool.submit(subprocess.Popen, sleep, start_new_session=True)
+            pool.submit(subprocess.Popen, ["sleep", tag], start_new_session=True)
+        return len(say(base_url, api_key).choices)
+
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as bystander:
+        episodes = stage.play_all([exits, exits_async, never_asks, returns_text, litters])
+        assert (sleepers(tag), [child.pid for child in new_children()]) == ([], [bystander.pid])
+        assert bystander.poll() is None
+    failures = {name: episode.failure for name, episode in episodes.items()}
+    assert failures["litters"] is None and episodes["litters"].transcript.reward == 1
+    assert "SystemExit: 3" in failures["exits"] and "SystemExit: 4" in failures["exits_async"]
+    assert "without an answer" in failures["never_asks"] and "number or None, not 'ok'" in failures["returns_text"]
+
+
+def test_an_agent_that_hangs_is_stopped_with_its_processes_while_others_go_on(stage, new_children, monkeypatch):
+    tag, never, stopped, skip_time = new_tag(), threading.Event(), set(), time_skipper(monkeypatch)
+
+    def waits_for_a_program():
+        subprocess.run(["sh", "-c", f"sleep {tag}; true"])
+
+    def forks():
+        multiprocessing.get_context("fork").Process(target=os.execvp, args=["sleep", ["sleep", tag]]).start()
+        never.wait()
+
+    async def waits_in_a_thread():
+        await asyncio.to_thread(subprocess.run, ["sleep", tag])
+
+    async def blocks_its_loop():
+        never.wait()
+
+    async def sleeps():
+        try:
+            subprocess.Popen(["sleep", tag])
+            await asyncio.sleep(600)
+        finally:
+            stopped.add("sleeps")
+
+    def polls():
+        try:
+            subprocess.Popen(["sleep", tag])
+            while True:
+                time.sleep(0.01)
+        finally:
+            stopped.add("polls")
+
+    async def outlasts_them(base_url, api_key):
+        wait_until(lambda: len(sleepers(tag)) == 5, pause_s=0.05)
+        say(base_url, api_key)
+        wait_until(lambda: len(stopped) == 2 and not sleepers(tag), pause_s=0.05)
         return 0.5
+
+    def answers():
+        # The wait for the model does not count.
+        skip_time()
+        yield "ok"
 
     hanging = [waits_for_a_program, forks, waits_in_a_thread, blocks_its_loop, sleeps, polls]
     try:
-        agents = [exits, exits_async, *hanging, never_asks, returns_text, outlasts_them]
-        episodes = stage.play_all(agents, environment_timeout=5)
-        assert (sleepers(), {child.pid for child in new_children()}) == ([], {bystander.pid})
-        assert bystander.poll() is None
+        episodes = stage.play_all([*hanging, outlasts_them], answers())
     finally:
         never.set()
-        bystander.kill()
-        bystander.wait()
-    failures = {name: episode.failure for name, episode in episodes.items()}
-    assert failures["outlasts_them"] is None and episodes["outlasts_them"].transcript.reward == 0.5
-    assert all("went 5 s without a call" in failures[agent.__name__] for agent in hanging)
-    assert "SystemExit: 3" in failures["exits"] and "SystemExit: 4" in failures["exits_async"]
-    assert "without an answer" in failures["never_asks"] and "number or None, not 'ok'" in failures["returns_text"]
+    assert episodes["outlasts_them"].failure is None and not new_children()
+    assert all("went 120 s without a call" in episodes[agent.__name__].failure for agent in hanging)

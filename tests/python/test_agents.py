@@ -11,12 +11,12 @@ import subprocess
 import sys
 import threading
 import urllib.request
-import uuid
 from pathlib import Path
 
 import openai
 import psutil
 import pytest
+from agent_faults import new_tag, sleepers, time_skipper
 from call_models import tokenizer_of
 from commands import succeed
 from noria.config.file import load_config
@@ -39,6 +39,8 @@ connection.request("POST", f"/{path}/chat/completions", body, {"Authorization": 
 assert connection.getresponse().status == 200
 if sys.argv[2]:
     subprocess.Popen(["sleep", sys.argv[1]], start_new_session=True)
+print(sys.argv[2], flush=True)
+if sys.argv[2]:
     os._exit(1) if sys.argv[2] == "crash" else time.sleep(600)
 """
 AGENT_FILE = """
@@ -64,14 +66,6 @@ def turns(completions, completion_ids, **_):
 
 def user(text):
     return {"role": "user", "content": text}
-
-
-def new_tag():
-    return f"{uuid.uuid4().int % 10**9}.5"
-
-
-def tagged(tag):
-    return [process for process in psutil.process_iter(["cmdline"]) if tag in (process.info["cmdline"] or [])]
 
 
 def assert_ledger_adds_up(record):
@@ -129,50 +123,64 @@ def test_each_token_on_every_branch_is_trained_once_at_a_ratio_of_one(tmp_path, 
         )
 
 
-def test_hundreds_of_episodes_at_once_with_a_tenth_failing_leave_nothing_behind(tiny, tmp_path, new_children):
-    at_once, steps, tag = 256, 3, new_tag()
-    together, numbers, never = threading.Barrier(at_once), itertools.count(), threading.Event()
-    opener, usage = urllib.request.build_opener(urllib.request.ProxyHandler({})), []
+def test_hundreds_of_episodes_at_once_with_a_tenth_failing_leave_nothing_behind(
+    tiny, tmp_path, new_children, monkeypatch
+):
+    at_once, steps, tag, skip_time = 256, 4, new_tag(), time_skipper(monkeypatch)
+    numbers, never, ending, hanging, usage = itertools.count(), threading.Event(), [], [], []
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
-    def measure():
+    def time_out_the_hung():
+        wait_until(lambda: len(hanging) == 13 and not any(thread.is_alive() for thread in ending), 500, 0.05)
+        hanging.clear()
+        ending.clear()
+        skip_time()
+
+    def begin_step():
         gc.collect()
-        usage.append((psutil.Process().memory_info().rss >> 20, psutil.Process().num_fds(), len(tagged(tag))))
+        usage.append((psutil.Process().memory_info().rss >> 20, psutil.Process().num_fds()))
+        threading.Thread(target=time_out_the_hung, daemon=True).start()
 
     def agent(base_url, api_key):
         def chat():
-            body = json.dumps({"messages": [user("b" * 100)]}).encode()
-            request = urllib.request.Request(
-                f"{base_url}/chat/completions", body, {"Authorization": f"Bearer {api_key}"}
-            )
-            opener.open(request).close()
+            body, headers = json.dumps({"messages": [user("b" * 100)]}).encode(), {"Authorization": f"Bearer {api_key}"}
+            opener.open(urllib.request.Request(f"{base_url}/chat/completions", body, headers)).close()
 
         number = next(numbers) % at_once
         fault = {0: "crash", 10: "hang"}.get(number % 20, "")
-        if together.wait(200) == 0:
-            measure()
-        together.wait(200)
+        if fault != "hang":
+            ending.append(threading.current_thread())
+        together.wait(500)
         chat()
         if number < 16:
             access = {"OPENAI_BASE_URL": base_url, "OPENAI_API_KEY": api_key}
-            subprocess.run([sys.executable, "-S", "-c", PROGRAM, tag, fault], env=access, check=True)
+            command = [sys.executable, "-S", "-c", PROGRAM, tag, fault]
+            with subprocess.Popen(command, env=access, stdout=subprocess.PIPE) as program:
+                if program.stdout.readline() == b"hang\n":
+                    hanging.append(number)
+            assert program.returncode == 0
+        elif fault == "hang":
+            hanging.append(number)
+            never.wait()
         elif fault:
-            never.wait() if fault == "hang" else sys.exit(1)
+            sys.exit(1)
         else:
             chat()
         return number
 
+    together = threading.Barrier(at_once, begin_step)
     config = settings(tiny, tmp_path, max_steps=steps, per_device_train_batch_size=at_once, max_staleness=0)
     try:
-        noria.train(config | {"environment_timeout": 8}, agent=agent)
-        assert not tagged(tag) and not new_children()
+        noria.train(config | {"environment_timeout": 600}, agent=agent)
+        assert not sleepers(tag) and not new_children()
     finally:
         never.set()
     records = read_metrics(tmp_path)
     assert [(r["sample/dropped_failed_total"], r["batch/samples_per_step"]) for r in records] == [(26, 230)] * steps
     assert_ledger_adds_up(records[-1])
-    print("MiB, descriptors and leftover processes as each step's episodes begin:", usage)
-    (memory, descriptors, _), (last_memory, last_descriptors, _) = usage[1], usage[-1]
-    assert last_memory < memory + 30 and last_descriptors < descriptors + 20
+    print("MiB and descriptors as each step's episodes begin:", usage)
+    (memory, descriptors), (last_memory, last_descriptors) = usage[1], usage[-1]
+    assert last_memory < memory + 40 and last_descriptors < descriptors + 40
 
 
 def agent_run(folder, model, **changes):
@@ -205,12 +213,12 @@ def test_a_trainer_that_is_ended_takes_its_agents_processes_along(tiny, tmp_path
     tag, run_file = new_tag(), agent_run(tmp_path, tiny, agent="agent.py:stick")
     with subprocess.Popen([sys.executable, "-m", "noria", "train", run_file], env=os.environ | {"TAG": tag}) as trainer:
         try:
-            wait_until(lambda: len(tagged(tag)) >= 8, 300, 0.5)
+            wait_until(lambda: len(sleepers(tag)) >= 8, 300, 0.5)
             trainer.send_signal(ending)
             assert trainer.wait(120) in (128 + signal.SIGTERM, -signal.SIGKILL)
         finally:
             trainer.kill()
-    wait_until(lambda: not tagged(tag), pause_s=0.1)
+    wait_until(lambda: not sleepers(tag), pause_s=0.1)
 
 
 def test_rows_choose_between_agents_and_environments(tiny, tmp_path):

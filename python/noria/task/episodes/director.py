@@ -52,26 +52,36 @@ class Director:
             return list(self._episodes.values())
 
     def _direct(self) -> None:
+        # The prompt of each episode that is yet to begin.
+        admitted: dict[tuple[int, int], int] = {}
+        began_at = 0.0
         try:
             while not self._rollout.stopped():
                 for turn in self._rollout.take_turns(_TICK):
-                    self._handle(turn)
+                    if turn.kind == _core.TurnKind.BEGIN:
+                        admitted[turn.group, turn.index] = turn.prompt_id
+                    elif admitted.pop((turn.group, turn.index), None) is None:
+                        self._handle(turn)
+                is_outage = self._failures > 2 * self._setup.config.num_generations
+                if admitted and not (is_outage and time.monotonic() < began_at + _OUTAGE_PAUSE_S):
+                    for key in list(admitted):
+                        self._begin(key, admitted.pop(key))
+                    began_at = time.monotonic()
                 for episode in self._open():
                     episode.fail_if_overdue()
-                if self._failures > 2 * self._setup.config.num_generations:
-                    time.sleep(_OUTAGE_PAUSE_S)
         except Exception as error:
             self._rollout.fail(str(error))
+
+    def _begin(self, key: tuple[int, int], prompt_id: int) -> None:
+        ask, on_end = functools.partial(self._rollout.continue_episode, *key), functools.partial(self._ended, key)
+        with self._lock:
+            self._episodes[key] = new_episode(self._setup, self._prompts[prompt_id], ask, on_end)
+            self._episodes[key].start()
 
     def _handle(self, turn: _core.Turn) -> None:
         key = turn.group, turn.index
         with self._lock:
-            if turn.kind == _core.TurnKind.BEGIN:
-                ask = functools.partial(self._rollout.continue_episode, *key)
-                example = self._prompts[turn.prompt_id]
-                self._episodes[key] = new_episode(self._setup, example, ask, functools.partial(self._ended, key))
-                self._episodes[key].start()
-            elif key in self._episodes and turn.kind == _core.TurnKind.SAMPLED:
+            if key in self._episodes and turn.kind == _core.TurnKind.SAMPLED:
                 self._episodes[key].answer(turn.call, turn.answer)
             elif key in self._episodes:
                 self._episodes.pop(key).abandon()
