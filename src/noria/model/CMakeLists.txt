@@ -10,8 +10,8 @@ noria_library(model
           products.cpp recurrence_plan.cpp tensors.cpp vector_kernels.cpp vector_linear.cpp
           ${config_sources}
           blocks/attention.cpp blocks/delta_net.cpp blocks/experts.cpp blocks/mlp.cpp
-          cpu/attention.cpp cpu/attention_plan.cpp cpu/blocks.cpp cpu/delta_rule.cpp cpu/gemm.cpp cpu/rows.cpp
-          cpu/slots.cpp cpu/vectors.cpp
+          cpu/attention.cpp cpu/attention_plan.cpp cpu/blocks.cpp cpu/delta_rule.cpp cpu/direct.cpp cpu/gemm.cpp
+          cpu/rows.cpp cpu/slots.cpp cpu/vectors.cpp
           cuda/emulated.cpp cuda/emulator.cpp cuda/recorder.cpp cuda/runtime.cpp
           fused/decode_graphs.cpp fused/fused_kernels.cpp fused/lora.cpp fused/paged_attention.cpp fused/trust.cpp
           fused/twins.cpp
@@ -26,7 +26,7 @@ noria_add_cuda(noria_model cuda/gpu.cu cuda/recorder.cpp cuda/runtime.cpp)
 # As a GPU does, the kernels read memory in whatever width suits them.
 set_source_files_properties(cuda/emulated.cpp PROPERTIES COMPILE_OPTIONS -fno-strict-aliasing)
 # These include themselves once for each instruction set.
-set_source_files_properties(cpu/blocks.cpp cpu/rows.cpp cpu/slots.cpp cpu/vectors.cpp
+set_source_files_properties(cpu/blocks.cpp cpu/direct.cpp cpu/rows.cpp cpu/slots.cpp cpu/vectors.cpp
   PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 # A test replaces it by a sanitized copy.
 set_source_files_properties(cuda/emulator.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

@@ -66,13 +66,15 @@ class BundledAttention final : public Attention {
         scale_(static_cast<float>(shape.score_scale())) {}
 
   Kept forward(const QueriesKeysValues& in, Tensor& out) const override {
-    cpu::attend(input(in), floats(out));
-    return {};
+    const Tensor log_totals = in.q.new_empty({in.q.size(0), in.q.size(1)});
+    cpu::attend(input(in), floats(out), floats(log_totals));
+    return {log_totals};
   }
 
-  void backward(const QueriesKeysValues& in, const Tensor& /*out*/, const Kept& /*kept*/, const Tensor& d_out,
+  void backward(const QueriesKeysValues& in, const Tensor& out, const Kept& kept, const Tensor& d_out,
                 const QueriesKeysValues& d_in) const override {
-    cpu::attend_backward(input(in), floats(d_out), {floats(d_in.q), floats(d_in.k), floats(d_in.v)});
+    cpu::attend_backward(input(in), floats(out), floats(kept.front()), floats(d_out),
+                         {floats(d_in.q), floats(d_in.k), floats(d_in.v)});
   }
 
  private:
@@ -101,13 +103,12 @@ class VectorKernels final : public Kernels {
   bool keeps_linear_inputs() const override { return false; }
 
   Kept linear(const Tensor& x, Projections projections, const AdapterRows& adapters) const override {
-    vector_linear(x, projections, adapters.ranges, false, products_);
-    return {};
+    return vector_linear(x, projections, adapters.ranges, false, products_);
   }
 
-  void linear_backward(const Tensor& x, Projections projections, const AdapterRows& adapters, const Kept& /*kept*/,
+  void linear_backward(const Tensor& x, Projections projections, const AdapterRows& adapters, const Kept& kept,
                        const Tensor& d_x) const override {
-    vector_linear_backward(x, projections, adapters.only(), d_x, products_);
+    vector_linear_backward(x, projections, adapters.only(), kept, d_x, products_);
   }
 
   Kept add_linear(const Tensor& x, Projection projection, const AdapterRows& adapters, const Tensor& residual,
@@ -115,9 +116,9 @@ class VectorKernels final : public Kernels {
     for_rows(residual, [from = floats(residual), to = floats(projection.out)](int64_t row, int64_t n) {
       std::copy_n(from + row * n, n, to + row * n);
     });
-    vector_linear(x, {&projection, 1}, adapters.ranges, true, products_);
+    Kept kept = vector_linear(x, {&projection, 1}, adapters.ranges, true, products_);
     if (next != nullptr) rms_norm(projection.out, *next);
-    return {};
+    return kept;
   }
 
   void grouped_linear(const Tensor& x, Groups groups, GroupedProjections projections) const override {

@@ -102,12 +102,13 @@ class TwoLoops {
     return loops;
   }
 
-  // Where scale * x[rows, width] factor[rank, width]^T will lie.
-  Matrix narrow(const float* x, int64_t rows, const Parameter& factor, const Adapter& adapter) {
+  // Where scale * x[rows, width] factor[rank, width]^T will lie, which is `out` if that is given.
+  Matrix narrow(const float* x, int64_t rows, const Parameter& factor, const Adapter& adapter, float* out = nullptr) {
     const int64_t rank = factor.value.size(0), width = factor.value.size(1);
-    narrow_.start(rank, {next_, rank}, {rows, width, {x, width, 1}, matrix(factor.value).transposed()});
-    scaled_.emplace_back(std::span(next_, rows * rank), static_cast<float>(adapter.scale()));
-    return {std::exchange(next_, next_ + rows * rank), rank, 1};
+    if (out == nullptr) out = std::exchange(next_, next_ + rows * rank);
+    narrow_.start(rank, {out, rank}, {rows, width, {x, width, 1}, matrix(factor.value).transposed()});
+    scaled_.emplace_back(std::span(out, rows * rank), static_cast<float>(adapter.scale()));
+    return {out, rank, 1};
   }
 
   void compute() {
@@ -129,13 +130,14 @@ class TwoLoops {
 
 }  // namespace
 
-void vector_linear(const Tensor& x, std::span<const Kernels::Projection> projections,
+Kept vector_linear(const Tensor& x, std::span<const Kernels::Projection> projections,
                    std::span<const AdapterRange> adapters, bool accumulate, Products products) {
   const int64_t rows = x.size(0), width = x.numel() / rows;
   int64_t narrow_floats = 0;
   for (const AdapterRange& range : adapters) narrow_floats += range.rows * range.adapter->options.r;
   TwoLoops& loops = TwoLoops::fresh(narrow_floats * std::ssize(projections));
   const Matrix input = Operands(products, x.numel()).of(x);
+  Kept kept;
   for (const auto& [layer, out] : projections) {
     const int64_t columns = layer.weight->value.size(0);
     loops.wide.start(columns, {floats(out), columns, accumulate},
@@ -144,15 +146,18 @@ void vector_linear(const Tensor& x, std::span<const Kernels::Projection> project
     for (const auto& [adapter, first, count] : adapters) {
       const auto& factors = adapter->factors[layer.index];
       if (!factors) continue;
-      const Matrix low = loops.narrow(floats(x) + first * width, count, factors->a, *adapter);
+      float* keeps =
+          factors->a.grad.defined() ? floats(kept.emplace_back(x.new_empty({count, adapter->options.r}))) : nullptr;
+      const Matrix low = loops.narrow(floats(x) + first * width, count, factors->a, *adapter, keeps);
       loops.wide.add({count, adapter->options.r, low, matrix(factors->b_transposed.value), first});
     }
   }
   loops.compute();
+  return kept;
 }
 
 void vector_linear_backward(const Tensor& x, std::span<const Kernels::Projection> projections, const Adapter* adapter,
-                            const Tensor& d_x, Products products) {
+                            const Kept& kept, const Tensor& d_x, Products products) {
   const int64_t rows = x.size(0), width = x.numel() / rows, rank = adapter ? adapter->options.r : 0;
   TwoLoops& loops = TwoLoops::fresh(2 * rows * rank * std::ssize(projections));
   int64_t outputs = 0;
@@ -163,6 +168,7 @@ void vector_linear_backward(const Tensor& x, std::span<const Kernels::Projection
   const auto add_to = [&](const Tensor& grad, const Matrix& left, const Tensor& right) {
     gradients.emplace_back(&grad, cpu::Term{grad.size(0), rows, left.transposed(), matrix(right)});
   };
+  auto low = kept.begin();
   for (bool first = true; const auto& [layer, d_out] : projections) {
     const cpu::Term through_weight{rows, layer.weight->value.size(0), operands.of(d_out), matrix(layer.weight->value)};
     if (std::exchange(first, false)) {
@@ -179,7 +185,8 @@ void vector_linear_backward(const Tensor& x, std::span<const Kernels::Projection
     loops.wide.add({rows, rank, d_low, matrix(factors->a.value)});
     if (!factors->a.grad.defined()) continue;
     add_to(factors->a.grad, d_low, x);
-    add_to(factors->b_transposed.grad, loops.narrow(floats(x), rows, factors->a, *adapter), d_out);
+    add_to(factors->b_transposed.grad,
+           kept.empty() ? loops.narrow(floats(x), rows, factors->a, *adapter) : matrix(*low++), d_out);
   }
   for (const auto& [grad, term] : gradients)
     loops.wide.start(grad->size(1), {floats(*grad), grad->size(1), true}, term);

@@ -14,10 +14,11 @@ inline float* floats(const at::Tensor& x) {
 // The type in which activations meet the weights. The adapters' products and all the sums are fp32.
 enum class Products { kF32, kBF16 };
 
-void vector_linear(const at::Tensor& x, std::span<const Kernels::Projection> projections,
+// While an adapter trains, it keeps the scaled x A^T of its layers.
+Kept vector_linear(const at::Tensor& x, std::span<const Kernels::Projection> projections,
                    std::span<const AdapterRange> adapters, bool accumulate, Products products);
 void vector_linear_backward(const at::Tensor& x, std::span<const Kernels::Projection> projections,
-                            const Adapter* adapter, const at::Tensor& d_x, Products products);
+                            const Adapter* adapter, const Kept& kept, const at::Tensor& d_x, Products products);
 
 // Each is one parallel loop over all the experts.
 void vector_grouped_linear(const at::Tensor& x, Kernels::Groups groups, Kernels::GroupedProjections projections,

@@ -118,34 +118,79 @@ TEST_P(EveryInstructionSet, SumsAddEachTermToItsOwnRows) {
   }
 }
 
+// Each query alone, in fp64.
+struct PlainAttention {
+  std::vector<double> out, d_q, d_k, d_v;
+
+  PlainAttention(const Attention& in, std::span<const AttentionSpan> spans, int64_t window,
+                 std::span<const float> d_out)
+      : out(d_out.size()), d_q(out), d_k(in.slots * in.slot_stride), d_v(d_k) {
+    for (const AttentionSpan& span : spans) {
+      for (int64_t row = 0; row < span.queries * in.heads; ++row) {
+        const int64_t length = span.context() + row / in.heads + 1;
+        const auto seen = std::span(span.slots).first(length).last(window > 0 ? std::min(window, length) : length);
+        add_query(in, span.first_query * in.heads + row, seen, d_out.data());
+      }
+    }
+  }
+
+  void add_query(const Attention& in, int64_t head, std::span<const int64_t> slots, const float* d_out) {
+    const int64_t dim = in.head_dim, at = head * dim;
+    const auto place = [&](int64_t slot) {
+      return slot * in.slot_stride + head % in.heads / (in.heads / in.kv_heads) * dim;
+    };
+    const auto dot = [&](const float* a, const auto* b) { return std::inner_product(a, a + dim, b, 0.0); };
+    const auto term = [&](int64_t slot) { return std::exp(in.scale * dot(in.queries + at, in.keys + place(slot))); };
+    const double total = std::transform_reduce(slots.begin(), slots.end(), 0.0, std::plus(), term);
+    for (const int64_t slot : slots) {
+      const double weight = term(slot) / total;
+      for (int64_t i = 0; i < dim; ++i) out[at + i] += weight * in.values[place(slot) + i];
+    }
+    for (const int64_t slot : slots) {
+      const int64_t key = place(slot);
+      const double weight = term(slot) / total;
+      const double d_score = in.scale * weight * (dot(d_out + at, in.values + key) - dot(d_out + at, &out[at]));
+      for (int64_t i = 0; i < dim; ++i) {
+        d_q[at + i] += d_score * in.keys[key + i];
+        d_k[key + i] += d_score * in.queries[at + i];
+        d_v[key + i] += weight * d_out[at + i];
+      }
+    }
+  }
+};
+
+void expect_near(const std::vector<float>& actual, const std::vector<double>& expected, double tolerance) {
+  for (std::size_t i = 0; i < expected.size(); ++i) ASSERT_NEAR(actual[i], expected[i], tolerance) << "at " << i;
+}
+
 TEST_P(EveryInstructionSet, AttentionOverSharedPrefixesEqualsEachSequenceAlone) {
-  constexpr int64_t kHeads = 6, kKvHeads = 2, kDim = 22;
+  constexpr int64_t kKvHeads = 2;
   std::vector<AttentionSpan> spans;
   int64_t queries = 0, slots = 0;
   for (int i = 0; i < 50; ++i) {
-    AttentionSpan span{queries, i % 10 == 0 ? 1 + int64_t(random_() % 70) : 1, {}};
+    AttentionSpan span{queries, i == 0 ? 150 : i % 10 == 0 ? 1 + int64_t(random_() % 70) : 1, {}};
     if (i > 0) span.slots = spans[random_() % i].slots;
-    span.slots.resize(std::min<std::size_t>(span.slots.size(), 16 * (random_() % 5)));
+    span.slots.resize(std::min<std::size_t>(span.slots.size(), 32 * (random_() % 5)));
     for (int64_t own = span.queries + int64_t(random_() % 20); own > 0; --own) span.slots.push_back(slots++);
     queries += spans.emplace_back(span).queries;
   }
-  const std::vector<float> q = eighths(queries * kHeads * kDim), k = eighths(slots * kKvHeads * kDim),
-                           v = eighths(slots * kKvHeads * kDim);
-  std::vector<float> out(q.size());
-  attend({plan_attention(spans, true), slots, kHeads, kKvHeads, kDim, q.data(), k.data(), v.data()}, out.data());
-
-  for (const AttentionSpan& span : spans) {
-    for (int64_t row = 0; row < span.queries * kHeads; ++row) {
-      const int64_t at = (span.first_query * kHeads + row) * kDim;
-      std::vector<double> sum(kDim);
-      double total = 0;
-      for (const int64_t slot : std::span(span.slots).first(span.context() + row / kHeads + 1)) {
-        const int64_t key = (slot * kKvHeads + row % kHeads / (kHeads / kKvHeads)) * kDim;
-        const double weight = std::exp(std::inner_product(&q[at], &q[at] + kDim, &k[key], 0.0) / std::sqrt(kDim));
-        total += weight;
-        for (int64_t i = 0; i < kDim; ++i) sum[i] += weight * v[key + i];
-      }
-      for (int64_t i = 0; i < kDim; ++i) ASSERT_NEAR(out[at + i], sum[i] / total, 1e-6);
+  for (const auto [group, dim, window] : {std::array<int64_t, 3>{3, 22, 0}, {1, 75, 101}, {4, 3, 1}, {7, 16, 33}}) {
+    const int64_t heads = group * kKvHeads, size = queries * heads * dim;
+    const std::vector<float> q = eighths(size), d_out = eighths(size), k = eighths(slots * kKvHeads * dim),
+                             v = eighths(std::ssize(k));
+    std::vector<float> out(size), log_totals(queries * heads), d_q(size), d_k(k.size()), d_v(k.size());
+    Attention in{{}, slots, heads, kKvHeads, dim, q.data(), k.data(), v.data()};
+    const PlainAttention plain(in, spans, window, d_out);
+    for (const bool decoding : {true, false}) {
+      const std::vector<Bundle> bundles = plan_attention(spans, decoding, window);
+      in.bundles = bundles;
+      attend(in, out.data(), log_totals.data());
+      expect_near(out, plain.out, 1e-6);
+      if (decoding) continue;
+      attend_backward(in, out.data(), log_totals.data(), d_out.data(), {d_q.data(), d_k.data(), d_v.data()});
+      expect_near(d_q, plain.d_q, 1e-5);
+      expect_near(d_k, plain.d_k, 1e-5);
+      expect_near(d_v, plain.d_v, 1e-5);
     }
   }
 }
@@ -171,7 +216,9 @@ TEST_P(EveryInstructionSet, ExponentialsAreGoodToRounding) {
   std::vector<float> x(4096);
   for (std::size_t i = 0; i < x.size(); ++i) x[i] = -59.0F * static_cast<float>(i) / 4096;
   std::vector<float> weights = x;
-  masked_softmax(1, 4096, 4096, 1, weights.data());
+  weights.resize(x.size() + kPadding);
+  float top = kNoTop, total = 0;
+  weigh_row(4096, weights.data(), top, total);
   for (std::size_t i = 0; i < x.size(); ++i) ASSERT_NEAR(weights[i] / weights[0] / std::exp(double{x[i]}), 1, 4e-7);
 }
 

@@ -24,8 +24,9 @@ struct Attention {
   float scale = 1 / std::sqrt(static_cast<float>(head_dim));
 };
 
-// A bundle's shared keys and values are read once, for one matrix product. A member's own are read where they lie.
-void attend(const Attention& input, float* out);
+// Keys and values are read where they lie: a bundle's shared ones once, in matrix products, and then each member's own.
+// For a backward pass it also gives the log of each softmax's total, as [tokens, heads].
+void attend(const Attention& input, float* out, float* log_totals = nullptr);
 
 struct AttentionGradients {
   float* queries;
@@ -34,6 +35,7 @@ struct AttentionGradients {
 };
 
 // For a plan made without `decoding`. No lock or timing decides the order of a sum.
-void attend_backward(const Attention& input, const float* d_out, const AttentionGradients& gradients);
+void attend_backward(const Attention& input, const float* out, const float* log_totals, const float* d_out,
+                     const AttentionGradients& gradients);
 
 }  // namespace noria::model::cpu

@@ -26,6 +26,18 @@ void add_tiles(const AttentionSpan& span, int64_t window, std::vector<Bundle>& b
   }
 }
 
+// A core reads memory a third faster in several streams than in one, and keys may be met in any order.
+std::vector<int64_t> interleaved(std::span<const int64_t> slots) {
+  constexpr std::size_t kStreams = 8;
+  const std::size_t length = (slots.size() + kStreams - 1) / kStreams;
+  std::vector<int64_t> order;
+  order.reserve(slots.size());
+  for (std::size_t first = 0; first < length; ++first) {
+    for (std::size_t i = first; i < slots.size(); i += length) order.push_back(slots[i]);
+  }
+  return order;
+}
+
 // One new token, and the slots that it sees.
 struct Decoded {
   int64_t query;
@@ -51,7 +63,7 @@ void add_by_prefix(std::vector<Decoded> all, std::vector<Bundle>& bundles) {
     const int64_t shared = end - first > 1 ? common : 0;
     Bundle& bundle = bundles.emplace_back(Bundle{all[first].slots.first(shared), {}});
     for (std::size_t i = first; i < end; ++i)
-      bundle.members.push_back({all[i].query, shared, all[i].slots.subspan(shared)});
+      bundle.members.push_back({all[i].query, shared, interleaved(all[i].slots.subspan(shared))});
   }
 }
 

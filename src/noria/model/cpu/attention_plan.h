@@ -15,7 +15,8 @@ struct Bundle {
     std::int64_t query;
     // How many of the shared slots it sees. If it has slots of its own, that is all of them.
     std::int64_t visible;
-    std::span<const std::int64_t> own;
+    // In the order in which they are best read.
+    std::vector<std::int64_t> own;
     // How many of the first shared slots have left its window.
     std::int64_t expired = 0;
   };

@@ -154,24 +154,30 @@ void stream_tiles(int64_t rows, int64_t columns, int64_t depth, View<T> left, co
   }
 }
 
-template <class Lanes, int Columns, class T>
-void dot_columns(int64_t rows, int64_t depth, View<float> x, View<T> w, Target out) {
-  constexpr decltype(&dot_tile<Lanes, 1, Columns, T>) kTiles[] = {
-      dot_tile<Lanes, 1, Columns, T>, dot_tile<Lanes, 2, Columns, T>, dot_tile<Lanes, 3, Columns, T>};
-  for (int64_t r = 0; r < rows; r += 3) {
-    kTiles[std::min<int64_t>(3, rows - r) - 1](depth, x.from(r, 0).data, x.row_stride, w.data, w.column_stride,
-                                               out.from(r, 0).data, out.row_stride, out.accumulate);
+// A tile's columns lie far apart, because a core reads memory a third faster in several streams than in one.
+template <class Lanes, int Rows, class T>
+void dot_bands(int64_t rows, int64_t columns, int64_t depth, View<float> a, View<T> b, Target out) {
+  constexpr int kColumns = std::min(4, 12 / Rows);
+  const int64_t apart = columns / kColumns;
+  for (int64_t c = 0; c < columns; c = c + 1 == apart ? kColumns * apart : c + 1) {
+    const auto tile = c < apart ? dot_tile<Lanes, Rows, kColumns, T> : dot_tile<Lanes, Rows, 1, T>;
+    for (int64_t r = 0; r < rows; r += Rows) {
+      tile(depth, a.from(r, 0).data, a.row_stride, b.from(0, c).data, b.column_stride, apart, out.from(r, c).data,
+           out.row_stride, out.accumulate);
+    }
   }
 }
 
 template <class Lanes, class T>
 void dots(int64_t rows, int64_t columns, int64_t depth, View<float> a, View<T> b, Target out) {
-  constexpr int64_t kBand = 12;
-  for (int64_t row = 0; row < rows; row += kBand) {
-    const int64_t band = std::min(kBand, rows - row);
-    int64_t c = 0;
-    for (; c + 4 <= columns; c += 4) dot_columns<Lanes, 4>(band, depth, a.from(row, 0), b.from(0, c), out.from(row, c));
-    for (; c < columns; ++c) dot_columns<Lanes, 1>(band, depth, a.from(row, 0), b.from(0, c), out.from(row, c));
+  constexpr decltype(&dot_bands<Lanes, 1, T>) kByRows[] = {dot_bands<Lanes, 1, T>, dot_bands<Lanes, 2, T>,
+                                                           dot_bands<Lanes, 3, T>, dot_bands<Lanes, 4, T>,
+                                                           dot_bands<Lanes, 5, T>, dot_bands<Lanes, 6, T>};
+  // One or two tiles of like height at a time, so that the second finds the weights in the nearest cache.
+  for (int64_t row = 0, band = 0; row < rows; row += band) {
+    const int64_t left = std::min<int64_t>(rows - row, 12), height = left <= 6 ? left : (left + 1) / 2;
+    band = left / height * height;
+    kByRows[height - 1](band, columns, depth, a.from(row, 0), b, out.from(row, 0));
   }
 }
 
@@ -207,7 +213,7 @@ const float* packed_transpose(int64_t rows, int64_t depth, int64_t slab, View<fl
 template <class Lanes, class T>
 void pack_left(int64_t rows, int64_t columns, int64_t depth, View<float> a, View<T> b, Target out, std::uint64_t job) {
   // Rows that would leave most of a panel empty go by dot products, while their weights are still in the cache.
-  const int64_t loose = rows % kPanel <= kPanel * 5 / 8 ? rows % kPanel : 0;
+  const int64_t loose = rows % kPanel <= kPanel * 3 / 4 ? rows % kPanel : 0;
   const int64_t packed = rows - loose;
   if (packed == 0) return dots<Lanes>(rows, columns, depth, a, b, out);
   // Whole rows of weights stream best, as long as the panels stay in L2.

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "noria/base/parallel.h"
+#include "noria/model/cpu/direct.h"
 #include "noria/model/cpu/gemm.h"
 #include "noria/model/cpu/scratch.h"
 #include "noria/model/cpu/vectors.h"
@@ -55,13 +56,13 @@ class HeadChunk {
     solve(before);
     if (out != nullptr) {
       float* o = spare_;
-      gemm(n_, dv_, n_, square(pm_.data()), by_dv(u_), {o, dv_, before != nullptr});
+      direct_product(n_, dv_, n_, square(pm_.data()), by_dv(u_), {o, dv_, before != nullptr});
       for (int64_t i = 0; i < n_; ++i) std::copy_n(o + i * dv_, dv_, out + out_offset(i));
     }
     if (after == nullptr) return;
     if (before != nullptr) scale(dk_ * dv_, a_[n_ - 1], before, after);
     for (int64_t i = 0; i < n_; ++i) scale(dk_, e(i), k() + i * dk_, scaled_ + i * dk_);
-    gemm(dk_, dv_, n_, by_dk(scaled_).transposed(), by_dv(u_), {after, dv_, before != nullptr});
+    direct_product(dk_, dv_, n_, by_dk(scaled_).transposed(), by_dv(u_), {after, dv_, before != nullptr});
   }
 
   // `d_after` is null for a leaf. Adds to the gradients of the queries and keys, which heads share, and to `d_before`
@@ -77,10 +78,10 @@ class HeadChunk {
     // By the running sum of log_decay.
     std::array<float, kMost> d_sum{};
     for (int64_t i = 0; i < n_; ++i) std::copy_n(d_out + out_offset(i), dv_, x + i * dv_);
-    gemm(n_, dv_, n_, square(pm_.data()).transposed(), by_dv(x), {z, dv_});
+    direct_product(n_, dv_, n_, square(pm_.data()).transposed(), by_dv(x), {z, dv_});
     if (d_after != nullptr) {
       for (int64_t i = 0; i < n_; ++i) scale(dk_, e(i), k() + i * dk_, other + i * dk_);
-      gemm(n_, dv_, dk_, by_dk(other), by_dv(d_after), {z, dv_, true});
+      direct_product(n_, dv_, dk_, by_dk(other), by_dv(d_after), {z, dv_, true});
     }
     solve_backward(z, d_in);
     through_pairs(x, d_qk, d_sum.data());
@@ -90,7 +91,7 @@ class HeadChunk {
         d_sum[row % n_] += dot(dk_, other + row * dk_, scaled_ + row * dk_);
         add_scaled(dk_, a_[row % n_], other + row * dk_, d_qk + row * dk_);
       }
-      gemm(dk_, dv_, 2 * n_, by_dk(scaled_).transposed(), by_dv(x), {d_before, dv_, !first});
+      direct_product(dk_, dv_, 2 * n_, by_dk(scaled_).transposed(), by_dv(x), {d_before, dv_, !first});
     }
     if (d_after != nullptr) {
       gemm(n_, dk_, dv_, by_dv(u_), by_dv(d_after).transposed(), {other, dk_});
@@ -158,7 +159,8 @@ class HeadChunk {
     if (before != nullptr) {
       for (int64_t row = 0; row < 2 * n_; ++row) scale(dk_, a_[row % n_], qk_ + row * dk_, scaled_ + row * dk_);
       const int64_t skipped = reads ? 0 : n_;
-      gemm(2 * n_ - skipped, dv_, dk_, by_dk(scaled_ + skipped * dk_), by_dv(before), {spare_ + skipped * dv_, dv_});
+      direct_product(2 * n_ - skipped, dv_, dk_, by_dk(scaled_ + skipped * dk_), by_dv(before),
+                     {spare_ + skipped * dv_, dv_});
     }
     std::array<float, kMost> weights;
     for (int64_t i = 0; i < n_; ++i) {
@@ -196,8 +198,8 @@ class HeadChunk {
       d_m[i] = 0;
       for (int64_t j = 0; j < n_; ++j) d_p[j] *= d_[i * n_ + j], d_m[j] *= d_[i * n_ + j];
     }
-    gemm(2 * n_, dk_, n_, square(d_pm.data()), by_dk(k()), {d_qk, dk_});
-    gemm(n_, dk_, 2 * n_, square(d_pm.data()).transposed(), by_dk(qk_), {d_qk + n_ * dk_, dk_, true});
+    direct_product(2 * n_, dk_, n_, square(d_pm.data()), by_dk(k()), {d_qk, dk_});
+    direct_product(n_, dk_, 2 * n_, square(d_pm.data()).transposed(), by_dk(qk_), {d_qk + n_ * dk_, dk_, true});
   }
 
   const DeltaProblem& problem_;

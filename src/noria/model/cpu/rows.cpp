@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 #include <numbers>
 
 #undef HWY_TARGET_INCLUDE
@@ -48,6 +47,12 @@ HWY_INLINE V bounded_exp(D d, V x) {
     series = hn::MulAdd(series, r, hn::Set(d, 1 / factorial));
   }
   return hn::Mul(series, hn::BitCast(d, hn::ShiftLeft<23>(hn::BitCast(whole, rounded))));
+}
+
+// exp(x) for x <= 0, and zero where that is negligible.
+template <class D, class V>
+HWY_INLINE V weight_of(D d, V x) {
+  return hn::IfThenZeroElse(hn::Lt(x, hn::Set(d, -kExpLimit)), bounded_exp(d, x));
 }
 
 template <class D, class V>
@@ -199,36 +204,55 @@ SoftmaxStats softmax(int64_t n, float scale, float* x) {
   return {static_cast<float>(double{top} * scale + log_total), static_cast<float>(log_total - moment / total)};
 }
 
-void masked_softmax(int64_t rows, int64_t visible, int64_t width, float scale, float* x) {
+float weigh_row(int64_t keys, float* scores, float& top, float& total) {
   const Wide d;
-  const int64_t end = (visible + kLanes - 1) / kLanes * kLanes;
-  for (; rows > 0; --rows, x += width) {
-    std::fill(x + visible, x + end, std::numeric_limits<float>::lowest());
-    std::fill(x + end, x + width, 0.0F);
-    auto top = hn::LoadU(d, x);
-    for (int64_t i = kLanes; i < end; i += kLanes) top = hn::Max(top, hn::LoadU(d, x + i));
-    top = hn::MaxOfLanes(d, top);
-    auto total = hn::Zero(d);
-    for (int64_t i = 0; i < end; i += kLanes) {
-      const auto shifted = hn::Mul(hn::Sub(hn::LoadU(d, x + i), top), hn::Set(d, scale));
-      const auto negligible = hn::Lt(shifted, hn::Set(d, -kExpLimit));
-      const auto weight = hn::IfThenZeroElse(negligible, bounded_exp(d, hn::IfThenZeroElse(negligible, shifted)));
-      hn::StoreU(weight, d, x + i);
-      total = hn::Add(total, weight);
+  std::fill_n(scores + keys, kLanes, kUnseen);
+  auto highest = hn::Set(d, top), sum = hn::Zero(d);
+  for (int64_t i = 0; i < keys; i += kLanes) highest = hn::Max(highest, hn::LoadU(d, scores + i));
+  highest = hn::MaxOfLanes(d, highest);
+  for (int64_t i = 0; i < keys; i += kLanes) {
+    const auto weight = weight_of(d, hn::Sub(hn::LoadU(d, scores + i), highest));
+    hn::StoreU(weight, d, scores + i);
+    sum = hn::Add(sum, weight);
+  }
+  const float earlier = hn::GetLane(weight_of(d, hn::Sub(hn::Set(d, top), highest)));
+  top = hn::GetLane(highest);
+  total = total * earlier + hn::GetLane(hn::SumOfLanes(d, sum));
+  return earlier;
+}
+
+void weigh_columns(const ScoreTable& scores, float* top, float* total, int64_t dim, float* sums) {
+  const Wide d;
+  const auto [data, keys, queries, stride] = scores;
+  for (int64_t q = 0; q < queries; q += kLanes) {
+    const auto before = hn::LoadU(d, top + q);
+    auto highest = before, sum = hn::Zero(d);
+    for (int64_t i = 0; i < keys; ++i) highest = hn::Max(highest, hn::LoadU(d, data + i * stride + q));
+    for (int64_t i = 0; i < keys; ++i) {
+      const auto weight = weight_of(d, hn::Sub(hn::LoadU(d, data + i * stride + q), highest));
+      hn::StoreU(weight, d, data + i * stride + q);
+      sum = hn::Add(sum, weight);
     }
-    const auto inverse = hn::Div(hn::Set(d, 1.0F), hn::SumOfLanes(d, total));
-    for (int64_t i = 0; i < end; i += kLanes) hn::StoreU(hn::Mul(hn::LoadU(d, x + i), inverse), d, x + i);
+    const auto earlier = weight_of(d, hn::Sub(before, highest));
+    hn::StoreU(highest, d, top + q);
+    hn::StoreU(hn::MulAdd(hn::LoadU(d, total + q), earlier, sum), d, total + q);
+    for (int64_t i = 0; i < dim; ++i) {
+      hn::StoreU(hn::Mul(hn::LoadU(d, sums + i * stride + q), earlier), d, sums + i * stride + q);
+    }
   }
 }
 
-void softmax_backward(int64_t n, float scale, const float* probabilities, float* gradient) {
-  const float mean = sum_lanes(n, [&](auto d, int64_t i) HWY_ATTR {
-    return hn::Mul(hn::LoadU(d, probabilities + i), hn::LoadU(d, gradient + i));
-  });
-  for_lanes(n, [&](auto d, int64_t i) HWY_ATTR {
-    const auto centred = hn::Mul(hn::Sub(hn::LoadU(d, gradient + i), hn::Set(d, mean)), hn::Set(d, scale));
-    hn::StoreU(hn::Mul(centred, hn::LoadU(d, probabilities + i)), d, gradient + i);
-  });
+void weigh_columns_backward(const ScoreTable& scores, const float* log_total, const float* mean, float* gradients) {
+  const Wide d;
+  const auto [data, keys, queries, stride] = scores;
+  for (int64_t row = 0; row < keys * stride; row += stride) {
+    for (int64_t q = 0; q < queries; q += kLanes) {
+      const auto weight = weight_of(d, hn::Sub(hn::LoadU(d, data + row + q), hn::LoadU(d, log_total + q)));
+      hn::StoreU(weight, d, data + row + q);
+      hn::StoreU(hn::Mul(weight, hn::Sub(hn::LoadU(d, gradients + row + q), hn::LoadU(d, mean + q))), d,
+                 gradients + row + q);
+    }
+  }
 }
 
 }  // namespace noria::model::cpu::HWY_NAMESPACE
@@ -246,8 +270,9 @@ HWY_EXPORT(glu_backward);
 HWY_EXPORT(convolve);
 HWY_EXPORT(convolve_backward);
 HWY_EXPORT(softmax);
-HWY_EXPORT(masked_softmax);
-HWY_EXPORT(softmax_backward);
+HWY_EXPORT(weigh_row);
+HWY_EXPORT(weigh_columns);
+HWY_EXPORT(weigh_columns_backward);
 
 float sum(std::int64_t n, const float* x) { return HWY_DYNAMIC_DISPATCH(sum)(n, x); }
 void rms_norm(std::int64_t n, const float* x, const float* weight, float epsilon, float* out) {
@@ -271,11 +296,14 @@ void convolve_backward(std::int64_t n, const Filtered& taps, const float* d_out,
   HWY_DYNAMIC_DISPATCH(convolve_backward)(n, taps, d_out, d_x, d_filter);
 }
 SoftmaxStats softmax(std::int64_t n, float scale, float* x) { return HWY_DYNAMIC_DISPATCH(softmax)(n, scale, x); }
-void masked_softmax(std::int64_t rows, std::int64_t visible, std::int64_t width, float scale, float* x) {
-  HWY_DYNAMIC_DISPATCH(masked_softmax)(rows, visible, width, scale, x);
+float weigh_row(std::int64_t keys, float* scores, float& top, float& total) {
+  return HWY_DYNAMIC_DISPATCH(weigh_row)(keys, scores, top, total);
 }
-void softmax_backward(std::int64_t n, float scale, const float* probabilities, float* gradient) {
-  HWY_DYNAMIC_DISPATCH(softmax_backward)(n, scale, probabilities, gradient);
+void weigh_columns(const ScoreTable& scores, float* top, float* total, std::int64_t dim, float* sums) {
+  HWY_DYNAMIC_DISPATCH(weigh_columns)(scores, top, total, dim, sums);
+}
+void weigh_columns_backward(const ScoreTable& scores, const float* log_total, const float* mean, float* gradients) {
+  HWY_DYNAMIC_DISPATCH(weigh_columns_backward)(scores, log_total, mean, gradients);
 }
 
 }  // namespace noria::model::cpu

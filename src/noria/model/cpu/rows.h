@@ -42,11 +42,27 @@ struct SoftmaxStats {
 
 // x = softmax(scale * x), for a positive scale.
 SoftmaxStats softmax(std::int64_t n, float scale, float* x);
+
+// Attention's softmax, a block of keys at a time. `top` is the largest score so far, and `total` is the sum of
+// exp(score - top). Both kernels turn scores into those terms, and give what earlier terms must be multiplied by.
+
 // A multiple of every vector's lanes.
 inline constexpr std::int64_t kPadding = 16;
-// The same for the first `visible` of each row in x[rows, width], and zero for the rest. kPadding divides the width.
-void masked_softmax(std::int64_t rows, std::int64_t visible, std::int64_t width, float scale, float* x);
-// Turns the gradient of softmax's result into the gradient of its argument.
-void softmax_backward(std::int64_t n, float scale, const float* probabilities, float* gradient);
+// The score of a key that is not seen, and the `top` before any key.
+inline constexpr float kUnseen = -0x1p127F, kNoTop = kUnseen / 2;
+
+// For one query, whose row has room for kPadding more scores.
+float weigh_row(std::int64_t keys, float* scores, float& top, float& total);
+
+// [keys, stride], of which each query is a column. Whole vectors of columns are read and written.
+struct ScoreTable {
+  float* data;
+  std::int64_t keys, queries, stride;
+};
+
+// It multiplies `sums` itself, whose `dim` rows are laid out as the table's.
+void weigh_columns(const ScoreTable& scores, float* top, float* total, std::int64_t dim, float* sums);
+// Turns the scores into weights, and the weights' gradients into the scores'. `mean` is of the former, by weight.
+void weigh_columns_backward(const ScoreTable& scores, const float* log_total, const float* mean, float* gradients);
 
 }  // namespace noria::model::cpu

@@ -14,13 +14,14 @@ struct Slots {
   std::span<const std::int64_t> which;
 };
 
-// to[i, :] = row i
-void gather(const Slots& slots, float* to);
-// Row i of `to`, which is laid out as the slots are, += from[i, :]
-void scatter_add(const Slots& slots, const float* from, float* to);
-// scores[q, i] = queries[q, :] . row i
-void dot_each(const Slots& slots, std::int64_t count, const float* queries, float* scores, std::int64_t score_stride);
+struct PerQuery {
+  const float* data;
+  std::int64_t stride;
+};
+
+// scores[q, i] = queries[q, :] . row i, for `count` queries. Up to three more scores of each may be written.
+void dot_each(const Slots& slots, std::int64_t count, PerQuery queries, float* scores, std::int64_t score_stride);
 // out[q, :] += the sum over i of weights[q, i] * row i
-void add_weighted(const Slots& slots, std::int64_t count, const float* weights, std::int64_t weight_stride, float* out);
+void add_weighted(const Slots& slots, std::int64_t count, PerQuery weights, float* out, std::int64_t out_stride);
 
 }  // namespace noria::model::cpu

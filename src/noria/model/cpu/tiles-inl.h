@@ -104,38 +104,52 @@ HWY_NOINLINE void multiply_tile(int64_t depth, Tile tile, const float* panel, co
   }
 }
 
-// out[r, c] (+)= x[r, :] . w[c, :]. Needs no packing, so it suits products with few rows or few columns.
+// out[r, c * apart] (+)= x[r, :] . w[c * apart, :]. Needs no packing, so it suits products with few rows or columns.
 template <class Lanes, int Rows, int Columns, class T>
-HWY_NOINLINE void dot_tile(int64_t depth, const float* x, int64_t x_stride, const T* w, int64_t w_stride, float* out,
-                           int64_t out_stride, bool accumulate) {
+HWY_NOINLINE void dot_tile(int64_t depth, const float* x, int64_t x_stride, const T* w, int64_t w_stride, int64_t apart,
+                           float* out, int64_t out_stride, bool accumulate) {
   const Wide d;
-  hn::Vec<Wide> sums[Rows][Columns];
+  constexpr int kFours = (Rows * Columns + 3) / 4;
+  hn::Vec<Wide> sums[kFours][4];
 #pragma GCC unroll 12
-  for (int i = 0; i < Rows * Columns; ++i) sums[i / Columns][i % Columns] = hn::Zero(d);
+  for (int i = 0; i < 4 * kFours; ++i) sums[i / 4][i % 4] = hn::Zero(d);
   int64_t k = 0;
   for (; k + kLanes <= depth; k += kLanes) {
-    hn::Vec<Wide> inputs[Rows];
+    // The registers hold the fewer of the two operands, and the other passes through.
+    constexpr int kHeld = std::min(Rows, Columns), kPassing = std::max(Rows, Columns);
+    const auto load = [&](bool input, int i) HWY_ATTR __attribute__((always_inline)) {
+      return input ? hn::LoadU(d, x + i * x_stride + k) : load_widened(d, w + i * apart * w_stride + k);
+    };
+    hn::Vec<Wide> held[kHeld];
 #pragma GCC unroll 3
-    for (int r = 0; r < Rows; ++r) inputs[r] = hn::LoadU(d, x + r * x_stride + k);
-    __builtin_prefetch(w + Columns * (2 * w_stride + k), 0, 2);
-#pragma GCC unroll 4
-    for (int c = 0; c < Columns; ++c) {
-      const auto weights = load_widened(d, w + c * w_stride + k);
+    for (int i = 0; i < kHeld; ++i) held[i] = load(Rows <= Columns, i);
+    // The weights of the next tile, a line of each stream in turn.
+    __builtin_prefetch(w + (k / kLanes % Columns * apart + 1) * w_stride + k, 0, 2);
+#pragma GCC unroll 6
+    for (int j = 0; j < kPassing; ++j) {
+      const auto passing = load(Rows > Columns, j);
 #pragma GCC unroll 3
-      for (int r = 0; r < Rows; ++r) sums[r][c] = Lanes::multiply_add(inputs[r], weights, sums[r][c]);
-    }
-  }
-#pragma GCC unroll 3
-  for (int r = 0; r < Rows; ++r) store_sums(sums[r], out + r * out_stride, accumulate);
-  for (; k < depth; ++k) {
-    for (int c = 0; c < Columns; ++c) {
-      const Single one;
-      const auto weight = load_widened(one, w + c * w_stride + k);
-      for (int r = 0; r < Rows; ++r) {
-        float* sum = out + r * out_stride + c;
-        hn::StoreU(Lanes::multiply_add(hn::LoadU(one, x + r * x_stride + k), weight, hn::LoadU(one, sum)), one, sum);
+      for (int i = 0; i < kHeld; ++i) {
+        const int at = Rows <= Columns ? i * Columns + j : j * Columns + i;
+        sums[at / 4][at % 4] = Lanes::multiply_add(held[i], passing, sums[at / 4][at % 4]);
       }
     }
+  }
+  float totals[4 * kFours];
+#pragma GCC unroll 3
+  for (int i = 0; i < kFours; ++i) store_sums(sums[i], totals + 4 * i, false);
+  for (; k < depth; ++k) {
+    for (int i = 0; i < Rows * Columns; ++i) {
+      const Single one;
+      const auto weight = load_widened(one, w + i % Columns * apart * w_stride + k);
+      const auto input = hn::LoadU(one, x + i / Columns * x_stride + k);
+      hn::StoreU(Lanes::multiply_add(input, weight, hn::LoadU(one, totals + i)), one, totals + i);
+    }
+  }
+#pragma GCC unroll 12
+  for (int i = 0; i < Rows * Columns; ++i) {
+    float& sum = out[i / Columns * out_stride + i % Columns * apart];
+    sum = accumulate ? sum + totals[i] : totals[i];
   }
 }
 
