@@ -109,6 +109,7 @@ format: install
 	$(BIN)/ruff check --quiet --fix-only
 	$(BIN)/ruff format --quiet
 	$(BIN)/python scripts/config_reference.py
+	$(BIN)/python scripts/trl_reference.py
 
 sanitize: sanitize-address,undefined sanitize-thread
 
@@ -146,6 +147,10 @@ bench-defaults: install
 SEEDS ?= 1 2
 bench-agents: install
 	$(BIN)/python benchmarks/learn_agents.py --seeds $(SEEDS)
+
+.PHONY: bench-scripts
+bench-scripts: install
+	$(BIN)/python benchmarks/trl_scripts.py $(DATA)
 
 bench-train: install
 	$(BIN)/python benchmarks/train_vs_trl.py

@@ -87,3 +87,10 @@ def assert_same(actual, expected, tolerance=2e-5):
     scale = expected.abs().max().item()
     assert scale > 0
     torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance * scale, check_dtype=False)
+
+
+def make_reward_model(folder, model_folder):
+    torch.manual_seed(2)
+    transformers.AutoModelForSequenceClassification.from_pretrained(model_folder, num_labels=1).save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return folder

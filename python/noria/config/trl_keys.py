@@ -1,7 +1,7 @@
-"""TRL's and transformers' keys that Noria's config lacks, with what to do instead."""
+"""TRL's and transformers' keys that Noria's config lacks, with what to do instead, and their use in a TRL script."""
 
 import re
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 # These values describe what Noria does anyway, so a config may keep them.
 _AS_IT_IS: dict[str, list[Any]] = {
@@ -68,7 +68,8 @@ _ADVICE = {
     "attn_implementation|.*liger.*|torch_compile.*": "remove it: Noria has its own kernels",
     "deepspeed|ds3_.*|fsdp.*|ddp_.*|accelerator_config|parallelism_config|local_rank|average_tokens_across_devices|"
     "ignore_bias_buffers": "remove it, and for several GPUs start noria train with torchrun",
-    "dataloader_.*|dataset_streaming|remove_unused_columns|label_names": (
+    "dataset_streaming": "pass an IterableDataset to noria.train as dataset",
+    "dataloader_.*|remove_unused_columns|label_names": (
         "remove it: rows stay on disk until they are drawn, and the rewards get every column"
     ),
     "log_completions.*|num_completions_to_print|log_unique_prompts|log_multimodal": (
@@ -102,3 +103,135 @@ def advice_for(key: str) -> str | None:
     if key in _RENAMED:
         return f"use {_RENAMED[key]}"
     return next((advice for pattern, advice in _ADVICE.items() if re.fullmatch(pattern, key)), None)
+
+
+class Use(NamedTuple):
+    """What `noria.GRPOConfig` does with these arguments of TRL's."""
+
+    kind: Literal["honoured", "ignored", "refused"]
+    # Separated by spaces.
+    keys: str
+    # How, why, or what to do instead. A refused argument may keep TRL's default.
+    remark: str
+
+
+def _refused(keys: str, advice: str | None = None) -> Use:
+    return Use("refused", keys, advice or str(advice_for(keys.split()[0])))
+
+
+SCRIPT_ARGUMENTS = [
+    Use(
+        "honoured",
+        "output_dir max_steps num_train_epochs per_device_train_batch_size gradient_accumulation_steps "
+        "num_generations seed shuffle_dataset use_cpu bf16 ddp_timeout ddp_backend",
+        "",
+    ),
+    Use(
+        "honoured",
+        "generation_batch_size steps_per_generation",
+        "They set an epoch's length. `max_staleness` says how far sampling runs ahead. A step must hold whole groups.",
+    ),
+    Use("honoured", "model_init_kwargs trust_remote_code chat_template_kwargs reward_weights", ""),
+    Use("honoured", "temperature top_p top_k min_p mask_truncated_completions max_tool_calling_iterations", ""),
+    Use("honoured", "max_completion_length", "A number. With tools it limits each turn."),
+    Use("honoured", "generation_kwargs", "Only `stop`, `stop_strings`, `stop_token_ids` and `eos_token_id`."),
+    Use("honoured", "beta use_bias_correction_kl epsilon epsilon_high importance_sampling_level", ""),
+    Use("honoured", "loss_type", "`dapo`, `grpo`, `dr_grpo`, `cispo`, and `bnpo` where a step is one batch."),
+    Use("honoured", "scale_rewards", "`group` or `none`."),
+    Use("honoured", "learning_rate warmup_steps weight_decay adam_beta1 adam_beta2 adam_epsilon max_grad_norm", ""),
+    Use("honoured", "lr_scheduler_type", "`linear`, `cosine`, `constant` or `constant_with_warmup`."),
+    Use("honoured", "optim", "Any AdamW. Its moments are always in fp32."),
+    Use("honoured", "full_determinism", "It sets `max_staleness` to 0."),
+    Use(
+        "honoured",
+        "logging_strategy logging_steps logging_first_step log_on_each_node log_level log_level_replica disable_tqdm "
+        "include_num_input_tokens_seen log_completions num_completions_to_print log_unique_prompts",
+        "",
+    ),
+    Use("honoured", "report_to run_name project trackio_space_id trackio_bucket_id trackio_static_space_id", ""),
+    Use(
+        "honoured",
+        "eval_strategy eval_steps eval_delay eval_on_start num_generations_eval load_best_model_at_end "
+        "metric_for_best_model greater_is_better",
+        "",
+    ),
+    Use(
+        "honoured",
+        "save_strategy save_steps save_total_limit save_only_model enable_jit_checkpoint ignore_data_skip "
+        "restore_callback_states_from_checkpoint",
+        "",
+    ),
+    Use(
+        "honoured", "push_to_hub hub_token hub_private_repo hub_model_id hub_strategy hub_always_push hub_revision", ""
+    ),
+    Use(
+        "ignored",
+        "use_vllm vllm_mode vllm_model_impl vllm_enable_sleep_mode vllm_server_base_url vllm_server_host "
+        "vllm_server_port vllm_server_timeout vllm_group_port vllm_gpu_memory_utilization vllm_max_model_length "
+        "vllm_tensor_parallel_size use_transformers_continuous_batching transformers_continuous_batching_config "
+        "use_transformers_paged cache_implementation use_cache ds3_gather_for_generation",
+        "Noria starts its own replicas.",
+    ),
+    Use(
+        "ignored",
+        "vllm_importance_sampling_correction vllm_importance_sampling_mode vllm_importance_sampling_clip_max "
+        "vllm_importance_sampling_clip_min vllm_importance_sampling_cap",
+        "Each ratio is against the sampler's own logprobs, so nothing is left to correct.",
+    ),
+    Use(
+        "ignored",
+        "activation_checkpointing activation_checkpointing_kwargs gradient_checkpointing gradient_checkpointing_kwargs "
+        "auto_find_batch_size pad_to_multiple_of torch_empty_cache_steps per_device_eval_batch_size "
+        "eval_accumulation_steps",
+        "Samples are packed to fit the memory.",
+    ),
+    Use(
+        "ignored",
+        "torch_compile torch_compile_backend torch_compile_mode use_liger_kernel liger_kernel_config tf32 "
+        "cast_lm_head_to_fp32 fp16 fp16_full_eval bf16_full_eval",
+        "Noria has its own kernels. They multiply in bf16 on a GPU if `bf16` is true, and otherwise in fp32.",
+    ),
+    Use("ignored", "disable_dropout", "Dropout is always off, and a line says so if the model has any."),
+    Use(
+        "ignored",
+        "dataloader_drop_last dataloader_num_workers dataloader_pin_memory dataloader_persistent_workers "
+        "dataloader_prefetch_factor dataloader_multiprocessing_context dataloader_in_order remove_unused_columns "
+        "label_names train_sampling_strategy length_column_name data_seed",
+        "There is no data loader. `seed` orders the rows, and the rewards get every column.",
+    ),
+    Use(
+        "ignored",
+        "accelerator_config average_tokens_across_devices ddp_find_unused_parameters ddp_bucket_cap_mb "
+        "ddp_broadcast_buffers ddp_static_graph local_rank save_on_each_node fsdp_config",
+        "Noria's ranks share a step in their own way, and the gradient is that of the whole step.",
+    ),
+    Use(
+        "ignored",
+        "prediction_loss_only eval_do_concat_batches eval_use_gather_object include_for_metrics batch_eval_metrics "
+        "logging_nan_inf_filter skip_memory_metrics debug log_multimodal",
+        "There is nothing for them to act on.",
+    ),
+    Use("ignored", "do_train do_eval do_predict resume_from_checkpoint", "As in TRL, only your script reads them."),
+    Use(
+        "ignored",
+        "sapo_temperature_neg sapo_temperature_pos vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg "
+        "ref_model_mixup_alpha ref_model_sync_steps entropy_coef_min entropy_coef_max entropy_coef_delta "
+        "entropy_target",
+        "They tune something that is refused.",
+    ),
+    _refused("num_iterations"),
+    _refused("delta off_policy_mask_threshold"),
+    _refused("top_entropy_quantile entropy_coef use_adaptive_entropy router_aux_loss_coef label_smoothing_factor"),
+    _refused("multi_objective_aggregation"),
+    _refused("sync_ref_model"),
+    _refused("neftune_noise_alpha"),
+    _refused("repetition_penalty", "remove it, and penalise repetition in a reward: it would bias every ratio"),
+    _refused("vllm_structured_outputs_regex"),
+    _refused("optim_args optim_target_modules"),
+    _refused("lr_scheduler_kwargs"),
+    _refused(
+        "deepspeed fsdp parallelism_config",
+        "remove it, and start the script with torchrun: a model that does not fit one GPU is sharded",
+    ),
+    _refused("log_completions_hub_repo", "remove it, and upload output_dir/completions with `hf upload`"),
+]

@@ -51,6 +51,8 @@ class _Window:
     def __getitem__(self, number: int) -> Row:
         with self._lock:
             if number < self._count and number not in self._rows:
+                if isinstance(self._source, Iterator):
+                    raise Error(f"{self._name} cannot go back to row {number}, after row {self._count}")
                 self._rows, self._count, self._coming = {}, 0, self._epochs()
             while self._count <= number:
                 self._rows[self._count] = next(self._coming)
