@@ -15,6 +15,7 @@ import pytest
 import torch
 import transformers
 import trl
+from call_models import tokenizer_of
 from hub_stand_in import hub_stand_in
 from runs import ROWS, lower_half
 from tiny import assert_same, load, logprobs, make_model, make_tokenizer
@@ -185,6 +186,37 @@ def test_a_checkpoint_resumes_anywhere_to_the_weights_of_an_unbroken_run(kind, t
     assert torch.equal(trained(finished.model), trained(resumed.model))
 
 
+class Dice:
+    def reset(self, **_):
+        return "Roll."
+
+    def roll(self, sides: int) -> int:
+        """Rolls a die.
+
+        Args:
+            sides: How many it has.
+        """
+        return sides
+
+    def get_reward(self):
+        return 0.5
+
+
+def test_an_environment_supplies_the_prompts_and_a_reward(tmp_path):
+    tokenizer = tokenizer_of("qwen3")
+    sizes = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id, "max_position_embeddings": 2048}
+    model = transformers.AutoModelForCausalLM.from_config(load(make_model(tmp_path / "model", "qwen3", **sizes)).config)
+
+    def has_dice(environments, **_):
+        return [isinstance(each, Dice) for each in environments]
+
+    args = arguments(tmp_path / "out", max_steps=1)
+    trainer = noria.GRPOTrainer(model, has_dice, args, processing_class=tokenizer, environment_factory=Dice)
+    trainer.train()
+    log = trainer.state.log_history[0]
+    assert (log["rewards/Dice/mean"], log["rewards/has_dice/mean"], log["reward"]) == (0.5, 1, 1.5)
+
+
 NOTEBOOK = """
 import asyncio, json, signal, sys
 sys.modules["trl"] = None
@@ -202,7 +234,7 @@ def interrupt(completions, trainer_state, **kwargs):
 
 async def cell():
     args = GRPOConfig("out", max_steps=1000, max_completion_length=4, learning_rate=0.01, save_steps=2, max_staleness=0,
-                      hub_model_id="me/model", hub_token="hf_test", hub_private_repo=True)
+                      hub_model_id="me/model", hub_token="hf_test", hub_private_repo=True, push_to_hub=True)
     trainer = GRPOTrainer(sys.argv[1], [reward, interrupt], args, [{"prompt": "a"}])
     try:
         trainer.train()
@@ -229,6 +261,7 @@ def test_within_an_event_loop_and_without_trl_a_run_is_interrupted_resumed_and_p
     assert torch.equal(trained(load(tmp_path / "interrupted")), trained(load(tmp_path / "out/checkpoint-2")))
     assert hub.files["model.safetensors"] == (tmp_path / "out/checkpoint-3/model.safetensors").read_bytes()
     assert b"me/rows" in hub.files["README.md"] and not [name for name in hub.files if "/" in name]
+    assert not [name for name, content in hub.files.items() if b"hf_test" in content]
     assert hub.tokens == {"Bearer hf_test"} and hub.created["visibility"] == "private"
 
 
@@ -274,6 +307,8 @@ def test_what_a_run_would_pass_over_is_refused(tiny, tmp_path):
     assert "rollout_func is not supported" in refusal(rollout_func=print)
     assert "give max_steps" in refusal(rows=iter(ROWS))
     assert "text alone" in refusal(rows=datasets.Dataset.from_list([ROWS[0] | {"image": "a.png"}]))
+    with pytest.raises(noria.BadInput, match="set them in GRPOConfig"):
+        noria.GRPOTrainer(str(tiny), lower_half, arguments(tmp_path), ROWS).beta = 0.1
     assert "no checkpoint" in refusal(resume=True)
     (tmp_path / "checkpoint-1").mkdir()
     transformers.TrainerState().save_to_json(tmp_path / "checkpoint-1/trainer_state.json")

@@ -1,5 +1,6 @@
 """Each example script runs on TRL, and on Noria with only its import changed, and both leave the same things."""
 
+import copy
 import dataclasses
 import inspect
 import json
@@ -7,6 +8,7 @@ import re
 import runpy
 from pathlib import Path
 
+import datasets
 import pytest
 import torch
 import transformers
@@ -21,7 +23,7 @@ import noria
 ROOT = Path(__file__).parents[2]
 IMPORT = "from {} import GRPOConfig, GRPOTrainer"
 # These need a pass over tokens that do not train, or the extremes of micro-batches.
-NOT_LOGGED = r"(eval_)?(entropy|clip_ratio/.*)|eval_(kl|num_tokens)|step_time"
+NOT_LOGGED = r"(eval_)?(entropy|clip_ratio/.*)|eval_(kl|num_tokens)"
 
 
 @pytest.fixture(scope="module")
@@ -72,6 +74,13 @@ def test_a_script_leaves_what_it_does_on_trl(name, tiny, models, tmp_path, monke
     saved = load(base, output) if name in ("lora", "tools") else load(output)
     tokens = torch.arange(3, 20)[None]
     torch.testing.assert_close(saved(tokens).logits, ours.model(tokens).logits, rtol=0, atol=1e-4)
+    if name == "callbacks":
+        assert torch.equal(load(ours.state.best_model_checkpoint).lm_head.weight, saved.lm_head.weight)
+        saved = load(output / "checkpoint-8")
+    if name == "reward_model":
+        table = datasets.Dataset.from_parquet(str(output / "completions/completions_00004.parquet"))
+        assert len(set(table["judge"])) == 8
+        assert table.column_names == ["step", "prompt", "completion", "judge", "ends_a_sentence", "advantage"]
     # A random model names no intent, and so has nothing to learn from.
     assert name == "lora" or not torch.equal(saved(tokens).logits, load(base)(tokens).logits)
 
@@ -156,8 +165,6 @@ def test_honoured_arguments_reach_the_run():
     ids=str,
 )
 def test_steps_and_epochs_follow_trls_arithmetic(sizes, tiny, tmp_path):
-    import datasets
-
     rows = datasets.Dataset.from_dict({"prompt": ["a"] * 23})
     settings = {"output_dir": str(tmp_path), "num_generations": 4, "bf16": False} | sizes
     theirs = trl.GRPOTrainer(str(tiny), len, trl.GRPOConfig(**settings), rows)
@@ -172,4 +179,6 @@ def test_the_config_is_read_from_a_command_line_and_survives_a_copy():
     (args,) = parser.parse_args_into_dataclasses([*line.split(), '{"replicas": 2}'])
     config = translate(dataclasses.replace(args, seed=1), Path("model"), False, 1)
     assert (config.beta, config.reward_weights, config.max_staleness, config.replicas) == (0.1, [1, 2], 0, 2)
+    args.hub_token = "hf_test"
+    assert copy.copy(args).hub_token == copy.deepcopy(args).hub_token == "hf_test"
     assert json.loads(args.to_json_string())["generation_batch_size"] == 8

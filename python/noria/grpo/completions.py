@@ -7,7 +7,7 @@ from typing import Any
 
 import datasets
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from noria.grpo.config import GRPOConfig
@@ -49,7 +49,7 @@ def _of_one_type(values: list[Any]) -> list[Any]:
 
 
 def _show(rows: list[dict[str, Any]], names: list[str], step: int) -> None:
-    table = Table(*map(Text, names), title=f"Step {step}", show_lines=True)
+    table = Table(*(Column(Text(name), overflow="fold") for name in names), title=f"Step {step}", show_lines=True)
     for row in rows:
         table.add_row(*(Text(_printable(row.get(name))) for name in names))
     Console().print(table)

@@ -1,8 +1,9 @@
 """TRL's GRPOConfig: the same arguments, with the same defaults. docs/trl-scripts.md says what becomes of each."""
 
+import copy
 import dataclasses
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from noria import engine  # noqa: F401 (it sets what torch reads as it loads)
 from noria._core import BadInput
@@ -142,6 +143,18 @@ class GRPOConfig(TrainingArguments):  # type: ignore[misc]
         if self.full_determinism:
             self.max_staleness = 0
         self._settle_batches()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """transformers pickles the arguments beside each model that it saves or pushes."""
+        return vars(self) | {"hub_token": None}
+
+    def __copy__(self) -> Self:
+        vars(other := object.__new__(type(self))).update(vars(self))
+        return other
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        vars(other := object.__new__(type(self))).update(copy.deepcopy(vars(self), memo))
+        return other
 
     def check_refused(self) -> None:
         """Raises BadInput for each argument that would change what TRL does, and that Noria cannot follow."""

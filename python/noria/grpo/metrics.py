@@ -8,13 +8,15 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from noria.grpo.config import GRPOConfig
 from noria.task.evaluation import Results, mean_of_scored
 
-# From Noria's names. The last two are Noria's own.
+# From Noria's names. The last three are Noria's own.
 _FROM_THE_RUN = {
     "reference_kl": "kl",
     "entropy": "entropy",
     "clip_ratio/low_mean": "clip_ratio/low_mean",
     "clip_ratio/high_mean": "clip_ratio/high_mean",
     "clip_ratio/region_mean": "clip_ratio/region_mean",
+    "tools/call_frequency": "tools/call_frequency",
+    "tools/failure_frequency": "tools/failure_frequency",
     "perf/step_s": "step_time",
     "ratio": "ratio",
     "sample/staleness_mean": "sample/staleness_mean",

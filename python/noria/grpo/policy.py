@@ -100,7 +100,7 @@ def left_out(model: Any, args: GRPOConfig) -> list[str]:
 
 def take_weights(model: Any, trainer: _core.Trainer, scratch: Path) -> None:
     """The trainer's fp32 values, which keep the updates that a coarser checkpoint rounds away."""
-    with tempfile.TemporaryDirectory(prefix=".weights-", dir=scratch) as folder:
+    with tempfile.TemporaryDirectory(prefix="_weights-", dir=scratch) as folder:
         if has_adapter(model):
             trainer.save(Path(folder))
             _set_adapter(model, Path(folder))

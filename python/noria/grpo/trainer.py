@@ -67,10 +67,27 @@ _NEVER_CALLED = [
 ]
 
 
+def _fixed(read: Callable[[GRPOConfig], Any]) -> Any:
+    """An attribute that TRL's trainer lets a script change while it trains."""
+
+    def refuse(*_: object) -> None:
+        raise BadInput("a run's settings cannot be changed on the trainer; set them in GRPOConfig, before train()")
+
+    return property(lambda trainer: read(trainer.args), refuse)
+
+
 class GRPOTrainer(transformers.Trainer):  # type: ignore[misc]
     """As `trl.GRPOTrainer`, but completions are sampled while earlier ones train. See docs/trl-scripts.md."""
 
     args: GRPOConfig
+    beta = _fixed(lambda args: args.beta)
+    epsilon_low = _fixed(lambda args: args.epsilon)
+    epsilon_high = _fixed(lambda args: args.epsilon if args.epsilon_high is None else args.epsilon_high)
+    loss_type = _fixed(lambda args: args.loss_type)
+    max_completion_length = _fixed(lambda args: args.max_completion_length)
+    num_generations = _fixed(lambda args: args.num_generations)
+    reward_weights = _fixed(lambda args: args.reward_weights and tuple(args.reward_weights))
+    temperature = _fixed(lambda args: args.temperature)
 
     def __init__(
         self,
@@ -292,6 +309,8 @@ class GRPOTrainer(transformers.Trainer):  # type: ignore[misc]
         start = prepare(config, self._given(self.train_dataset), False, None)
         saved = SavedState(checkpoint, not self.args.ignore_data_skip) if checkpoint else None
         start.inputs.notes.extend([_staleness_note(config), *policy.left_out(self.model, self.args)])
+        if start.inputs.episodes:
+            start.inputs.notes.append("max_completion_length limits each turn, and not as in TRL all turns together")
         with contextlib.ExitStack() as afterwards:
             afterwards.callback(shutil.rmtree, config.output_dir / "bucket", ignore_errors=True)
             afterwards.enter_context(self._leaving_the_gpu())

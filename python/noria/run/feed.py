@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import time
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any
@@ -19,6 +20,7 @@ from noria.task.scoring import Scorer, Scores
 OnScored = Callable[[Answers, Scores], None]
 _SKIPS_SHOWN = 5
 _HISTORY_STEPS = 100
+_PAUSE_S = 0.002
 
 
 class Feed:
@@ -40,6 +42,9 @@ class Feed:
         self.trainer_state: Any = None
         # If this is set, it gets each scored group by its prompt's number.
         self.scored: dict[int, tuple[Answers, Scores]] | None = None
+        # While this is true, the next group waits unscored.
+        self.pauses: Callable[[], bool] = lambda: False
+        self._next: _core.UnscoredGroup | None = None
         self._director = Director(inputs.episodes, rollout, inputs.prompts) if inputs.episodes else None
 
     def close(self) -> None:
@@ -77,7 +82,11 @@ class Feed:
     def score(self, patience_s: float, on_scored: OnScored) -> None:
         """Starts on one group, and lets the async rewards work. It waits only if there is nothing to do."""
         patience = timedelta(seconds=0 if self.scorer.busy else patience_s)
-        group = None if self.scorer.full else self._rollout.take_unscored(patience)
+        group, self._next = self._next or (None if self.scorer.full else self._rollout.take_unscored(patience)), None
+        if group and self.pauses():
+            self._next = group
+            time.sleep(_PAUSE_S)
+            return
         if group:
             self._submit(group, on_scored)
         self.scorer.advance(0 if group else patience_s)

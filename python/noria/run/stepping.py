@@ -42,7 +42,10 @@ class SteppedRun(Run):
         return self._state.trainer
 
     def step(self) -> Step:
-        self._in_background(functools.partial(self._loop.run_until, self._step + 1), self._serve_trainer)
+        number = self._step + 1
+        # The new weights' samples wait until the caller has seen this step, and has brought `trainer_state` up to date.
+        self._feed.pauses = lambda: self.trainer.steps >= number
+        self._in_background(functools.partial(self._loop.run_until, number), self._serve_trainer)
         used = self._state.prompts()
         below, unused = used.next, used.open
         trained = sorted(number for number in self._scored if number < below and number not in unused)

@@ -19,7 +19,7 @@ _BATCH_TOKENS = 8192
 
 def is_model(reward: object) -> bool:
     """Without importing transformers."""
-    return hasattr(reward, "config") and hasattr(reward, "save_pretrained")
+    return hasattr(reward, "config") and hasattr(reward, "parameters")
 
 
 class RewardModel:
@@ -48,7 +48,7 @@ class RewardModel:
         except (OSError, ValueError, RuntimeError) as error:
             cause = str(error).strip().partition("\n")[0]
             raise BadInput(f"cannot load the reward model {self._origin!r} or its tokenizer: {cause}") from None
-        if self._model.device.type == "cpu" and not getattr(self._model, "hf_device_map", None):
+        if self._device.type == "cpu" and not getattr(self._model, "hf_device_map", None):
             self._model.to(config.device)
         # A tokenizer serves one thread at a time, and this one may be the policy's too.
         self._tokenizer = copy.deepcopy(self._tokenizer)
@@ -63,6 +63,10 @@ class RewardModel:
         self._waiting.append(([p + c for p, c in zip(prompts, completions, strict=True)], scores))
         self._thread.submit(self._serve)
         return _awaited(scores)
+
+    @property
+    def _device(self) -> Any:
+        return next(self._model.parameters()).device
 
     def _serve(self) -> None:
         calls: list[tuple[list[Any], Future[list[float]]]] = []
@@ -93,7 +97,7 @@ class RewardModel:
         for places in _batches([len(each.input_ids) for each in encoded]):
             batch = self._tokenizer.pad([encoded[i] for i in places], padding_side="right", return_tensors="pt")
             with torch.inference_mode():
-                logits = self._model(**batch.to(self._model.device)).logits
+                logits = self._model(**batch.to(self._device)).logits
             scores.update(zip(places, logits[:, 0].tolist(), strict=True))
         return [scores[place] for place in range(len(texts))]
 
