@@ -91,6 +91,17 @@ def test_a_checkpoint_in_bf16_is_linked_and_the_model_gets_the_updates_that_it_w
     assert (trained(trainer.model) - trained(load(folder))).abs().median().item() == pytest.approx(1e-6, rel=0.05)
 
 
+def test_an_adapter_trains_on_the_four_bit_weights_that_the_script_has_loaded(tmp_path):
+    folder = make_model(tmp_path / "model", "llama", hidden_size=64, intermediate_size=128)
+    keywords = {"quantization_config": transformers.BitsAndBytesConfig(load_in_4bit=True)}
+    keywords["peft_config"] = peft.LoraConfig(modules_to_save=["norm"])
+    trainer = noria.GRPOTrainer(str(folder), lower_half, arguments(tmp_path / "out", max_steps=1), ROWS, **keywords)
+    before = trained(trainer.model)
+    trainer.train()
+    assert not torch.equal(trained(trainer.model), before)
+    assert trainer.state.log_history[0]["ratio"] == pytest.approx(1, abs=1e-3)
+
+
 class Recorder(transformers.TrainerCallback):
     """Raises every flag once."""
 

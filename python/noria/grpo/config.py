@@ -149,11 +149,13 @@ class GRPOConfig(TrainingArguments):  # type: ignore[misc]
         return vars(self) | {"hub_token": None}
 
     def __copy__(self) -> Self:
-        vars(other := object.__new__(type(self))).update(vars(self))
+        other = object.__new__(type(self))
+        other.__dict__.update(vars(self))
         return other
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        vars(other := object.__new__(type(self))).update(copy.deepcopy(vars(self), memo))
+        other = copy.copy(self)
+        other.__dict__.update(copy.deepcopy(vars(self), memo))
         return other
 
     def check_refused(self) -> None:

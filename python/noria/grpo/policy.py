@@ -93,7 +93,7 @@ def left_out(model: Any, args: GRPOConfig) -> list[str]:
     drops = any(isinstance(module, torch.nn.Dropout) and module.p for module in model.modules())
     if drops and not args.disable_dropout:
         notes.append("dropout, lora_dropout included, is off, as with disable_dropout=True")
-    if args.router_aux_loss_coef is None and getattr(config, "router_aux_loss_coef", 0):
+    if args.router_aux_loss_coef is None and getattr(config, "router_aux_loss_coef", None):
         notes.append("the router's auxiliary loss is left out, as with router_aux_loss_coef=0.0")
     return notes
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +11,13 @@ import peft
 import safetensors.torch
 import torch
 import transformers
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils import AuxiliaryTrainingWrapper
 
 from noria.grpo.policy import base_of, has_adapter
 from noria.models.checkpoint_layout import open_checkpoint
 from noria.store.hub import ADAPTER_WEIGHTS
 
-_OF_AN_ADAPTER = re.compile(r"\.(lora_\w+|modules_to_save|trainable_tokens_\w+)\.")
-_WRAPPER = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")
 # Text that no template has of its own.
 _ANSWER = "noria7answer"
 
@@ -28,19 +28,19 @@ def stage(model: Any, tokenizer: Any, folder: Path, in_bf16: bool) -> Path:
     With `in_bf16`, the run may compute with weights that are rounded to the type that they have there.
     """
     base, place = base_of(model), folder / "model"
-    tensors = {_WRAPPER.sub("", k): v for k, v in base.state_dict().items() if not _OF_AN_ADAPTER.search(k)}
     config, origin = copy.deepcopy(base.config), _origin(base)
     # Checkpoints there come and go.
     stays = origin and not origin.resolve().is_relative_to(folder.parent.resolve())
     stored = open_checkpoint(origin) if origin and stays else {}
-    if origin and _holds(stored, tensors, in_bf16 or has_adapter(model)):
-        place.mkdir()
-        for file in [*origin.glob("*.safetensors"), *origin.glob("*.safetensors.index.json"), *origin.glob("*.py")]:
-            (place / file.name).symlink_to(file.resolve())
-        config.dtype = max(stored.values(), key=torch.numel).dtype
-    else:
-        base.save_pretrained(place, state_dict=tensors)
-        config.dtype = base.dtype
+    with _without_adapter(base):
+        if origin and _holds(stored, base.state_dict(), in_bf16 or has_adapter(model)):
+            place.mkdir()
+            for file in [*origin.glob("*.safetensors"), *origin.glob("*.safetensors.index.json"), *origin.glob("*.py")]:
+                (place / file.name).symlink_to(file.resolve())
+            config.dtype = max(stored.values(), key=lambda each: each.is_floating_point() * each.numel()).dtype
+        else:
+            base.save_pretrained(place)
+            config.dtype = base.dtype
     config.architectures, config.use_cache = [type(base).__name__], True
     config.save_pretrained(place)
     ends = [*_as_list(base.generation_config.eos_token_id), *_as_list(tokenizer.eos_token_id)]
@@ -58,6 +58,18 @@ def stop_at_end_of_turn(model: Any, tokenizer: Any) -> None:
     ends = _as_list(settings.eos_token_id)
     if last and last[0] in tokenizer.get_added_vocab().values() and last[0] not in ends:
         settings.eos_token_id = [*ends, *last]
+
+
+@contextlib.contextmanager
+def _without_adapter(base: Any) -> Iterator[None]:
+    """PEFT's own `unload` cannot be undone."""
+    with contextlib.ExitStack() as restore:
+        for parent, name, child in [(each, *named) for each in base.modules() for named in each.named_children()]:
+            if isinstance(child, BaseTunerLayer | AuxiliaryTrainingWrapper):
+                restore.callback(setattr, parent, name, child)
+                inner = child.get_base_layer() if isinstance(child, BaseTunerLayer) else child.original_module
+                setattr(parent, name, inner)
+        yield
 
 
 def _as_list(ids: Any) -> list[int]:

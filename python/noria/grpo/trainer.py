@@ -80,6 +80,7 @@ class GRPOTrainer(transformers.Trainer):  # type: ignore[misc]
     """As `trl.GRPOTrainer`, but completions are sampled while earlier ones train. See docs/trl-scripts.md."""
 
     args: GRPOConfig
+    control: Any
     beta = _fixed(lambda args: args.beta)
     epsilon_low = _fixed(lambda args: args.epsilon)
     epsilon_high = _fixed(lambda args: args.epsilon if args.epsilon_high is None else args.epsilon_high)
@@ -287,7 +288,8 @@ class GRPOTrainer(transformers.Trainer):  # type: ignore[misc]
             return True
         # A generator would lose the row.
         rows = iter(self.train_dataset)
-        return rows is not self.train_dataset and isinstance(next(rows, {}).get("prompt"), list)
+        first: Any = {} if rows is self.train_dataset else next(rows, {})
+        return isinstance(first.get("prompt"), list)
 
     def _config(self, folder: Path, max_steps: int) -> Config:
         config = translate(self.args, folder, policy.has_adapter(self.model), max_steps)
