@@ -1,4 +1,4 @@
-"""Whole runs, with default settings, of the families that only transformers knows."""
+"""Whole runs, with default settings, of families that the C++ engine knows and of others."""
 
 import json
 
