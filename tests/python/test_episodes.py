@@ -315,6 +315,14 @@ def test_an_episode_ends_at_its_token_limit(tiny):
     assert len(prompts[-1]) + 64 <= 200 < 2 * len(prompts[-1]) - len(prompts[-2]) + 64
 
 
+def test_a_completion_that_spans_turns_leaves_out_the_reply_that_does_not_fit(tiny):
+    game = game_of(tiny, tools=[look_up], reply_tool="look_up", completion_spans_turns=True)
+    episode, prompts = scripted(game, itertools.repeat("a"))
+    used, turn = len(prompts[-1]) - len(prompts[0]), len(prompts[1]) - len(prompts[0])
+    assert episode.cut_short and used < 64 <= used + turn
+    assert episode.transcript.completion[-1]["role"] == "assistant"
+
+
 def test_what_cannot_be_played_is_refused_at_the_start(tiny, tmp_path):
     with pytest.raises(noria.BadInput, match=r"leaves out tools .* reply_tool"):
         game_of(tiny)

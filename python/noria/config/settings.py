@@ -165,6 +165,9 @@ class _Episodes(_Section):
     max_tool_calling_iterations: Number | None = None
     """Replies in an episode, so one less than its turns. By default only tokens limit it, and an agent gets
     1,000 answers."""
+    completion_spans_turns: bool = False
+    """With tools or an environment, `max_completion_length` limits all turns and replies together, as in TRL's
+    `GRPOTrainer`, and not each turn."""
     max_episode_tokens: Count | None = None
     """Of a whole episode; by default the replicas' context. It ends when a turn of full length would not fit.
     For an agent it is the context of each call."""

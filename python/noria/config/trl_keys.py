@@ -133,7 +133,7 @@ SCRIPT_ARGUMENTS = [
     ),
     Use("honoured", "model_init_kwargs trust_remote_code chat_template_kwargs reward_weights", ""),
     Use("honoured", "temperature top_p top_k min_p mask_truncated_completions max_tool_calling_iterations", ""),
-    Use("honoured", "max_completion_length", "A number. With tools it limits each turn."),
+    Use("honoured", "max_completion_length", "A number."),
     Use("honoured", "generation_kwargs", "Only `stop`, `stop_strings`, `stop_token_ids` and `eos_token_id`."),
     Use("honoured", "beta use_bias_correction_kl epsilon epsilon_high importance_sampling_level", ""),
     Use("honoured", "loss_type", "`dapo`, `grpo`, `dr_grpo`, `cispo`, and `bnpo` where a step is one batch."),

@@ -311,8 +311,6 @@ class GRPOTrainer(transformers.Trainer):  # type: ignore[misc]
         start = prepare(config, self._given(self.train_dataset), False, None)
         saved = SavedState(checkpoint, not self.args.ignore_data_skip) if checkpoint else None
         start.inputs.notes.extend([_staleness_note(config), *policy.left_out(self.model, self.args)])
-        if start.inputs.episodes:
-            start.inputs.notes.append("max_completion_length limits each turn, and not as in TRL all turns together")
         with contextlib.ExitStack() as afterwards:
             afterwards.callback(shutil.rmtree, config.output_dir / "bucket", ignore_errors=True)
             afterwards.enter_context(self._leaving_the_gpu())

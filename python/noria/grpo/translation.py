@@ -114,6 +114,7 @@ def translate(args: GRPOConfig, model: Path, trains_adapter: bool, max_steps: in
         "loss_type": "dapo" if args.loss_type == "bnpo" else args.loss_type,
         "scale_rewards": args.scale_rewards,
         "unbiased_reward_std": True,
+        "completion_spans_turns": True,
         "save_steps": 0,
         "keep_versions": args.max_staleness + 2,
     }

@@ -82,17 +82,22 @@ class EnvironmentEpisode(Episode):
         completion: Messages = []
         context: list[int] = []
         addition = setup.dialogue.opening(prompt, list(tools.values()))
-        while len(context) + len(addition) + config.max_completion_length <= setup.text.episode_context:
+        room = config.max_completion_length
+        while len(context) + len(addition) + room <= setup.text.episode_context:
             context += addition
-            sampled = self._sample(context)
+            sampled = self._sample(context, room)
             answer = setup.dialogue.read(sampled, context, list(tools.values()))
             context += sampled
             completion.append(answer)
             replies = self._reply_plainly(answer, tools) if config.reply_tool else self._run_tool_calls(answer, tools)
             if not replies:
                 break
-            completion += replies
             addition = setup.dialogue.bridge(answer, replies, sampled[-1])
+            room -= len(sampled) + len(addition) if config.completion_spans_turns else 0
+            if room <= 0:
+                self.cut_short = True
+                break
+            completion += replies
         else:
             if not completion:
                 raise ValueError(
@@ -125,8 +130,8 @@ class EnvironmentEpisode(Episode):
         self._environment = self._call(self._pool.make)
         return self._call(self._environment.reset, **fit_keywords(self._environment.reset, arguments))
 
-    def _sample(self, context: list[int]) -> list[int]:
-        self._ask(self.turns, Ask(context, self._setup.config.max_completion_length))
+    def _sample(self, context: list[int], room: int) -> list[int]:
+        self._ask(self.turns, Ask(context, room))
         answer = self._answers.get()
         if answer is None:
             raise _Abandoned
