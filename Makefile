@@ -47,6 +47,17 @@ interop: install
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) scripts/interop-env.sh
 	$(BIN)/pytest -rP --show-capture=stdout tests/interop
 
+.PHONY: verifiers-env verifiers-test
+# Against the real verifiers, which pins other releases of some packages.
+verifiers-env: build/verifiers/ready
+build/verifiers/ready: examples/verifiers/pyproject.toml | .venv/ready
+	$(BIN)/uv venv --allow-existing --python $(BIN)/python build/verifiers
+	$(BIN)/uv pip install --system-certs --python build/verifiers/bin/python verifiers==0.4.0 --editable examples/verifiers
+	touch $@
+
+verifiers-test: install verifiers-env
+	$(BIN)/pytest tests/verifiers
+
 .PHONY: wheel gpu-kit root-test
 wheel: .venv/ready
 	$(call wheel,$(WHEEL_ENV),dist)
@@ -151,6 +162,13 @@ bench-agents: install
 .PHONY: bench-scripts
 bench-scripts: install
 	$(BIN)/python benchmarks/trl_scripts.py $(DATA)
+
+.PHONY: bench-gym bench-tools
+bench-gym: install
+	$(BIN)/python benchmarks/gym.py
+
+bench-tools: install
+	$(BIN)/python benchmarks/tool_calls.py
 
 bench-train: install
 	$(BIN)/python benchmarks/train_vs_trl.py

@@ -142,7 +142,9 @@ def test_an_earlier_run_is_never_overwritten(run_file):
 
 
 @pytest.mark.parametrize(
-    "path", sorted(ROOT.glob("examples/*/*.toml")), ids=lambda path: f"{path.parent.name}/{path.name}"
+    "path",
+    sorted(path for path in ROOT.glob("examples/*/*.toml") if path.name != "pyproject.toml"),
+    ids=lambda path: f"{path.parent.name}/{path.name}",
 )
 def test_shipped_configs_open_and_hold_their_test_prompts_out(path, tmp_path):
     if path.parent.name == "banking77":
@@ -154,6 +156,8 @@ def test_shipped_configs_open_and_hold_their_test_prompts_out(path, tmp_path):
             )
         subprocess.run([sys.executable, path.with_name("make_data.py"), tmp_path], check=True)
     config = load_config(path, [f"output_dir={tmp_path}"])
+    if config.environment_python:
+        pytest.skip("`make verifiers-test` trains it")
     if config.model != QUICKSTART_MODEL:
         # Its model and data are too large to fetch.
         assert import_code(config, Given())[0]

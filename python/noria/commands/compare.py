@@ -22,6 +22,7 @@ _RECIPE = (
     "use_peft lora_r lora_alpha lora_target_modules use_rslora epsilon epsilon_high learning_rate lr_scheduler_type "
     "warmup_steps adam_beta1 adam_beta2 adam_epsilon weight_decay max_grad_norm max_staleness weight_sync_steps "
     "reward_weights agent environment_factory tools reply_tool max_tool_calling_iterations max_episode_tokens "
+    "mix dataset_options dataset_size eval_dataset_size "
     "system_prompt prompt_as_chat prompt_column answer_column dataset_config shuffle_dataset dataset_train_split "
     "dataset_test_split loss_type importance_sampling_level scale_rewards beta use_bias_correction_kl "
     "unbiased_reward_std completion_spans_turns"

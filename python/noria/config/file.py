@@ -1,6 +1,7 @@
 """Reading a run's settings from TOML and from `--set`, with errors that say what to change."""
 
 import difflib
+import os
 import re
 import tomllib
 from collections.abc import Mapping, Sequence
@@ -43,12 +44,17 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
         raise BadInput(f"cannot read {path}: {error.strerror}") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise BadInput(f"{path} is not valid TOML: {error}{_likely_cause(str(error), lines)}") from None
-    changes = dict(map(_parse_override, overrides))
-    for key in [key for key in changes if key.startswith("launch.")]:
-        table = changes.get("launch", values.get("launch", {}))
-        change = {key.removeprefix("launch."): changes.pop(key)}
-        changes["launch"] = table | change if isinstance(table, dict) else table
-    return _validate(_anchor(values, path.parent) | _anchor(changes, Path()), origin=str(path))
+    values = _anchor(values, path.parent)
+    # A whole table replaces the file's before a key within it is set.
+    for key, value in sorted(map(_parse_override, overrides), key=lambda change: change[0].count(".")):
+        *tables, last = key.split(".", 1 if key.startswith("launch.") else -1)
+        table: Any = values
+        for name in tables:
+            table = table.setdefault(name, {}) if isinstance(table, dict) else table
+        if not isinstance(table, dict):
+            raise BadInput(f"--set {key}: {'.'.join(tables)} is not a table")
+        table |= _anchor({last: value}, Path()) if tables[:-1] == ["mix"] or not tables else {last: value}
+    return _validate(values, origin=str(path))
 
 
 def make_config(values: Mapping[str, Any]) -> Config:
@@ -77,7 +83,7 @@ def _parse_override(text: str) -> tuple[str, Any]:
     except tomllib.TOMLDecodeError:
         return key, value
     # A folder may be called 1 or 2026-01-01.
-    is_name = key in ("output_dir", "bucket", "model", "dataset", "eval_dataset")
+    is_name = re.sub(r"^mix\.[^.]*\.", "", key) in ("output_dir", "bucket", "model", "dataset", "eval_dataset")
     return key, value if is_name and not isinstance(parsed, str) else parsed
 
 
@@ -100,8 +106,13 @@ def _anchor(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
             anchored[key] = list(map(code, [value] if isinstance(value, str) else value))
         elif key in ("environment_factory", "agent"):
             anchored[key] = code(value)
+        elif key == "mix" and isinstance(value, Mapping):
+            anchored[key] = {n: _anchor(part, base) if isinstance(part, Mapping) else part for n, part in value.items()}
         elif not isinstance(value, str | Path) or not value:
             continue
+        elif key == "environment_python":
+            # Not resolved, since a virtual environment's Python is a link out of it.
+            anchored[key] = os.path.abspath(base / Path(value).expanduser()) if "/" in str(value) else str(value)
         elif key == "output_dir" or (key == "bucket" and "://" not in str(value)):
             anchored[key] = absolute(value)
         elif key in ("model", "dataset", "eval_dataset"):
@@ -125,6 +136,11 @@ def _explain(problem: Mapping[str, Any]) -> str:
     place = problem["loc"]
     if not place or (place == ("launch",) and problem["type"] == "value_error"):
         return str(problem["ctx"]["error"])
+    if place[0] == "mix" and len(place) > 1:
+        cause = "a name has only letters, digits, _ and -" if place[2:] == ("[key]",) else problem["msg"].lower()
+        if place[2:] != ("[key]",) and (len(place) > 2 or problem["type"] == "value_error"):
+            cause = _explain({**problem, "loc": place[2:]})
+        return f"mix.{place[1]}: {cause}"
     in_launch = place[0] == "launch" and len(place) > 1
     key = ".".join(place[:2]) if in_launch else str(place[0])
     if problem["type"] == "missing":

@@ -12,6 +12,7 @@ from pydantic import (
     NonNegativeFloat,
     PositiveFloat,
     field_validator,
+    model_serializer,
     model_validator,
 )
 
@@ -39,6 +40,12 @@ def names_a_model(reward: str) -> bool:
     if reward in BUILTIN_REWARDS or reward.endswith(".py") or ".py:" in reward:
         return False
     return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", reward)) or (Path(reward) / "config.json").is_file()
+
+
+def generated_by(dataset: str | None) -> tuple[str, str]:
+    """The package that makes a dataset's rows, and its name there. The first is empty for rows that are stored."""
+    package, _, name = (dataset or "").partition(":")
+    return (package, name) if package in ("reasoning-gym", "verifiers") and name else ("", "")
 
 
 class _Section(BaseModel):
@@ -112,9 +119,16 @@ class _Data(_Section):
     """Data"""
 
     dataset: str | None = None
-    """A [file, folder or Hub id](your-task.md#data). Required, unless an environment or agent supplies every prompt."""
+    """A [file, folder or Hub id](your-task.md#data), [`reasoning-gym:TASK`](your-task.md#reasoning-gym) or
+    [`verifiers:TASKSET`](environments.md#verifiers). Required, unless an environment or agent supplies every prompt."""
     eval_dataset: str | None = None
     """Held-out rows, answered greedily before the first step and after the last."""
+    dataset_options: dict[str, Any] = {}
+    """A reasoning-gym task's options, or verifiers' `[env]` table."""
+    dataset_size: Count = 10_000
+    """Rows to train on, from one of those two."""
+    eval_dataset_size: Number = 200
+    """And rows to hold out, but at most a fifth of a taskset that has too few for both."""
     dataset_config: str | None = None
     """The subset that `datasets.load_dataset` reads."""
     dataset_train_split: str = "train"
@@ -174,6 +188,44 @@ class _Episodes(_Section):
     environment_timeout: PositiveFloat = 120.0
     """Seconds for each call to an environment or tool, and between an agent's calls to the model. Past them that
     episode is left out."""
+    environment_python: str | None = None
+    """The Python that has [verifiers](environments.md#verifiers) and the taskset; by default Noria's own."""
+
+
+class MixPart(_Episodes, _Rewards, _Data):
+    weight: PositiveFloat = 1.0
+
+    @property
+    def changes(self) -> dict[str, Any]:
+        """To the run's settings."""
+        own = {key: getattr(self, key) for key in self.model_fields_set - {"weight"}}
+        return ({"reward_weights": None} if "reward_funcs" in own else {}) | own
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_keys_of_the_run(cls, values: Any) -> Any:
+        for key in values if isinstance(values, dict) else ():
+            if key in _OF_THE_RUN or (key in Config.model_fields and key not in cls.model_fields):
+                raise ValueError(f"{key} is the whole run's, so it belongs above the tables")
+        return values
+
+    @model_serializer(mode="wrap")
+    def _without_defaults(self, dump: Any) -> dict[str, Any]:
+        return {key: value for key, value in dump(self).items() if key in self.model_fields_set}
+
+
+_OF_THE_RUN = (
+    *("eval_steps", "shuffle_dataset", "allow_changed_dataset"),
+    *("chat_template_kwargs", "reward_timeout", "max_episode_tokens"),
+)
+
+
+class _Mix(_Section):
+    """Several tasks"""
+
+    mix: dict[Annotated[str, Field(pattern=r"^[\w-]+$")], MixPart] = {}
+    """A table `[mix.NAME]` for [each task](your-task.md#several-tasks), with its `weight` and its keys of the three
+    sections above."""
 
 
 class _Sampling(_Section):
@@ -318,8 +370,13 @@ class _Elsewhere(_Section):
 
 # pydantic puts the last base's keys first.
 class Config(
-    _Elsewhere, _Kept, _Pipeline, _Loss, _Steps, _Trained, _Sampling, _Episodes, _Rewards, _Data, _Replicas, _Run
+    _Elsewhere, _Kept, _Pipeline, _Loss, _Steps, _Trained, _Sampling, _Mix, _Episodes, _Rewards, _Data, _Replicas, _Run
 ):
+    def parts(self) -> dict[str, Self]:
+        """The settings of each task in the mix, by its name, or else these under an empty name."""
+        mixed = {name: self.model_copy(update=part.changes | {"mix": {}}) for name, part in self.mix.items()}
+        return mixed or {"": self}
+
     @property
     def samples_per_step(self) -> int:
         return self.per_device_train_batch_size * self.gradient_accumulation_steps
@@ -349,6 +406,8 @@ class Config(
             groups = max(1, min(self.per_device_train_batch_size, self.queue_maxsize) // self.num_generations)
             whole_step = self.gradient_accumulation_steps == 1
             self.__dict__["per_device_train_batch_size"] = groups * self.num_generations if whole_step else 8
+        if self.mix and (self.dataset or self.eval_dataset):
+            raise ValueError("with a mix, dataset and eval_dataset belong in its tables")
         if self.max_steps == -1 and self.num_train_epochs is None:
             raise ValueError("max_steps is required, or else num_train_epochs")
         for key in ("top_p", "top_k", "min_p", "repetition_penalty"):

@@ -15,7 +15,7 @@ from huggingface_hub import HfApi, get_session, get_token
 from huggingface_hub.errors import HfHubHTTPError
 
 from noria._core import BadInput, Error
-from noria.config.settings import Config
+from noria.config.settings import Config, generated_by
 from noria.launch.plan import ARCHIVE_FILE, TRAINER, Plan
 from noria.launch.scheduler import Job, Scheduler, SignedOut, State
 
@@ -70,8 +70,9 @@ class HfJobs(Scheduler):
         return f"flavor {request['flavor']}, image {request['image']}, at most {request['timeout'] / 3600:g} h"
 
     def check(self, config: Config) -> None:
-        for repo, kind in [(config.model, "model"), (config.dataset, "dataset"), (config.eval_dataset, "dataset")]:
-            if repo and not Path(repo).is_absolute():
+        datasets = [(name, "dataset") for part in config.parts().values() for name in (part.dataset, part.eval_dataset)]
+        for repo, kind in [(config.model, "model"), *datasets]:
+            if repo and not generated_by(repo)[0] and not Path(repo).is_absolute():
                 with _hub(f"read the {kind} {repo} on the Hub") as api:
                     api.auth_check(repo, repo_type=kind)
         with _hub(f"use the bucket {self._artifacts}") as api:

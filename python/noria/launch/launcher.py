@@ -13,7 +13,7 @@ from pathlib import Path
 from noria import _core
 from noria._core import BadInput, Error
 from noria.config.file import load_config
-from noria.config.settings import Config
+from noria.config.settings import Config, generated_by
 from noria.fleet.local import engine_wanted
 from noria.launch.archive import refuse_secrets, rehearse, write_archive
 from noria.launch.credentials import Credentials, find_credentials
@@ -26,6 +26,7 @@ from noria.launch.user_files import UserFiles, find_user_files, unlisted_package
 from noria.launch.wheels import find_wheels
 from noria.run.folder import RunFolder
 from noria.store.buckets import open_bucket
+from noria.task.parts import blaming
 from noria.task.task import Given, check_required
 
 _FILES_SHOWN = 30
@@ -35,7 +36,9 @@ _NO_WHEEL = "none of this source (`make wheel` builds one), so a job that lacks 
 def launch(run_file: Path, overrides: Sequence[str], on: str, *, resume: bool, dry_run: bool) -> int:
     """Returns the trainer's exit status."""
     config = load_config(run_file, overrides)
-    check_required(config, Given())
+    for name, part in config.parts().items():
+        with blaming(name):
+            check_required(part, Given())
     remote = on == HF_JOBS
     shipment = find_user_files(run_file, config, with_data=remote)
     plan = _make_plan(config, on, shipment, overrides)
@@ -113,10 +116,12 @@ def _make_plan(config: Config, on: str, shipment: UserFiles, overrides: Sequence
 
 def _optional_packages(config: Config) -> list[str]:
     """The requirements of those of Noria's extras that this run uses."""
+    tasks = config.parts().values()
     used = {
         "4bit": config.load_in_4bit,
-        "math": "math_verify" in config.reward_funcs,
-        "tools": config.tools or config.environment_factory or config.agent,
+        "math": any("math_verify" in task.reward_funcs for task in tasks),
+        "reasoning-gym": any(generated_by(task.dataset)[0] == "reasoning-gym" for task in tasks),
+        "tools": any(task.tools or task.environment_factory or task.agent for task in tasks),
     }
     return _requirements({*config.report_to, *(extra for extra, is_used in used.items() if is_used)})
 

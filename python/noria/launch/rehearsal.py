@@ -8,8 +8,10 @@ import sys
 from pathlib import Path
 
 from noria._core import BadInput
+from noria.config.settings import Config
 from noria.launch.plan import Plan
 from noria.task.data import open_dataset
+from noria.task.parts import blaming
 from noria.task.task import Given, fit_rewards, import_code, prompt_form
 
 
@@ -17,7 +19,14 @@ def _rehearse(shipped: Path) -> str:
     plan = Plan.read(shipped)
     os.environ.update(plan.env)
     os.chdir((shipped / plan.run_file).parent)
-    config = plan.config()
+    remarks = []
+    for name, config in plan.config().parts().items():
+        with blaming(name):
+            remarks.append(_open_task(config, plan, shipped))
+    return max(remarks)
+
+
+def _open_task(config: Config, plan: Plan, shipped: Path) -> str:
     sources = [(config.dataset, config.dataset_train_split), (config.eval_dataset, config.dataset_test_split)]
     form = prompt_form(config, Given())
     datasets = [open_dataset(source, split, form) for source, split in sources if source and Path(source).is_file()]

@@ -46,20 +46,24 @@ def find_user_files(run_file: Path, config: Config, with_data: bool) -> UserFile
         chosen.add_with_imports(file)
         return f"{_relative(file, home)}:{name}"
 
-    code = [
-        override(key, [ship(each, key) for each in getattr(config, key)])
-        for key in ("reward_funcs", "tools")
-        if getattr(config, key)
-    ]
-    for key in ("environment_factory", "agent"):
-        if isinstance(named := getattr(config, key), dict):
-            code.append(override(key, {name: ship(each, key) for name, each in named.items()}))
-        elif named:
-            code.append(override(key, ship(named, key)))
+    code, places = [], {"model": config.model}
+    for prefix, table in [("", config), *((f"mix.{name}.", part) for name, part in config.mix.items())]:
+        for key in ("reward_funcs", "tools", "environment_factory", "agent"):
+            if not (named := getattr(table, key)):
+                continue
+            if isinstance(named, dict):
+                code.append(override(prefix + key, {name: ship(each, key) for name, each in named.items()}))
+            elif isinstance(named, list):
+                code.append(override(prefix + key, [ship(each, key) for each in named]))
+            else:
+                code.append(override(prefix + key, ship(named, key)))
+        places |= {prefix + key: place for key in ("dataset", "eval_dataset") if (place := getattr(table, key))}
+        if python := table.environment_python:
+            # A Python environment cannot be shipped, so the job finds it where the config says.
+            code.append(override(f"{prefix}environment_python", python))
     for pattern in config.launch.include:
         chosen.add_included(home, pattern)
 
-    places = {key: place for key in ("model", "dataset", "eval_dataset") if (place := getattr(config, key))}
     model_files = []
     for key, path in [(key, Path(place)) for key, place in places.items() if place.startswith("/")]:
         if not path.exists():

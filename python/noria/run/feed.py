@@ -9,9 +9,10 @@ from datetime import timedelta
 from typing import Any
 
 from noria import _core
-from noria.task.episodes.director import Director, answers_of, metrics_of
+from noria.task.episodes.director import Director, metrics_of
 from noria.task.episodes.episode import Episode
 from noria.task.inputs import Inputs
+from noria.task.mix import part_metrics
 from noria.task.reward_health import Silence
 from noria.task.reward_hooks import TrainerState
 from noria.task.rewards import Answers
@@ -95,7 +96,7 @@ class Feed:
         example = self._inputs.prompts[group.prompt_id]
         if self._director:
             episodes = self._director.take(group)
-            answers = answers_of(example, episodes)
+            answers = self._inputs.answers_in(example, episodes)
         else:
             episodes = []
             answers = self._inputs.answers(example, group.completions)
@@ -105,7 +106,8 @@ class Feed:
     def _deliver(
         self, group: _core.UnscoredGroup, answers: Answers, episodes: list[Episode], on_scored: OnScored, scores: Scores
     ) -> None:
-        metrics = scores.metrics | (metrics_of(episodes) if episodes else {})
+        metrics = scores.metrics | (metrics_of(episodes) if answers.transcripts else {})
+        metrics |= part_metrics(answers.example.part, self._inputs.config.mix, scores.totals, answers.tokens)
         if scores.failure:
             # Its environments are not used again, since a call that was given up may still hold them.
             self._rollout.fail_scoring(group.id)

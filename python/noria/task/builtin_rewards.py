@@ -113,7 +113,7 @@ def _math_verify(reply: str, answer: Any) -> bool | None:
     return bool(math_verify.verify(gold, given, timeout_seconds=_time_limit_s()))
 
 
-def _last_answer(completion: str | list[dict[str, Any]]) -> str:
+def last_answer(completion: str | list[dict[str, Any]]) -> str:
     """An episode that a limit has cut short ends with its environment's words, which earn nothing."""
     if isinstance(completion, str):
         return completion
@@ -152,7 +152,7 @@ class BuiltinReward:
     def __call__(self, completions: list[Any], in_reasoning: bool = False, **columns: Any) -> list[bool | None]:
         """`in_reasoning` says that the prompt has opened the model's reasoning."""
         answers = columns[find_column(columns, self.column) or self.column]
-        replies = [reply_of(_last_answer(completion), in_reasoning) for completion in completions]
+        replies = [reply_of(last_answer(completion), in_reasoning) for completion in completions]
         return [self._judge(reply, answer) for reply, answer in zip(replies, answers, strict=True)]
 
     def _judge(self, reply: str | None, answer: Any) -> bool | None:

@@ -45,6 +45,8 @@ class Example:
     origin: str
     prompt: str | Messages
     columns: dict[str, Any]
+    # Its table in a mix.
+    part: str = ""
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from noria._core import Ask, Error
-from noria.task.episodes.director import answers_of
 from noria.task.episodes.rounds import Generate, play_in_rounds
 from noria.task.episodes.setup import EpisodeSetup
 from noria.task.inputs import Inputs
@@ -35,19 +34,29 @@ def _play(
     inputs: Inputs, setup: EpisodeSetup, generate: Generate, scorer: Scorer, heartbeat: Callable[[], None], samples: int
 ) -> Iterator[tuple[Answers, Scores]]:
     at_once = max(1, min(_MAX_OPEN_EPISODES, inputs.config.queue_maxsize) // samples)
-    scored, failure = 0, None
+    scored: set[str] = set()
+    failures: dict[str, str] = {}
     for first in range(0, len(inputs.held_out), at_once):
         examples = [example for example, _ in inputs.held_out[first : first + at_once]]
         episodes = play_in_rounds(setup, [e for e in examples for _ in range(samples)], generate, heartbeat)
-        failure = next((episode.failure for episode in episodes if episode.failure), failure)
-        groups = [answers_of(e, episodes[i * samples : (i + 1) * samples]) for i, e in enumerate(examples)]
+        failures = {episode.part: episode.failure for episode in reversed(episodes) if episode.failure} | failures
+        groups = [inputs.answers_in(e, episodes[i * samples : (i + 1) * samples]) for i, e in enumerate(examples)]
         answers = [group for group in groups if group.tokens]
         yield from zip(answers, scorer.score_all(answers), strict=True)
-        scored += len(answers)
+        scored |= {group.example.part for group in answers}
         for episode in episodes:
             episode.release()
-    if not scored:
-        raise Error(f"every held-out episode has failed: {failure}")
+    if broken := sorted(failures.keys() - scored):
+        raise Error(f"every held-out episode has failed: {failures[broken[0]]}")
+
+
+def by_part(results: Results) -> dict[str, Results]:
+    """Empty without a mix."""
+    parts: dict[str, Results] = {}
+    for answers, scores in results:
+        if answers.example.part:
+            parts.setdefault(answers.example.part, []).append((answers, scores))
+    return parts
 
 
 @dataclass(frozen=True)
@@ -78,6 +87,9 @@ class Evaluation:
         logged = [scores.metrics for _, scores in self.results]
         for name in dict.fromkeys(itertools.chain(*logged)):
             record[f"eval/{name}"] = statistics.fmean(values[name] for values in logged if name in values)
+        for name, results in by_part(self.results).items():
+            own = Evaluation(self.step, self.version, results)
+            record |= {f"eval/mix/{name}/reward": own.reward, f"eval/mix/{name}/prompts": own.prompts}
         return record
 
     def records(self) -> list[dict[str, Any]]:
@@ -89,6 +101,7 @@ class Evaluation:
                 "completion": answers.texts[0],
                 "reward": None if math.isnan(scores.totals[0]) else scores.totals[0],
             }
+            | ({"mix": answers.example.part} if answers.example.part else {})
             | scores.extra_of(0)
             for answers, scores in self.results
         ]

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import importlib.util
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from noria._core import BadInput
@@ -13,13 +13,18 @@ from noria.machine.devices import choose_device
 from noria.models.description import describe
 from noria.store.hub import ModelFiles, open_model
 from noria.task.data import Dataset, Example
+from noria.task.episodes.director import answers_of
+from noria.task.episodes.episode import Episode
+from noria.task.episodes.mixed import MixedSetup
 from noria.task.episodes.setup import EpisodeSetup
+from noria.task.mix import MixedOrder, MixedRows
+from noria.task.parts import Part, blaming, open_parts
 from noria.task.prompts import PromptOrder
 from noria.task.reward_models import RewardModel
 from noria.task.rewards import Answers, Reward
 from noria.task.starting_point import adapter_settings
 from noria.task.streams import Stream
-from noria.task.task import Given, Task, open_task
+from noria.task.task import Given
 from noria.task.text import Text, TooLong
 
 _PROMPTS_CHECKED_AHEAD = 4096
@@ -45,7 +50,10 @@ class Inputs:
         """No tokens for an episode, whose prompt is known only once its environment has been reset."""
         if not self.episodes:
             return self.text.encode(example)
-        self.episodes.check_row(example)
+        if setup := self.episodes.for_row(example):
+            setup.check_row(example)
+        else:
+            self.text.encode(example)
         return []
 
     def fit_to(self, context: int) -> list[str]:
@@ -78,16 +86,23 @@ class Inputs:
         texts = list(map(self.text.decode, completions))
         return Answers(example, completions, texts, in_reasoning=self.text.opens_reasoning(example))
 
+    def answers_in(self, example: Example, episodes: Sequence[Episode]) -> Answers:
+        if self.episodes and self.episodes.for_row(example):
+            return answers_of(example, episodes)
+        return self.answers(example, [episode.sampled for episode in episodes])
+
 
 def open_inputs(config: Config, given: Given | None = None) -> Inputs:
     for name in config.report_to:
         if importlib.util.find_spec(name) is None:
             raise BadInput(f"report_to names {name}, which is not installed; pip install 'noria[{name}]'")
-    task = open_task(config, given or Given())
-    streams = isinstance(task.dataset, Stream)
+    parts = open_parts(config, given or Given())
+    dataset, held_out = _rows_of(config, parts)
+    rewards = [reward for part in parts.values() for reward in part.task.rewards]
+    streams = isinstance(dataset, Stream)
     if streams and config.max_steps == -1:
         raise BadInput("a dataset that has no length has no epochs either; give max_steps")
-    config = config.model_copy(update=steps_from_epochs(config, len(task.dataset)))
+    config = config.model_copy(update=steps_from_epochs(config, len(dataset)))
 
     from noria import engine  # noqa: F401 (it sets what torch reads as it loads)
 
@@ -98,23 +113,48 @@ def open_inputs(config: Config, given: Given | None = None) -> Inputs:
     config = config.model_copy(update=adapter_settings(config, files, model))
     config = config.model_copy(update=fitted_defaults(config, model.hidden_size, model.max_positions))
     text = Text(files.tokenizer, config, model.max_positions)
-    players = task.environments, task.tools, task.agents
-    episodes = EpisodeSetup(config, text, *players, model.vocab_size) if task.has_episodes else None
-    prompts = PromptOrder(task.dataset, config.seed if config.shuffle_dataset and not streams else None)
-    inputs = Inputs(config, files, text, task.rewards, episodes, prompts, [], [], _evaluation_id(config, task))
-    held_out = task.held_out
+    episodes = _episode_setup(config, parts, files, text, model.vocab_size)
+    seed = config.seed if config.shuffle_dataset and not streams else None
+    prompts = MixedOrder(dataset, seed) if isinstance(dataset, MixedRows) else PromptOrder(dataset, seed)
+    inputs = Inputs(config, files, text, rewards, episodes, prompts, [], [], _evaluation_id(config, held_out, rewards))
     _check_prompts(inputs, [held_out[index] for index in range(len(held_out))] if held_out else [])
-    for reward in task.rewards:
+    for reward in rewards:
         if isinstance(reward.function, RewardModel):
             reward.function.load(config)
     return inputs
 
 
-def _evaluation_id(config: Config, task: Task) -> str:
-    if not task.held_out:
+def _rows_of(config: Config, parts: Mapping[str, Part]) -> tuple[Dataset, Dataset | None]:
+    """To train on, and held out."""
+    if not config.mix:
+        return parts[""].task.dataset, parts[""].task.held_out
+    weights = {name: part.weight for name, part in config.mix.items()}
+    held_out = {name: part.task.held_out for name, part in parts.items() if part.task.held_out}
+    dataset = MixedRows({name: part.task.dataset for name, part in parts.items()}, weights)
+    return dataset, MixedRows(held_out) if held_out else None
+
+
+def _episode_setup(
+    config: Config, parts: Mapping[str, Part], files: ModelFiles, text: Text, vocabulary: int
+) -> EpisodeSetup | None:
+    setups = {}
+    for name, own in config.parts().items():
+        task, verifiers = parts[name].task, parts[name].verifiers
+        if verifiers:
+            verifiers.fit(own, files)
+        if task.has_episodes:
+            with blaming(name):
+                setups[name] = EpisodeSetup(
+                    own, text, task.environments, task.tools, task.agents, vocabulary, verifiers
+                )
+    return MixedSetup(config, text, setups) if config.mix and setups else setups.get("")
+
+
+def _evaluation_id(config: Config, held_out: Dataset | None, rewards: list[Reward]) -> str:
+    if not held_out:
         return ""
-    rewards = [(reward.name, reward.weight) for reward in task.rewards]
-    facts = [task.held_out.fingerprint(), task.held_out.digest(), rewards, config.max_completion_length]
+    weights = [(reward.name, reward.weight) for reward in rewards]
+    facts = [held_out.fingerprint(), held_out.digest(), weights, config.max_completion_length]
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
 
 
@@ -128,14 +168,15 @@ def _check_prompts(inputs: Inputs, held_out: list[Example]) -> None:
 
 
 def _encode_what_fits(inputs: Inputs, examples: Iterable[Example], which: str) -> list[tuple[Example, list[int]]]:
-    fitting, too_long = [], []
+    fitting = []
+    too_long: dict[str, list[str]] = {}
     for example in examples:
         try:
             fitting.append((example, inputs.encode(example)))
         except TooLong as error:
-            too_long.append(str(error))
-    if not fitting:
-        raise BadInput(f"none of {which} fits: {too_long[0]}")
-    if too_long:
-        inputs.notes.append(f"skipping {len(too_long)} of {which} as too long, such as {too_long[0]}")
+            too_long.setdefault(example.part, []).append(str(error))
+    for part, causes in too_long.items():
+        if not any(example.part == part for example, _ in fitting):
+            raise BadInput(f"none of {which}{part and f' from {part}'} fits: {causes[0]}")
+        inputs.notes.append(f"skipping {len(causes)} of {which} as too long, such as {causes[0]}")
     return fitting

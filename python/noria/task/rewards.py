@@ -76,6 +76,8 @@ class Reward:
     name: str
     function: RewardFunc
     weight: float = 1.0
+    # It scores only the examples of this part of a mix.
+    part: str = ""
 
     @property
     def none_means(self) -> str | None:

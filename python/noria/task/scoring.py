@@ -106,7 +106,7 @@ class Scorer:
         """Delivers at once, or from `advance` if a reward is async or has to be tried again."""
         group = _Group(answers, deliver)
         self._open.add(group)
-        for reward in self._rewards:
+        for reward in self._rewards_of(group):
             self._start(_Call(group, reward))
         self._deliver_if_scored(group)
 
@@ -146,6 +146,9 @@ class Scorer:
     def close(self) -> None:
         self._runner.close()
         self._failures.sum_up()
+
+    def _rewards_of(self, group: _Group) -> list[Reward]:
+        return [reward for reward in self._rewards if reward.part == group.answers.example.part]
 
     def _start(self, call: _Call) -> None:
         try:
@@ -198,14 +201,20 @@ class Scorer:
             self._runner.cancel(pending)
         self._failures.left_out(cause, time.monotonic())
         nothing = [math.nan] * len(group.answers.texts)
-        group.deliver(Scores(dict.fromkeys(self._weights or ["environment"], nothing), failure=cause))
+        group.deliver(
+            Scores(
+                dict.fromkeys([each.name for each in self._rewards_of(group)] or ["environment"], nothing),
+                failure=cause,
+            )
+        )
 
     def _deliver_if_scored(self, group: _Group) -> None:
-        if group not in self._open or len(group.results) < len(self._rewards):
+        if group not in self._open or len(group.results) < len(self._rewards_of(group)):
             return
-        results = {name: group.results[name] for name in self._weights}
+        results = {reward.name: group.results[reward.name] for reward in self._rewards_of(group)}
         if transcripts := group.answers.transcripts:
             name, given = transcripts[0].reward_name, [transcript.reward for transcript in transcripts]
+            name = f"{part}/{name}" if (part := group.answers.example.part) else name
             name += "_" * (name in results)
             try:
                 if any(reward is not None for reward in given) or not results:

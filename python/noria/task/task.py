@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from noria._core import BadInput
-from noria.config.settings import BUILTIN_REWARDS, Config, names_a_model
+from noria.config.settings import BUILTIN_REWARDS, Config, generated_by, names_a_model
 from noria.task import builtin_rewards
 from noria.task.agents.roster import Agent, Agents
 from noria.task.data import Dataset, PromptForm, Row, open_dataset
@@ -44,7 +44,9 @@ class Task:
 
 
 def check_required(config: Config, given: Given) -> None:
-    """An environment or an agent may stand in for both."""
+    """An environment, an agent or a generated dataset may stand in for both."""
+    if given.dataset is None and generated_by(config.dataset)[0]:
+        return
     for key in ("dataset", "reward_funcs"):
         if getattr(given, key) is None and not getattr(config, key) and not _has_environment(config, given):
             raise BadInput(f"{key} is required")
@@ -65,6 +67,8 @@ def open_task(config: Config, given: Given) -> Task:
     form = prompt_form(config, given)
 
     def rows_of(rows: Any, key: str, split: str) -> Dataset | None:
+        if isinstance(rows, Dataset):
+            return rows
         if is_stream(rows):
             return Stream(rows, key, form) if key == "dataset" else Dataset(list(rows), key, form)
         if rows is not None:

@@ -3,7 +3,7 @@
 import concurrent.futures.thread
 import threading
 import time
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 
 from noria.task.agents.gateway import Gateway
 from noria.task.agents.processes import Offspring, Reaper
@@ -19,7 +19,9 @@ _LAST_PATIENCE_S = 2.0
 class Host:
     """A context manager that may be entered again, as an evaluation does during a run."""
 
-    def __init__(self) -> None:
+    def __init__(self, service: AbstractContextManager[None] | None = None) -> None:
+        """`service` is something that the agents need, and that is up while this is."""
+        self._service = service or nullcontext()
         self._depth = 0
         self._lock = threading.Lock()
         # Of episodes that have ended: when each is interrupted next, and the pause after that.
@@ -28,6 +30,7 @@ class Host:
     def __enter__(self) -> None:
         if not self._depth:
             with ExitStack() as resources:
+                resources.enter_context(self._service)
                 self._reaper = resources.enter_context(closing(Reaper()))
                 self.gateway = resources.enter_context(closing(Gateway()))
                 self._closing = threading.Event()

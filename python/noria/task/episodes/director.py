@@ -26,9 +26,10 @@ class Director:
         self._setup, self._rollout, self._prompts = setup, rollout, prompts
         self._lock = threading.Lock()
         self._episodes: dict[tuple[int, int], Episode] = {}
-        self._has_worked = False
-        # Since the last episode that ended well.
-        self._failures, self._failing_since = 0, 0.0
+        # Each part of a mix is judged alone, or the others would hide that it is broken.
+        self._working_parts: set[str] = set()
+        # Their number since the part's last episode that ended well, and the time of the first.
+        self._failures: dict[str, tuple[int, float]] = {}
         self._resources = ExitStack()
         self._resources.enter_context(setup.hosting())
         self._thread = threading.Thread(target=self._direct, name="noria-director", daemon=True)
@@ -62,7 +63,8 @@ class Director:
                         admitted[turn.group, turn.index] = turn.prompt_id
                     elif admitted.pop((turn.group, turn.index), None) is None:
                         self._handle(turn)
-                is_outage = self._failures > 2 * self._setup.config.num_generations
+                failures = max((count for count, _ in self._failures.copy().values()), default=0)
+                is_outage = failures > 2 * self._setup.config.num_generations
                 if admitted and not (is_outage and time.monotonic() < began_at + _OUTAGE_PAUSE_S):
                     for key in list(admitted):
                         self._begin(key, admitted.pop(key))
@@ -90,24 +92,25 @@ class Director:
         with self._lock:
             if episode.failure:
                 self._episodes.pop(key, None)
-                self._count_failure(episode.failure)
+                self._count_failure(episode.part, episode.failure)
             else:
-                self._has_worked, self._failures = True, 0
+                self._working_parts.add(episode.part)
+                self._failures.pop(episode.part, None)
         try:
             self._rollout.end_episode(*key, episode.failure)
         except _core.Error:
             # The rollout has failed, and the trainer reports why.
             return
 
-    def _count_failure(self, cause: str) -> None:
+    def _count_failure(self, part: str, cause: str) -> None:
         config, now = self._setup.config, time.monotonic()
-        self._failures += 1
-        if self._failures == 1:
-            self._failing_since = now
+        earlier, since = self._failures.get(part, (0, now))
+        self._failures[part] = earlier + 1, since
+        has_hope = part in self._working_parts or any(episode.part == part for episode in self._episodes.values())
         # An environment that has never worked is broken, unless an episode is still under way.
-        hopeless = now - self._failing_since >= config.server_timeout or not (self._has_worked or self._episodes)
-        if self._failures > 2 * config.num_generations and hopeless:
-            self._rollout.fail(f"the last {self._failures} episodes have all failed: {cause}")
+        hopeless = now - since >= config.server_timeout or not has_hope
+        if earlier >= 2 * config.num_generations and hopeless:
+            self._rollout.fail(f"the last {earlier + 1} episodes have all failed: {cause}")
 
 
 def answers_of(example: Example, episodes: Sequence[Episode]) -> Answers:

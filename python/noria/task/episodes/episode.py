@@ -16,7 +16,7 @@ class Episode(abc.ABC):
     """
 
     def __init__(self, example: Example, on_end: Callable[["Episode"], None]) -> None:
-        self._example, self._on_end = example, on_end
+        self._example, self._on_end, self.part = example, on_end, example.part
         # Taken for good by whoever ends it.
         self._ending = threading.Lock()
         self.sampled: list[int] = []

@@ -26,6 +26,7 @@ class EpisodeSetup:
         tools: Sequence[Tool],
         agents: Agents | None = None,
         vocabulary: int | None = None,
+        service: contextlib.AbstractContextManager[None] | None = None,
     ) -> None:
         """Throws BadInput if the tools or the chat template will not do. `vocabulary` is the model's."""
         self.config, self.text, self.environments, self.agents = config, text, environments, agents
@@ -38,7 +39,7 @@ class EpisodeSetup:
         specimens = [pool.specimen for pool in environments.pools.values()] if environments else [None]
         toolboxes = list(map(self.tools_for, specimens))
         self.dialogue = Dialogue(text, calls_tools=any(toolboxes) and not config.reply_tool)
-        self.policy, self.host = Policy(config, text, self.dialogue, vocabulary or len(text.tokenizer)), Host()
+        self.policy, self.host = Policy(config, text, self.dialogue, vocabulary or len(text.tokenizer)), Host(service)
         for offered in toolboxes if environments or tools else []:
             if config.reply_tool and config.reply_tool not in offered:
                 raise BadInput(f"reply_tool is {config.reply_tool!r}, but the tools are {list(offered)}")
@@ -47,6 +48,10 @@ class EpisodeSetup:
     def hosting(self) -> contextlib.AbstractContextManager[None]:
         """Episodes are played within it. At its end no process of an agent's is left."""
         return self.host if self.agents else contextlib.nullcontext()
+
+    def for_row(self, example: Example) -> "EpisodeSetup | None":
+        """None for a row of a mix that takes a single turn."""
+        return self
 
     def agent_for(self, example: Example) -> Agent | None:
         return self.agents.agent_for(example) if self.agents else None

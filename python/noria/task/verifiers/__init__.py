@@ -1,0 +1,1 @@
+"""Environments of the `verifiers` package, which runs in a Python environment of its own."""
