@@ -70,6 +70,7 @@ def main() -> None:
             wall_s, cpu_s = run_script(package, arguments.data.resolve(), Path(scratch))
             after = accuracy(task, rows, Path(scratch, "runs/lora"))
         table.append(f"| {package} | {wall_s:.0f} | {cpu_s:.0f} | {before:.1%} | {after:.1%} |")
+        print(table[-1], file=sys.stderr, flush=True)
     print("| Import | Wall, s | CPU, s | Accuracy before | After |", "|---|---:|---:|---:|---:|", *table, sep="\n")
 
 
