@@ -2,19 +2,20 @@
 
 import openai
 
-RULES = "You answer with one word."
+# Shared, because each new one takes 50 ms to load its certificates.
+HTTP = openai.DefaultHttpxClient()
 
 
-def play(base_url, api_key, model, name, home, office, asked):
-    messages = [{"role": "system", "content": RULES}]
-    with openai.OpenAI(base_url=base_url, api_key=api_key) as client:
+def play(base_url, api_key, model, name, home, work, asked):
+    client = openai.OpenAI(base_url=base_url, api_key=api_key, http_client=HTTP)
+    messages = [{"role": "system", "content": "Extract the name."}]
 
-        def ask(text):
-            messages.append({"role": "user", "content": text})
-            answer = client.chat.completions.create(model=model, messages=messages).choices[0].message
-            messages.append(answer)
-            return answer.content.strip(" \n.")
+    def ask(text):
+        messages.append({"role": "user", "content": text})
+        answer = client.chat.completions.create(model=model, messages=messages).choices[0].message
+        messages.append(answer)
+        return answer.content.strip()
 
-        found = ask(f"Where does {name} {asked}? First say whom to look up.") == name
-        city = ask(f"{name} lives in {home} and works in {office}. Which city?" if found else "Not found. Which city?")
-    return (found + (city == (home if asked == "live" else office))) / 2
+    found = ask(f"Where is {name}'s {asked}?") == name
+    place = ask(f"{home} is home, {work} is work. Which is {asked}?" if found else "There is no such person.")
+    return float(found and place == (home if asked == "home" else work))

@@ -1,22 +1,26 @@
-"""An agent on the OpenAI Agents SDK (pip install openai-agents). It learns to take the door that is not locked."""
+"""An agent on the OpenAI Agents SDK (pip install openai-agents). It learns to take each room's open door."""
+
+import ssl
 
 from agents import Agent, OpenAIChatCompletionsModel, Runner, set_tracing_disabled
-from openai import AsyncOpenAI
+from openai import AsyncOpenAI, DefaultAsyncHttpxClient
 
 # The SDK would send its traces to OpenAI.
 set_tracing_disabled(True)
+# Shared, because each new one takes 50 ms to load its certificates.
+TLS = ssl.create_default_context()
+LESSON = [{"role": "user", "content": "North is open. South is locked."}, {"role": "assistant", "content": "North"}]
 
 
 async def play(base_url, api_key, model, rooms):
-    async with AsyncOpenAI(base_url=base_url, api_key=api_key) as client:
+    connection = DefaultAsyncHttpxClient(verify=TLS)
+    async with AsyncOpenAI(base_url=base_url, api_key=api_key, http_client=connection) as client:
         walker = Agent("Walker", instructions="Name the open door.", model=OpenAIChatCompletionsModel(model, client))
-        history, passed, news = [], 0, ""
+        history, passed = LESSON, []
         for room in rooms.split():
-            first, second, locked = room.split("/")
-            sight = f"{news}Doors: {first}, {second}. The {locked} one is locked."
+            *doors, open_door = room.split("/")
+            sight = " ".join(f"{door} is {'open' if door == open_door else 'locked'}." for door in doors)
             result = await Runner.run(walker, [*history, {"role": "user", "content": sight}])
             history = result.to_input_list()
-            named = {first, second} & set(result.final_output.lower().replace(".", " ").replace(",", " ").split())
-            opened = named == {first, second} - {locked}
-            passed, news = passed + opened, "It opens. " if opened else "No. "
-    return passed / len(rooms.split())
+            passed.append(result.final_output.strip() == open_door)
+    return sum(passed) / len(passed)

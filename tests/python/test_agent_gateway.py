@@ -221,6 +221,7 @@ def test_what_cannot_be_answered_gets_openais_errors_and_costs_nothing(stage):
         ("image_url", [user([image])], {}),
         ("with a role", [{"content": "a"}], {}),
         ("a function with a name", [{"role": "assistant", "tool_calls": [3]}], {}),
+        ("not iterable", [{"role": "assistant", "tool_calls": 3}], {}),
         ("max_tokens", [user("a")], {"max_tokens": 0}),
         ("at most 64", [user("a")], {"stop": list(map(str, range(65)))}),
         ("stop.0", [user("a")], {"stop": [""]}),

@@ -30,7 +30,7 @@ class Conversation:
             raise ApiError("chat_template_kwargs cannot bring a chat template")
         try:
             self._messages = list(map(_checked, for_template(request.messages)))
-        except ValueError as error:
+        except (ValueError, TypeError) as error:
             raise ApiError(f"messages: {error}") from None
         ends_with_answer = self._messages[-1]["role"] == "assistant"
         self._continues = ends_with_answer and bool(request.continue_final_message)
