@@ -36,7 +36,7 @@ def trainer_options(config: Config) -> _core.TrainerOptions:
 
 
 def rollout_options(config: Config, url: str, key: str) -> _core.RolloutOptions:
-    options = _core.RolloutOptions()
+    options, episode_s = _core.RolloutOptions(), min(config.environment_timeout, 10**6)
     return _fill(
         options,
         config,
@@ -45,8 +45,8 @@ def rollout_options(config: Config, url: str, key: str) -> _core.RolloutOptions:
         groups_per_step=config.groups_per_step,
         stop=config.generation_kwargs.stop,
         stop_token_ids=config.generation_kwargs.stop_token_ids,
-        # The rewards have their own deadlines, which should be the ones to name a cause.
-        stall_timeout=options.stall_timeout + timedelta(seconds=8 * config.reward_timeout),
+        # The rewards and episodes have their own deadlines, which should be the ones to name a cause.
+        stall_timeout=options.stall_timeout + timedelta(seconds=8 * config.reward_timeout + episode_s),
         scale_rewards=config.scale_rewards in ("group", True),
     )
 
