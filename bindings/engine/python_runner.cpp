@@ -96,7 +96,8 @@ class PythonRunner : public serve::ModelRunner {
   }
 
   void run(const serve::Plan& plan, std::span<const serve::LoadedAdapter* const> adapters) override {
-    const auto rows = std::ranges::count_if(plan.entries, &serve::Plan::Entry::samples);
+    std::int64_t rows = 0;
+    for (const serve::Plan::Entry& entry : plan.entries) rows += entry.outputs();
     logits_.resize(rows * card_.vocab_size);
     with_gil([&] {
       nb::list spans;
@@ -105,7 +106,7 @@ class PythonRunner : public serve::ModelRunner {
         const auto first = plan.layout.tokens.begin() + span.first_query;
         const auto* adapter = static_cast<const PythonAdapter*>(adapters[i]);
         const serve::Plan::State state = plan.states.empty() ? serve::Plan::State{0} : plan.states[i];
-        spans.append(nb::make_tuple(Tokens(first, first + span.queries), span.slots, plan.entries[i].samples,
+        spans.append(nb::make_tuple(Tokens(first, first + span.queries), span.slots, plan.entries[i].outputs(),
                                     adapter != nullptr ? adapter->object.get() : nb::handle(Py_None), state.cell,
                                     state.snapshot));
       }

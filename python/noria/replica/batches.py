@@ -12,8 +12,8 @@ class Span(NamedTuple):
     tokens: list[int]
     # Where the cache holds each token of the sequence, up to the last of these.
     slots: list[int]
-    # Whether the logits after the last token are wanted.
-    samples: bool = True
+    # The logits after so many of the last tokens are wanted.
+    outputs: int = 1
     adapter: Any = None
     # The cell of its recurrent state, and one that gets a copy afterwards.
     state: int = 0

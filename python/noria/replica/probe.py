@@ -83,14 +83,13 @@ class _Probe:
             return True
         # As beside a much longer sequence.
         spans = [self._span(0, _ENDS[0][-1], _ENDS[0][-1] + 1)]
-        return self._agree(spans, list(cached.one_pass(self._model, spans, min(_FAR, self._max_positions - 1))))
+        return self._agree(spans, cached.one_pass(self._model, spans, min(_FAR, self._max_positions - 1)))
 
     def _span(self, row: int, start: int, end: int) -> Span:
         return Span(self._tokens[row][start:end], list(range(row * _ROOM, row * _ROOM + end)), state=row)
 
-    def _agree(self, spans: Sequence[Span], logits: Sequence[Tensor | None]) -> bool:
-        for span, found in zip(spans, logits, strict=True):
-            assert found is not None
+    def _agree(self, spans: Sequence[Span], logits: Sequence[Tensor]) -> bool:
+        for span, (found,) in zip(spans, logits, strict=True):
             expected = self._expected[span.state][len(span.slots) - 1].float()
             # A model may rule some tokens out.
             allowed = expected > -1e4

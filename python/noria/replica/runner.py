@@ -102,7 +102,7 @@ class TransformersRunner:
     def run(
         self, step: Sequence[tuple[Any, ...]], copies: Sequence[Sequence[int]], state_copies: Sequence[Sequence[int]]
     ) -> NDArray[np.float32]:
-        """`step` has the fields of each `Span`. Returns a row of logits for each that samples.
+        """`step` has the fields of each `Span`. Returns a row of logits for each of their outputs.
 
         The engine's thread is in inference mode.
         """
@@ -113,7 +113,7 @@ class TransformersRunner:
             spans = list(same)
             adapter = spans[0].adapter or Adapter(self._model, rank=0, shares_prefixes=True)
             passes = self._cached if self._cached and adapter.shares_prefixes else self._fresh
-            rows += [row for span, row in zip(spans, passes.run(adapter.model, spans), strict=True) if span.samples]
+            rows += [row for logits in passes.run(adapter.model, spans) for row in logits]
         return torch.stack(rows).float().cpu().numpy() if rows else np.empty((0, self.vocab_size), np.float32)
 
     def take_changes(self, stored_names: Sequence[str]) -> None:

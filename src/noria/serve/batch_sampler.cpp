@@ -15,7 +15,7 @@ enum class Way { kDevice, kShortlist, kHost };
 
 Way way_of(const SampleRequest& request) {
   const Sampling& s = request.sampling;
-  if (!request.banned.empty() || s.repetition_penalty != 1 || s.logprobs != 0) return Way::kHost;
+  if (request.given || !request.banned.empty() || s.repetition_penalty != 1 || s.logprobs != 0) return Way::kHost;
   if (!s.truncates()) return Way::kDevice;
   return s.top_k > 0 && s.top_k <= kMaxCandidates ? Way::kShortlist : Way::kHost;
 }
@@ -23,7 +23,7 @@ Way way_of(const SampleRequest& request) {
 Results draw_on_device(const model::PortableKernels& kernels, const at::Tensor& logits,
                        std::span<const SampleRequest> requests) {
   std::vector<double> settings;
-  for (const auto& [sampling, history, banned] : requests) {
+  for (const auto& [sampling, history, banned, given] : requests) {
     settings.push_back(sampling.is_greedy() ? 0 : 1 / sampling.temperature);
     settings.push_back(uniform(sampling.seed, history.size()));
   }
@@ -85,8 +85,9 @@ Results sample_rows(std::span<float> logits, std::span<const SampleRequest> requ
   Results results(requests.size());
   parallel_for(requests.size(), [&](std::size_t i) {
     const std::size_t vocabulary = logits.size() / requests.size();
-    const auto& [sampling, history, banned] = requests[i];
-    results[i] = sample(logits.subspan(i * vocabulary, vocabulary), sampling, history, banned);
+    const auto& [sampling, history, banned, given] = requests[i];
+    const std::span<float> row = logits.subspan(i * vocabulary, vocabulary);
+    results[i] = given ? score(row, *given, sampling.prompt_logprobs) : sample(row, sampling, history, banned);
   });
   return results;
 }

@@ -61,6 +61,7 @@ bool Completion::add(std::size_t index, Progress progress) try {
   const Finish finish = progress.finish;
   if (index % request_.n == 0) cached_tokens_ += progress.cached_tokens;
   choice.routes = std::exchange(progress.routes, {});
+  choice.scored = std::exchange(progress.scored, {});
   // The engine runs ahead of the text, so it may have sampled past a stop string.
   const bool had_stopped = choice.stop_string.has_value();
   if (!had_stopped) extend(choice, std::move(progress));
@@ -135,7 +136,7 @@ json Completion::take_news(std::size_t index) {
     if (request_.logprobs) news["logprobs"] = chat_logprobs(fresh, spell);
   } else {
     news["text"] = text;
-    news["prompt_logprobs"] = nullptr;
+    news["prompt_logprobs"] = scored_prompt(index);
     news["prompt_token_ids"] =
         request_.return_token_ids && sent == 0 ? json(request_.prompts[index / request_.n]) : json();
     if (request_.logprobs) news["logprobs"] = completion_logprobs(fresh, spell, choice.text_offset);
@@ -172,6 +173,13 @@ json Completion::take_message(Choice& choice, const std::string& text) const {
                                    has_end ? std::optional(choice.sampled.back().token) : std::nullopt));
 }
 
+// Null unless it was asked for and the whole prompt has been read.
+json Completion::scored_prompt(std::size_t index) const {
+  const Choice& choice = choices_[index];
+  if (!request_.job.scored_from || choice.sampled.empty()) return nullptr;
+  return prompt_logprobs(request_.prompts[index / request_.n].size(), choice.scored, {text_, request_.tokens_as_ids});
+}
+
 json Completion::stop_reason(const Choice& choice) const {
   if (choice.stop_string) return *choice.stop_string;
   if (choice.finish != Finish::kStop) return nullptr;
@@ -191,6 +199,7 @@ json Completion::envelope(json choices, bool with_usage) const {
   reply["choices"] = std::move(choices);
   if (request_.protocol != Protocol::kText && request_.return_token_ids && !reported_)
     reply["prompt_token_ids"] = request_.prompts.front();
+  if (request_.protocol != Protocol::kText && request_.job.scored_from) reply["prompt_logprobs"] = scored_prompt(0);
   if (!with_usage) return reply;
   std::size_t prompt_tokens = 0, completion_tokens = 0;
   for (const Tokens& prompt : request_.prompts) prompt_tokens += prompt.size();

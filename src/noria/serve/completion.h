@@ -34,6 +34,7 @@ class Completion {
     std::vector<Sampled> sampled{};
     std::vector<Version> versions{};
     std::vector<std::int16_t> routes{};
+    std::vector<Sampled> scored{};
     Finish finish = Finish::kNotYet;
     std::optional<std::string> stop_string{};
     // What has been reported so far.
@@ -47,6 +48,7 @@ class Completion {
   nlohmann::json take_news(std::size_t index);
   void add_replay(std::size_t index, std::span<const Sampled> fresh, nlohmann::json& news) const;
   nlohmann::json take_message(Choice& choice, const std::string& text) const;
+  nlohmann::json scored_prompt(std::size_t index) const;
   nlohmann::json stop_reason(const Choice& choice) const;
   nlohmann::json envelope(nlohmann::json choices, bool with_usage) const;
 

@@ -19,6 +19,7 @@ constexpr std::int64_t kMaxChoices = 16384;
 constexpr std::int64_t kMaxPromptTokens = 1 << 25;  // Over all choices.
 constexpr std::int64_t kMaxRouteIds = 1 << 26;  // Likewise. In base64 they fit the largest body that a client takes.
 constexpr std::int64_t kMaxLogprobs = 20;
+constexpr std::int64_t kMaxPromptLogprobs = 1 << 21;  // Over all choices.
 constexpr std::size_t kMaxSaltBytes = 256;
 constexpr std::size_t kMaxStops = 64;
 constexpr std::size_t kMaxStopBytes = 1024;
@@ -92,10 +93,9 @@ std::vector<std::string> parse_stops(const json& body, const TextCodec& text) {
 void refuse_unimplemented(const json& body) {
   // The default response_format, which some clients spell out.
   static const json plain_text = json::object({{"type", "text"}});
-  for (const char* name :
-       {"chat_template", "functions", "echo", "suffix", "logit_bias", "presence_penalty", "frequency_penalty",
-        "use_beam_search", "allowed_token_ids", "bad_words", "structured_outputs", "response_format", "prompt_embeds",
-        "prompt_logprobs", "truncate_prompt_tokens"}) {
+  for (const char* name : {"chat_template", "functions", "echo", "suffix", "logit_bias", "presence_penalty",
+                           "frequency_penalty", "use_beam_search", "allowed_token_ids", "bad_words",
+                           "structured_outputs", "response_format", "prompt_embeds", "truncate_prompt_tokens"}) {
     const json& value = body.contains(name) ? body[name] : json();
     const bool unset =
         value.is_string() ? value.get_ref<const std::string&>().empty() : value.empty() || value == false || value == 0;
@@ -114,6 +114,19 @@ std::optional<std::int64_t> parse_routes_from(const json& body, const Completion
   }
   if (limits.route_width == 0 || tokens > kMaxRouteIds / limits.route_width / request.n) return std::nullopt;
   return from;
+}
+
+void parse_prompt_logprobs(const json& body, CompletionRequest& request) {
+  if (!field<std::int64_t>(body, "prompt_logprobs")) return;
+  if (request.stream) throw BadInput("prompt_logprobs are not available with stream");
+  const auto top = bounded<std::int64_t>(body, "prompt_logprobs", 0, 0, kMaxLogprobs);
+  const auto from = bounded<std::int64_t>(body, "prompt_logprobs_from", 1, 1, kAny);
+  std::int64_t tokens = 0;
+  for (const Tokens& prompt : request.prompts) tokens += std::max<std::int64_t>(0, std::ssize(prompt) - from);
+  if (tokens * request.n * (top + 1) > kMaxPromptLogprobs)
+    throw BadInput("prompt_logprobs asks for over {} logprobs", kMaxPromptLogprobs);
+  request.job.sampling.prompt_logprobs = top;
+  request.job.scored_from = from;
 }
 
 std::int64_t room_after(const Tokens& prompt, const ModelLimits& limits) {
@@ -161,6 +174,7 @@ CompletionRequest parse_request(const json& body, std::vector<Tokens> prompts, s
   if (prompt_tokens * request.n > kMaxPromptTokens)
     throw BadInput("n times the prompts is over {} tokens", kMaxPromptTokens);
   job.routes_from = parse_routes_from(body, request, limits);
+  parse_prompt_logprobs(body, request);
   return request;
 }
 

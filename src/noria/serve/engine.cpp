@@ -38,7 +38,7 @@ Engine::Ticket Engine::submit(std::vector<Job> jobs) {
   post([this, id = ticket.first, jobs = std::move(jobs)]() mutable {
     for (Job& job : jobs) {
       scheduler_.add(id, std::move(job.prompt), {job.adapter ? job.adapter->serial : 0, job.cache_salt},
-                     !job.adapter || job.adapter->weights->shares_prefixes);
+                     !job.adapter || job.adapter->weights->shares_prefixes, job.scored_from);
       jobs_.emplace(id++, Open{std::move(job)});
     }
   });
@@ -141,34 +141,52 @@ void Engine::run(const std::stop_token& stop) {
 
 void Engine::step(const Plan& plan) {
   std::vector<const LoadedAdapter*> adapters;
-  std::vector<SequenceId> sampling;
-  for (const auto& [id, samples] : plan.entries) {
-    const Job& job = jobs_.at(id).job;
+  for (const Plan::Entry& entry : plan.entries) {
+    const Job& job = jobs_.at(entry.id).job;
     adapters.push_back(job.adapter ? job.adapter->weights.get() : nullptr);
-    if (samples) sampling.push_back(id);
   }
   runner_.run(plan, adapters);
   // A device is busy now. Between two steps it would idle for the callbacks.
   report_all();
   scheduler_.complete(plan);
-  if (sampling.empty()) return;
+  const std::vector<SampleRequest> requests = requests_of(plan);
+  if (requests.empty()) return;
 
-  std::vector<SampleRequest> requests;
-  for (const SequenceId id : sampling) {
-    const auto& [job, generated, unreported] = jobs_.at(id);
-    const auto banned = std::span(job.stop_tokens).first(generated < job.min_tokens ? job.stop_tokens.size() : 0);
-    requests.push_back({job.sampling, scheduler_.tokens(id), banned});
+  std::vector<std::optional<Sampled>> results = runner_.sample(requests);
+  std::int64_t first = 0;
+  for (const Plan::Entry& entry : plan.entries) {
+    take(entry, std::span(results).subspan(first, entry.outputs()));
+    first += entry.outputs();
   }
-  std::vector<std::optional<Sampled>> sampled = runner_.sample(requests);
-  for (std::size_t i = 0; i < sampling.size(); ++i) advance(sampling[i], std::move(sampled[i]));
-  advanced_ = std::move(sampling);
   if (!runner_.is_asynchronous()) report_all();
 }
 
-void Engine::advance(SequenceId id, std::optional<Sampled> sampled) {
-  if (!sampled) return finish(id, {.finish = Finish::kError, .error = "the model's logits are not finite"});
-  auto& [job, generated, unreported] = jobs_.at(id);
-  const Token token = sampled->token;
+std::vector<SampleRequest> Engine::requests_of(const Plan& plan) const {
+  std::vector<SampleRequest> requests;
+  for (const Plan::Entry& entry : plan.entries) {
+    const Open& open = jobs_.at(entry.id);
+    const Job& job = open.job;
+    const Tokens& tokens = scheduler_.tokens(entry.id);
+    for (std::int64_t i = 0; i < entry.scores; ++i)
+      requests.push_back({job.sampling, {}, {}, tokens[entry.first_scored + i]});
+    const auto banned = std::span(job.stop_tokens).first(open.generated < job.min_tokens ? job.stop_tokens.size() : 0);
+    if (entry.samples) requests.push_back({job.sampling, tokens, banned});
+  }
+  return requests;
+}
+
+void Engine::take(const Plan::Entry& entry, std::span<std::optional<Sampled>> results) {
+  for (std::int64_t row = 0; std::optional<Sampled>& result : results) {
+    if (!result) return finish(entry.id, {.finish = Finish::kError, .error = "the model's logits are not finite"});
+    if (row++ == entry.scores) return advance(entry.id, std::move(*result));
+    jobs_.at(entry.id).scored.push_back(std::move(*result));
+  }
+}
+
+void Engine::advance(SequenceId id, Sampled sampled) {
+  advanced_.push_back(id);
+  auto& [job, generated, unreported, scored] = jobs_.at(id);
+  const Token token = sampled.token;
   Progress progress{std::move(sampled), job.adapter ? job.adapter->version : base_version_.load()};
   ++generated_tokens_;
   if (++generated == job.max_tokens) progress.finish = Finish::kLength;
@@ -191,6 +209,7 @@ void Engine::report_all() {
 void Engine::finish(SequenceId id, Progress progress) {
   report(id);
   progress.cached_tokens = scheduler_.cached_tokens(id);
+  progress.scored = std::move(jobs_.at(id).scored);
   if (const auto from = jobs_.at(id).job.routes_from; from && progress.finish != Finish::kError) {
     const std::vector<std::int64_t> slots = scheduler_.computed_slots(id);
     if (*from < std::ssize(slots)) progress.routes = runner_.routes(std::span(slots).subspan(*from));

@@ -66,13 +66,17 @@ class Engine {
     Job job;
     std::int64_t generated = 0;
     std::optional<Progress> unreported{};
+    std::vector<Sampled> scored{};
   };
   enum class State { kRunning, kDraining, kPaused };
 
   void post(std::function<void()> command);
   void run(const std::stop_token& stop);
   void step(const Plan& plan);
-  void advance(SequenceId id, std::optional<Sampled> sampled);
+  std::vector<SampleRequest> requests_of(const Plan& plan) const;
+  // With the entry's outputs.
+  void take(const Plan::Entry& entry, std::span<std::optional<Sampled>> results);
+  void advance(SequenceId id, Sampled sampled);
   void report(SequenceId id);
   void report_all();
   void finish(SequenceId id, Progress progress);

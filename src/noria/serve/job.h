@@ -32,6 +32,8 @@ struct Progress {
   std::int64_t cached_tokens = 0;
   // At the end: those of the computed tokens from Job::routes_from on.
   std::vector<std::int16_t> routes{};
+  // At the end: the prompt's tokens from Job::scored_from on, as far as they have been scored.
+  std::vector<Sampled> scored{};
 };
 
 // One completion to generate.
@@ -44,6 +46,8 @@ struct Job {
   std::string cache_salt;
   // Asks for the routes of the tokens from this place in the prompt on.
   std::optional<std::int64_t> routes_from;
+  // Asks for the logprobs of the prompt's tokens from this place on, which is at least 1.
+  std::optional<std::int64_t> scored_from;
   // Absent for the base model.
   std::optional<ServedAdapter> adapter;
   // Runs on the engine's thread, so it must be quick.

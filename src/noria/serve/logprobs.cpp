@@ -52,4 +52,18 @@ json chat_logprobs(std::span<const Sampled> tokens, const Spelling& spell) {
   return {{"content", std::move(content)}};
 }
 
+json prompt_logprobs(std::size_t length, std::span<const Sampled> scored, const Spelling& spell) {
+  json places = json::array_t(length - scored.size());
+  for (const Sampled& sampled : scored) {
+    json place = json::object();
+    const auto put = [&](Token token, float logprob, std::int64_t rank) {
+      place[std::to_string(token)] = {{"logprob", logprob}, {"rank", rank}, {"decoded_token", spell(token)}};
+    };
+    for (std::int64_t rank = 0; const auto& [token, logprob] : sampled.top) put(token, logprob, ++rank);
+    put(sampled.token, sampled.logprob, sampled.rank);
+    places.push_back(std::move(place));
+  }
+  return places;
+}
+
 }  // namespace noria::serve

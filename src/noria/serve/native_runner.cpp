@@ -81,9 +81,10 @@ class NativeRunner : public ModelRunner {
     for (std::size_t i = 0; i < plan.entries.size(); ++i) {
       const AttentionSpan& span = plan.layout.spans[i];
       add_rows(token_adapters, adapters[i], span.first_query, span.queries);
-      if (!plan.entries[i].samples) continue;
-      add_rows(outputs.adapters, adapters[i], std::ssize(outputs.tokens), 1);
-      outputs.tokens.push_back(span.first_query + span.queries - 1);
+      for (std::int64_t back = plan.entries[i].outputs(); back > 0; --back) {
+        add_rows(outputs.adapters, adapters[i], std::ssize(outputs.tokens), 1);
+        outputs.tokens.push_back(span.first_query + span.queries - back);
+      }
     }
     logits_ = forward(plan, std::move(token_adapters), outputs);
   }
@@ -112,7 +113,8 @@ class NativeRunner : public ModelRunner {
   at::Tensor forward(const Plan& plan, std::vector<model::AdapterRange> adapters, const model::Outputs& outputs) {
     for (const SlotCopy& copy : plan.copies) cache_.copy_slots(copy.from, copy.to, copy.count);
     for (const SlotCopy& copy : plan.state_copies) cache_.copy_cell(copy.from, copy.to);
-    if (graphs_ && outputs.tokens.size() == plan.layout.tokens.size()) {
+    if (graphs_ && outputs.tokens.size() == plan.layout.tokens.size() &&
+        plan.entries.size() == plan.layout.tokens.size()) {
       if (at::Tensor logits = graphs_->logits(plan.layout, adapters); logits.defined()) return logits;
     }
     std::vector<std::int64_t> cells;

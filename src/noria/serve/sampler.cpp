@@ -137,4 +137,19 @@ std::optional<Sampled> sample(std::span<float> logits, const Sampling& sampling,
   return result;
 }
 
+std::optional<Sampled> score(std::span<float> logits, Token token, std::int64_t top) {
+  if (!std::isfinite(model::cpu::sum(std::ssize(logits), logits.data()))) return std::nullopt;
+  Sampled result{.token = token, .logprob = logits[token], .top = {}};
+  result.rank = std::ranges::count_if(logits, [&](float logit) { return logit >= result.logprob; });
+  const auto best = std::ranges::max_element(logits);
+  result.logprob -= *best;
+  model::cpu::softmax(std::ssize(logits), 1.0F, logits.data());
+  // By way of the likeliest token, since a prompt's may be too unlikely for its probability to be a float.
+  result.logprob += std::log(*best);
+  if (top > 0) result.top = likeliest(logits, top, 0);
+  std::ranges::sort(result.top, kLikelier);
+  for (auto& [other, value] : result.top) value = logprob_of(value);
+  return result;
+}
+
 }  // namespace noria::serve

@@ -20,6 +20,8 @@ struct Sampling {
   std::uint64_t seed = 0;
   // How many of the likeliest tokens to report.
   std::int64_t logprobs = 0;
+  // The same for each token of the prompt.
+  std::int64_t prompt_logprobs = 0;
   // Whether to report the candidates, which needs truncates().
   bool reports_candidates = false;
 
@@ -33,12 +35,16 @@ struct Sampled {
   std::vector<std::pair<Token, float>> top;
   // The tokens that it was drawn from, in rising order.
   Tokens candidates{};
+  // Only from score(): how many tokens are at least as likely.
+  std::int64_t rank = 0;
 };
 
 // The arguments of sample().
 struct SampleRequest {
   const Sampling& sampling;
   std::span<const Token> history, banned;
+  // Asks for score() of this token instead, with the sampling's prompt_logprobs.
+  std::optional<Token> given{};
 };
 
 // The random number of a draw, from 0 to below 1.
@@ -50,5 +56,9 @@ double uniform(std::uint64_t seed, std::size_t position);
 // Returns nothing if the logits are not finite.
 std::optional<Sampled> sample(std::span<float> logits, const Sampling& sampling, std::span<const Token> history,
                               std::span<const Token> banned);
+
+// The token's logprob at temperature 1 with nothing cut off, and the `top` likeliest. It overwrites the logits, and
+// returns nothing if they are not finite.
+std::optional<Sampled> score(std::span<float> logits, Token token, std::int64_t top);
 
 }  // namespace noria::serve

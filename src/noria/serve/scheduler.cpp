@@ -16,10 +16,13 @@ Scheduler::Scheduler(const SchedulerOptions& options) : options_(options), cache
   if (options.snapshots) states_.emplace(options.max_sequences, *options.snapshots);
 }
 
-void Scheduler::add(SequenceId id, Tokens prompt, Scope scope, bool shares_prefixes) {
+void Scheduler::add(SequenceId id, Tokens prompt, Scope scope, bool shares_prefixes,
+                    std::optional<std::int64_t> scored_from) {
+  const std::int64_t unscored = scored_from ? std::max<std::int64_t>(0, std::ssize(prompt) - *scored_from) : 0;
   sequences_.emplace(id, Sequence{.tokens = std::move(prompt),
                                   .chain = {.scope = std::move(scope)},
-                                  .shares_prefixes = shares_prefixes && options_.shares_prefixes});
+                                  .shares_prefixes = shares_prefixes && options_.shares_prefixes,
+                                  .unscored = unscored});
 }
 
 void Scheduler::remove(SequenceId id) {
@@ -40,7 +43,7 @@ void Scheduler::start_state(Sequence& sequence, const StateTable::Snapshot* snap
   sequence.state = states_->take();
   if (snapshot != nullptr) plan.state_copies.push_back({snapshot->cell, *sequence.state, 1});
   if (!sequence.shareable) return;
-  const std::int64_t last = std::ssize(sequence.tokens) - 1;
+  const std::int64_t last = sequence.reusable();
   if (last >= sequence.computed + kTokensWorthWaiting) sequence.stops.push_back(last);
   if (common >= sequence.computed + kTokensWorthWaiting && common < last) sequence.stops.push_back(common);
 }
@@ -58,30 +61,33 @@ bool Scheduler::make_room(Sequence& sequence) {
 bool Scheduler::gains_by_waiting(const Sequence& sequence, std::int64_t cached,
                                  const std::vector<const Sequence*>& prefilling) const {
   const std::int64_t worthwhile = cached + kTokensWorthWaiting;
-  return worthwhile < std::ssize(sequence.tokens) &&
-         std::ranges::any_of(
-             prefilling,
-             [&](const Sequence* other) {
-               return other->shareable && other->chain.scope == sequence.chain.scope &&
-                      worthwhile <= std::ssize(other->tokens) &&
-                      std::equal(sequence.tokens.begin(), sequence.tokens.begin() + worthwhile, other->tokens.begin());
-             });
+  return worthwhile <= sequence.reusable() && std::ranges::any_of(prefilling, [&](const Sequence* other) {
+           return other->shareable && other->chain.scope == sequence.chain.scope &&
+                  worthwhile <= std::ssize(other->tokens) &&
+                  std::equal(sequence.tokens.begin(), sequence.tokens.begin() + worthwhile, other->tokens.begin());
+         });
 }
 
 Plan Scheduler::plan(bool admit_new) {
   struct Work {
     SequenceId id;
     const Sequence* sequence;
-    std::int64_t tokens;
+    std::int64_t tokens, scores;
   };
   Plan plan;
   std::vector<Work> work;
   std::vector<const Sequence*> prefilling;
   std::int64_t budget = options_.max_step_tokens;
+  // Each takes a row of logits, and there is memory for about as many as there may be sequences.
+  std::int64_t scores_left = options_.max_sequences;
   const auto schedule = [&](SequenceId id, const Sequence& sequence) {
     const std::int64_t end = sequence.stops.empty() ? std::ssize(sequence.tokens) : sequence.stops.back();
-    work.push_back({id, &sequence, std::min(budget, end - sequence.computed)});
-    budget -= work.back().tokens;
+    const std::int64_t plain = sequence.reusable() - sequence.computed;
+    std::int64_t count = std::min(budget, end - sequence.computed);
+    if (sequence.unscored > scores_left) count = std::min(count, plain + scores_left);
+    work.push_back({id, &sequence, count, std::clamp<std::int64_t>(count - plain, 0, sequence.unscored)});
+    scores_left -= work.back().scores;
+    budget = scores_left > 0 ? budget - count : 0;
     if (sequence.uncomputed() > 1) prefilling.push_back(&sequence);
   };
 
@@ -93,9 +99,7 @@ Plan Scheduler::plan(bool admit_new) {
   for (auto& [id, sequence] : sequences_) {
     if (sequence.running() || (!admit_new && !sequence.cached)) continue;
     if (budget == 0 || std::ssize(work) == options_.max_sequences || lookahead-- == 0) break;
-    // The last token is always computed, for its logits.
-    BlockCache::Match match =
-        cache_.find(sequence.chain.scope, std::span(sequence.tokens).first(sequence.tokens.size() - 1));
+    BlockCache::Match match = cache_.find(sequence.chain.scope, std::span(sequence.tokens).first(sequence.reusable()));
     const std::int64_t common = match.tokens();
     const StateTable::Snapshot* snapshot = nullptr;
     if (states_) {
@@ -120,12 +124,12 @@ Plan Scheduler::plan(bool admit_new) {
 
   std::ranges::stable_sort(work, {}, [](const Work& item) { return item.sequence->chain.scope.weights; });
   std::int64_t snapshots = 0;
-  for (const auto& [id, sequence, count] : work) {
+  for (const auto& [id, sequence, count, scores] : work) {
     AttentionSpan span{std::ssize(plan.layout.tokens), count, sequence->chain.slots(sequence->computed + count)};
     const auto first = sequence->tokens.begin() + sequence->computed;
     plan.layout.tokens.insert(plan.layout.tokens.end(), first, first + count);
     plan.layout.spans.push_back(std::move(span));
-    plan.entries.push_back({id, count == sequence->uncomputed()});
+    plan.entries.push_back({id, count == sequence->uncomputed(), scores, sequence->reusable() + 1});
     if (!states_) continue;
     const bool stops = !sequence->stops.empty() && sequence->stops.back() == sequence->computed + count;
     plan.states.push_back({*sequence->state, stops ? states_->reserve(snapshots++) : std::nullopt});
@@ -137,6 +141,7 @@ void Scheduler::complete(const Plan& plan) {
   for (std::size_t i = 0; i < plan.entries.size(); ++i) {
     Sequence& sequence = sequences_.at(plan.entries[i].id);
     sequence.computed += plan.layout.spans[i].queries;
+    sequence.unscored -= plan.entries[i].scores;
     const auto computed = std::span(sequence.tokens).first(sequence.computed);
     if (sequence.shareable) cache_.publish(sequence.chain, computed);
     if (sequence.stops.empty() || sequence.stops.back() != sequence.computed) continue;

@@ -29,6 +29,11 @@ struct Plan {
     SequenceId id;
     // False while part of a long prompt is still to come.
     bool samples;
+    // How many tokens of the prompt get their logprobs from this pass, and the place of the first.
+    std::int64_t scores = 0, first_scored = 0;
+
+    // The logits of so many of the span's last tokens are wanted.
+    std::int64_t outputs() const { return scores + (samples ? 1 : 0); }
   };
   // The cell that holds a sequence's state before and after the pass, and one that also gets it afterwards.
   struct State {
@@ -60,8 +65,10 @@ class Scheduler {
 
   explicit Scheduler(const SchedulerOptions& options);
 
-  // The prompt, with all that will be appended to it, must fit the cache.
-  void add(SequenceId id, Tokens prompt, Scope scope, bool shares_prefixes = true);
+  // The prompt, with all that will be appended to it, must fit the cache. From `scored_from` on, which is at least 1,
+  // each of its tokens is scored exactly once, so no cache stands in for the tokens that predict those.
+  void add(SequenceId id, Tokens prompt, Scope scope, bool shares_prefixes = true,
+           std::optional<std::int64_t> scored_from = std::nullopt);
   void remove(SequenceId id);
 
   // Without `admit_new`, only sequences that have run before go on.
@@ -97,8 +104,12 @@ class Scheduler {
     // While it runs on a model with recurrent state: its cell, and the lengths at which to save it, the next one last.
     std::optional<std::int64_t> state{};
     std::vector<std::int64_t> stops{};
+    // How many of the prompt's last tokens are still to be scored.
+    std::int64_t unscored = 0;
 
     bool running() const { return !chain.blocks.empty(); }
+    // The tokens before the first whose logits are wanted.
+    std::int64_t reusable() const { return std::ssize(tokens) - 1 - unscored; }
     std::int64_t uncomputed() const { return std::ssize(tokens) - computed; }
   };
 

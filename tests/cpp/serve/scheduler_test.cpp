@@ -17,9 +17,11 @@ class Simulation {
         store_(options.blocks * kBlockTokens),
         states_(options.max_sequences + options.snapshots.value_or(0)) {}
 
-  void add(Tokens prompt, std::int64_t max_tokens, const Scope& scope = {}) {
-    open[next_id_] = {max_tokens, scope.weights * 977 + scope.salt.size()};
-    scheduler.add(next_id_++, std::move(prompt), scope);
+  void add(Tokens prompt, std::int64_t max_tokens, const Scope& scope = {},
+           std::optional<std::int64_t> scored_from = {}) {
+    const std::int64_t length = std::ssize(prompt);
+    open[next_id_] = {max_tokens, scope.weights * 977 + scope.salt.size(), scored_from.value_or(length), length};
+    scheduler.add(next_id_++, std::move(prompt), scope, true, scored_from);
   }
 
   void step(bool admit_new = true) {
@@ -51,8 +53,18 @@ class Simulation {
       }
     }
     scheduler.complete(plan);
-    for (const auto& [id, samples] : plan.entries) {
+    std::int64_t all_scores = 0;
+    for (std::size_t i = 0; const auto& [id, samples, scores, first_scored] : plan.entries) {
+      const AttentionSpan& span = plan.layout.spans[i++];
+      ASSERT_LE(all_scores += scores, options_.max_sequences);
+      if (scores > 0) {
+        ASSERT_EQ(first_scored, open.at(id).next_scored);
+        ASSERT_LE(scores + samples, span.queries);
+        ASSERT_EQ(first_scored - 1 + scores + samples, std::ssize(span.slots));
+        open.at(id).next_scored += scores;
+      }
       if (!samples) continue;
+      ASSERT_EQ(open.at(id).next_scored, open.at(id).prompt_length);
       scheduler.append(id, static_cast<Token>(id % 2));
       if (--open.at(id).tokens_left == 0) remove(id);
     }
@@ -73,6 +85,7 @@ class Simulation {
   struct Request {
     std::int64_t tokens_left;
     std::uint64_t scope_digest;
+    std::int64_t next_scored, prompt_length;
   };
   Scheduler scheduler;
   std::map<SequenceId, Request> open;
@@ -134,6 +147,25 @@ TEST(Scheduler, NothingIsReusedAcrossWeightsSaltsOrAReset) {
   simulation.drain();
   EXPECT_EQ(simulation.scheduler.stats().cached_tokens, 0);
   EXPECT_EQ(simulation.computed, 5 * 40 + 2);
+}
+
+TEST(Scheduler, EachScoredTokenGetsItsLogitsOnceDespiteTheCacheAndPreemption) {
+  std::int64_t preemptions = 0, reused = 0;
+  for (unsigned seed = 0; seed < 40 && !HasFailure(); ++seed) {
+    std::mt19937 random(seed);
+    const auto below = [&](std::int64_t end) { return static_cast<std::int64_t>(random() % end); };
+    Simulation simulation({9, 1 + below(8), 8 + below(40), seed % 2 == 0 ? std::nullopt : std::optional(4)});
+    for (int i = 0; i < 30; ++i) {
+      const std::int64_t length = 1 + below(70);
+      simulation.add(counting(length), 1 + below(50), {}, i % 3 == 0 ? std::nullopt : std::optional(1 + below(length)));
+      simulation.step();
+    }
+    simulation.drain();
+    preemptions += simulation.scheduler.stats().preemptions;
+    reused += simulation.scheduler.stats().cached_tokens;
+  }
+  EXPECT_GT(preemptions, 0);
+  EXPECT_GT(reused, 0);
 }
 
 TEST(Scheduler, DrainingFinishesWhatHasStartedAndNothingElse) {
