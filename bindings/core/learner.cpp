@@ -39,6 +39,12 @@ class PythonLearner final : public run::Learner {
         nb::cast(std::move(batch)), nb::cpp_function([between] { between(); }, WithoutGil())));
   }
 
+  double sum_logprobs(std::span<const rollout::Group> groups) override {
+    rollout::Batch batch{.groups = {groups.begin(), groups.end()}};
+    const nb::gil_scoped_acquire gil;
+    return nb::cast<double>(method("sum_logprobs")(nb::cast(std::move(batch))));
+  }
+
   metrics::Record update(run::WeightWriter* writer) override {
     const nb::gil_scoped_acquire gil;
     return nb::cast<metrics::Record>(method("update")(nb::cast(writer, nb::rv_policy::reference)));

@@ -15,10 +15,17 @@ namespace {
 using namespace rollout;
 
 void bind_data(nb::module_& module) {
+  nb::class_<Insertion>(module, "Insertion")
+      .def_ro("before", &Insertion::before)
+      .def_ro("tokens", &Insertion::tokens)
+      .def_ro("dropped", &Insertion::dropped);
   nb::class_<UnscoredGroup>(module, "UnscoredGroup")
       .def_ro("id", &UnscoredGroup::id)
       .def_ro("prompt_id", &UnscoredGroup::prompt_id)
       .def_ro("completions", &UnscoredGroup::completions)
+      .def_ro("logprobs", &UnscoredGroup::logprobs)
+      .def_ro("prompt", &UnscoredGroup::prompt)
+      .def_ro("insertions", &UnscoredGroup::insertions)
       .def_ro("indices", &UnscoredGroup::indices);
   nb::class_<Ask>(module, "Ask", "A request for one answer of the model's. Its stops are added to the run's.")
       .def(nb::init<Tokens, int, std::vector<std::string>, Tokens>(), nb::arg("context"), nb::arg("max_tokens"),
@@ -80,8 +87,9 @@ void bind_rollout(nb::module_& module) {
   module.attr("MAX_CANDIDATES") = kMaxCandidates;
   bind_described<Options>(module, "RolloutOptions")
       .def("validate", &Options::validate, "Raises BadInput naming the setting. The URL is not needed yet.");
-  nb::class_<Rollout>(module, "Rollout",
-                      "Turns prompts into scored batches. After a failure its calls raise the cause.")
+  const nb::class_<BatchSource> source(module, "BatchSource");
+  nb::class_<Rollout, BatchSource>(module, "Rollout",
+                                   "Turns prompts into scored batches. After a failure its calls raise the cause.")
       .def(nb::init<Options>(), nb::arg("options"))
       .def("prompts_wanted", &Rollout::prompts_wanted, WithoutGil(), "How many prompts add_prompt accepts now.")
       .def(
@@ -97,11 +105,13 @@ void bind_rollout(nb::module_& module) {
       .def(
           "score",
           [](Rollout& self, GroupId group, std::vector<double> rewards, decltype(Scores::by_function) by_function,
-             decltype(Scores::metrics) metrics) {
-            self.score(group, {std::move(rewards), std::move(by_function), std::move(metrics)});
+             decltype(Scores::metrics) metrics, decltype(Scores::token_advantages) token_advantages) {
+            self.score(group,
+                       {std::move(rewards), std::move(by_function), std::move(metrics), std::move(token_advantages)});
           },
           nb::arg("group"), nb::arg("rewards"), nb::arg("by_function"),
-          nb::arg("metrics") = decltype(Scores::metrics)(), WithoutGil(),
+          nb::arg("metrics") = decltype(Scores::metrics)(),
+          nb::arg("token_advantages") = decltype(Scores::token_advantages)(), WithoutGil(),
           "One reward for each completion, NaN if unscored. by_function is only for the metrics.")
       .def("fail_scoring", &Rollout::fail_scoring, nb::arg("group"), WithoutGil(), "Leaves the group out.")
       .def(

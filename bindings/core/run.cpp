@@ -7,6 +7,7 @@
 #include "areas.h"
 #include "noria/base/files.h"
 #include "noria/base/random_id.h"
+#include "noria/run/batch_queue.h"
 #include "noria/run/loop.h"
 #include "noria/run/run_state.h"
 #include "noria/run/trainer.h"
@@ -15,7 +16,7 @@ namespace noria::bindings {
 namespace {
 
 using namespace nb::literals;
-using run::Loop, run::RunState, run::Trainer;
+using run::BatchQueue, run::Loop, run::RunState, run::Trainer;
 
 void connect_alone(Trainer& trainer, const std::shared_ptr<Bucket>& bucket, const std::string& base_model,
                    std::size_t keep_versions, Version anchor_interval) {
@@ -39,6 +40,13 @@ void save_masters(Trainer& trainer, const std::filesystem::path& file) {
   save_safetensors(state.tensors, {{"format", "pt"}}, file);
 }
 
+void add_batch(BatchQueue& queue, rollout::Batch batch, const std::vector<std::int64_t>& prompt_ids,
+               metrics::Record metrics) {
+  for (std::size_t i = 0; i < batch.groups.size(); ++i) batch.groups[i].prompt_id = prompt_ids.at(i);
+  batch.metrics = std::move(metrics);
+  queue.add(std::move(batch));
+}
+
 void bind_trainer(nb::module_& module) {
   nb::class_<Trainer>(module, "Trainer")
       .def(nb::init<run::Learner&, std::filesystem::path>(), "learner"_a, "base_folder"_a, nb::keep_alive<1, 2>())
@@ -53,6 +61,10 @@ void bind_trainer(nb::module_& module) {
           "gradients",
           [](Trainer& self) -> nb::any { return nb::borrow<nb::any>(nb::find(&self.learner()).attr("gradients")()); },
           "The learner's, for checks against a reference.")
+      .def(
+          "sum_logprobs",
+          [](Trainer& self, const rollout::Batch& batch) { return self.learner().sum_logprobs(batch.groups); },
+          "batch"_a, WithoutGil())
       .def("update", &Trainer::update, WithoutGil())
       .def("connect", &connect_alone, "bucket"_a, "base_model"_a, "keep_versions"_a, "anchor_interval"_a = 0,
            WithoutGil(), "Starts a run that keeps no checkpoints.")
@@ -92,10 +104,16 @@ void bind_run(nb::module_& module) {
       .def("checkpoint_now", &RunState::checkpoint_now, "fallback"_a, WithoutGil())
       .def("close", &RunState::close, WithoutGil());
 
+  nb::class_<BatchQueue, rollout::BatchSource>(module, "BatchQueue")
+      .def(nb::init<>())
+      .def("has_room", &BatchQueue::has_room)
+      .def("add", &add_batch, "batch"_a, "prompt_ids"_a, "metrics"_a, WithoutGil(), "An id for each group.")
+      .def("stop", &BatchQueue::stop);
+
   nb::class_<Loop::Step>(module, "Step").def_ro("number", &Loop::Step::number).def_ro("metrics", &Loop::Step::metrics);
   nb::class_<Loop>(module, "Loop")
-      .def(nb::init<RunState&, rollout::Rollout&, metrics::Log&, rollout::Options>(), "state"_a, "rollout"_a, "log"_a,
-           "options"_a, nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>())
+      .def(nb::init<RunState&, rollout::BatchSource&, metrics::Log&, rollout::Options>(), "state"_a, "source"_a,
+           "log"_a, "options"_a, nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>())
       .def("run_until", &Loop::run_until, "steps"_a, WithoutGil())
       .def("log_evaluation", &Loop::log_evaluation, "record"_a, WithoutGil())
       .def("skip_prompt", &Loop::skip_prompt, "prompt"_a)

@@ -38,6 +38,18 @@ def read_prompt(value: Any, columnar: bool = False) -> str | Messages:
     return [_read_message(_without_none(message) if columnar else message) for message in value]
 
 
+def read_tools(value: Any, columnar: bool = False) -> list[dict[str, Any]]:
+    """A dataset's JSON schemas of tools. A table may hold the list, or each of them, as text."""
+    tools = (json.loads(value or "[]") if isinstance(value, str) else _builtin(value)) or []
+    if isinstance(tools, list):
+        tools = [
+            json.loads(tool) if isinstance(tool, str) else _without_none(tool) if columnar else tool for tool in tools
+        ]
+    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+        raise ValueError(f"'tools' must be a list of JSON schemas, not {value!r:.60}")
+    return tools
+
+
 def for_template(messages: list[Any]) -> Messages:
     """With text for content, objects for the arguments of tool calls, and no key that is None."""
     return list(map(_for_template, messages))

@@ -44,6 +44,8 @@ def evaluate(
         temperature = 0.0 if samples == 1 else config.temperature
     mix = {name: part.model_copy(update=changes[name]) for name, part in config.mix.items() if changes[name]}
     inputs = open_inputs(config.model_copy(update=changes.get("", {}) | {"mix": mix, "report_to": []}))
+    if not (inputs.rewards or inputs.episodes):
+        raise BadInput(f"{run_file} has no reward_funcs to score answers with; give some with --set reward_funcs=NAME")
     if not inputs.held_out:
         raise BadInput(f"{run_file} holds out no rows; see eval_dataset_size")
     print(*(f"{note}\n" for note in inputs.notes if "held-out" in note), sep="", end="", file=sys.stderr)

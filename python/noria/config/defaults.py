@@ -19,6 +19,8 @@ _UNRECORDED = {
 # The rates were measured at this width and this lora_alpha.
 _WIDTH, _ALPHA = 576, 16
 _FULL_RATE = 3e-5
+# With LoRA and without, for the objectives that have a signal at every token.
+_DENSE_RATES = {"sft": (1e-3, 1e-4), "distill": (5e-4, 5e-5)}
 _LENGTH_ON_A_CPU = 512
 _FEWEST_STEPS = 40
 _WARMUP_STEPS = 5
@@ -38,16 +40,22 @@ def steps_from_epochs(config: Config, rows: int) -> dict[str, Any]:
 def fitted_defaults(config: Config, width: int, context: int) -> dict[str, Any]:
     """Those that depend on the model's hidden size and context, and on the device, which has been chosen."""
     rate = Config.model_fields["learning_rate"].default if config.use_peft else _FULL_RATE
+    narrowing = min(1, _WIDTH / width)
+    if dense := _DENSE_RATES.get(config.objective):
+        rate, narrowing = (dense[0], math.sqrt(narrowing)) if config.use_peft else (dense[1], narrowing)
     if config.use_peft:
         rate *= min(1, _ALPHA / (config.lora_alpha * (math.sqrt(config.lora_r) if config.use_rslora else 1)))
     samples_here = config.device == "cpu" and isinstance(config.replicas, int)
     length = _LENGTH_ON_A_CPU if samples_here else config.max_completion_length
     values = {
-        "learning_rate": float(f"{rate * min(1, _WIDTH / width):.2g}"),
+        "learning_rate": float(f"{rate * narrowing:.2g}"),
         "max_completion_length": max(1, min(length, min(context, config.max_episode_tokens or context) // 2)),
     }
     if "learning_rate" not in config.model_fields_set:
         values["warmup_steps"] = min(_WARMUP_STEPS, config.max_steps * _WARMUP_STEPS // _FEWEST_STEPS)
+    if config.objective == "sft":
+        # No replica waits for a version, and a full run's deltas would hold nearly every weight.
+        values["weight_sync_steps"] = config.eval_steps or config.save_steps or config.max_steps
     return _left_open(config, values)
 
 

@@ -83,7 +83,8 @@ def _parse_override(text: str) -> tuple[str, Any]:
     except tomllib.TOMLDecodeError:
         return key, value
     # A folder may be called 1 or 2026-01-01.
-    is_name = re.sub(r"^mix\.[^.]*\.", "", key) in ("output_dir", "bucket", "model", "dataset", "eval_dataset")
+    names = ("output_dir", "bucket", "model", "teacher_model", "dataset", "eval_dataset")
+    is_name = re.sub(r"^mix\.[^.]*\.", "", key) in names
     return key, value if is_name and not isinstance(parsed, str) else parsed
 
 
@@ -115,7 +116,7 @@ def _anchor(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
             anchored[key] = os.path.abspath(base / Path(value).expanduser()) if "/" in str(value) else str(value)
         elif key == "output_dir" or (key == "bucket" and "://" not in str(value)):
             anchored[key] = absolute(value)
-        elif key in ("model", "dataset", "eval_dataset"):
+        elif key in ("model", "dataset", "eval_dataset") or (key == "teacher_model" and "://" not in str(value)):
             # What is not there, and is not spelled as a path, is a Hub id.
             is_path = str(value).startswith(("/", ".", "~")) or format_suffix(Path(value)) in _DATA_SUFFIXES
             anchored[key] = absolute(value) if is_path or Path(absolute(value)).exists() else str(value)

@@ -18,7 +18,7 @@ from pydantic import (
 
 from noria import _core
 from noria.config.launch import LaunchSettings
-from noria.config.urls import replica_url
+from noria.config.urls import replica_url, teacher_address
 
 _TRAINER = _core.TrainerOptions()
 _ADAM = _TRAINER.optimizer
@@ -28,6 +28,11 @@ _CHECKPOINTS = _core.CheckpointOptions()
 _SERVE = _core.ServeOptions()
 
 BUILTIN_REWARDS = ("exact_match", "math_verify")
+_OBJECTIVE_DEFAULTS: dict[str, dict[str, int]] = {
+    "grpo": {},
+    "sft": {"per_device_train_batch_size": 16},
+    "distill": {"per_device_train_batch_size": 64, "num_generations": 4},
+}
 
 Count = Annotated[int, Field(gt=0, lt=2**31)]
 Number = Annotated[int, Field(ge=0, lt=2**31)]
@@ -72,6 +77,11 @@ class _Run(_Section):
 
     model: Name
     """A Hub id or a folder, of a [model or a PEFT adapter](models.md)."""
+    objective: Literal["grpo", "sft", "distill"] = "grpo"
+    """`"sft"` trains on [the dataset's own answers](objectives.md), and `"distill"` towards `teacher_model`."""
+    teacher_model: Name | None = None
+    """A model or adapter that the run serves, or a server's URL, with
+    [the student's vocabulary](objectives.md#distillation)."""
     trainer: Literal["auto", "native", "transformers"] = "auto"
     """The learner: `native` or `transformers`. `auto` is the native one where that can train the model."""
     trust_remote_code: bool = False
@@ -143,6 +153,8 @@ class _Data(_Section):
     """Lets a run resume although answers or other columns have been edited. Its prompts must still be the same."""
     prompt_column: Name = "prompt"
     """The column that holds the prompt."""
+    completion_column: Name = "completion"
+    """The column that holds the answer to train on, for `objective = "sft"`."""
     prompt_as_chat: bool = False
     """Sends a text prompt through the chat template as a user's message, as instruction-tuned models expect."""
     system_prompt: str | None = None
@@ -231,8 +243,8 @@ class _Mix(_Section):
 class _Sampling(_Section):
     """Sampling"""
 
-    num_generations: Annotated[int, Field(ge=2, lt=2**31)] = _ROLLOUT.num_generations
-    """Completions of each prompt, which form a group."""
+    num_generations: Count = _ROLLOUT.num_generations
+    """Completions of each prompt, which form a group. GRPO needs 2 or more, and `"sft"` has always 1."""
     max_completion_length: Count = _ROLLOUT.max_completion_length
     """Tokens in one answer. With the prompt it must fit the replicas' context. The default is at most half of the
     model's context, and 512 where the run starts its replicas on a CPU."""
@@ -398,10 +410,26 @@ class Config(
     def weights_folder(self) -> Path:
         return self.output_dir / ("adapter" if self.use_peft else "model")
 
+    def _fit_to_objective(self) -> None:
+        for key, value in _OBJECTIVE_DEFAULTS[self.objective].items():
+            if key not in self.model_fields_set:
+                self.__dict__[key] = value
+        if self.objective == "sft":
+            self.__dict__["num_generations"] = 1
+        if self.objective == "distill" and not self.teacher_model:
+            raise ValueError('objective = "distill" needs a teacher_model')
+        if self.objective != "distill" and self.teacher_model:
+            raise ValueError('teacher_model needs objective = "distill"')
+        if self.teacher_model and "://" in self.teacher_model:
+            teacher_address(self.teacher_model)
+        if self.objective == "grpo" and self.num_generations < 2:
+            raise ValueError("num_generations must be at least 2, since GRPO compares a prompt's completions")
+
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         for url in self.replicas if isinstance(self.replicas, list) else []:
             replica_url(url)
+        self._fit_to_objective()
         if "per_device_train_batch_size" not in self.model_fields_set:
             groups = max(1, min(self.per_device_train_batch_size, self.queue_maxsize) // self.num_generations)
             whole_step = self.gradient_accumulation_steps == 1

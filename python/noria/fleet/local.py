@@ -78,7 +78,7 @@ class LocalReplicas:
     def start(self, count: int, ranks: int) -> None:
         """`ranks` of the trainer are on this machine, and have loaded their weights."""
         device, engine = choose_device(self._config.device), engine_wanted(self._config)
-        cards = _cards_for(device, ranks)
+        cards = cards_for(device, ranks)
         weight_bytes = sum(file.stat().st_size for file in self._model.folder.glob("model*.safetensors"))
         places = place_replicas(count, device, ranks, cards, weight_bytes)
         obstacle = why_not_vllm(self._model.folder, self._config.load_in_4bit)
@@ -164,7 +164,7 @@ class LocalReplicas:
         return arguments
 
 
-def _cards_for(device: str, ranks: int) -> list[Card]:
+def cards_for(device: str, ranks: int) -> list[Card]:
     """A run that names its cards touches no other."""
     if (first := card_index(device)) is not None:
         return find_cards(range(first, first + max(ranks, 1)))

@@ -64,6 +64,7 @@ def find_credentials(config: Config, remote: bool) -> Credentials:
         found.note_expiry(access.expires_at, "the bucket's temporary credentials", "give it keys that last")
     implied = ["WANDB_API_KEY"] if "wandb" in config.report_to else []
     implied += ["NORIA_UPSTREAM_TOKEN"] if isinstance(config.replicas, list) else []
+    implied += ["NORIA_TEACHER_TOKEN"] if "://" in (config.teacher_model or "") else []
     for name in [*config.launch.secrets, *implied]:
         if os.environ.get(name):
             found.for_trainer[name] = os.environ[name]

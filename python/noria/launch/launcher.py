@@ -92,7 +92,7 @@ def attach(run_file: Path, overrides: Sequence[str], on: str) -> int:
 
 
 def _make_plan(config: Config, on: str, shipment: UserFiles, overrides: Sequence[str]) -> Plan:
-    count = config.replicas if isinstance(config.replicas, int) else 0
+    count = config.replicas if isinstance(config.replicas, int) and config.objective != "sft" else 0
     # Jobs on other disks have their own, beside the unpacked archive.
     output_dir = str(config.output_dir) if on != HF_JOBS else "../" * len(Path(shipment.run_file).parts) + "run"
     places = [override("output_dir", output_dir), override("bucket", config.bucket_url), *shipment.overrides]

@@ -46,7 +46,7 @@ def find_user_files(run_file: Path, config: Config, with_data: bool) -> UserFile
         chosen.add_with_imports(file)
         return f"{_relative(file, home)}:{name}"
 
-    code, places = [], {"model": config.model}
+    code, places = [], {key: place for key in ("model", "teacher_model") if (place := getattr(config, key))}
     for prefix, table in [("", config), *((f"mix.{name}.", part) for name, part in config.mix.items())]:
         for key in ("reward_funcs", "tools", "environment_factory", "agent"):
             if not (named := getattr(table, key)):

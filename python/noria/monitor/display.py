@@ -8,8 +8,11 @@ from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from noria.task.evaluation import Evaluation
 
-_SHOWN_METRICS = {"reward": "reward {:.3f}", "ratio": "ratio {:.4f}", "sample/staleness_mean": "staleness {:.1f}",
+_SHOWN_METRICS = {"reward": "reward {:.3f}", "teacher_kl": "teacher KL {:.4f}", "ratio": "ratio {:.4f}",
+                  "sample/staleness_mean": "staleness {:.1f}",
                   "completions/mean_length": "length {:.1f}", "perf/step_s": "{:.1f} s"}  # fmt: skip
+_SHOWN_WITHOUT_SAMPLING = {"loss": "loss {:.4f}", "grad_norm": "gradient {:.3g}", "entropy": "entropy {:.2f}",
+                           "completions/mean_length": "length {:.1f}", "perf/step_s": "{:.1f} s"}  # fmt: skip
 _SHOWN_ANSWERS = 4
 
 
@@ -37,7 +40,8 @@ class Display:
     def step(self, step: int, record: Mapping[str, float]) -> None:
         if not self._shows_steps:
             return
-        figures = [form.format(record[key]) for key, form in _SHOWN_METRICS.items() if key in record]
+        shown = _SHOWN_METRICS if "reward" in record else _SHOWN_WITHOUT_SAMPLING
+        figures = [form.format(record[key]) for key, form in shown.items() if key in record]
         self.say("  ".join([f"step {step}/{self._max_steps}", *figures]))
         self._progress.update(self._bar, completed=step)
 

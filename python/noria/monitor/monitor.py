@@ -41,11 +41,11 @@ class Monitor:
     def step(self, step: int, record: Mapping[str, float]) -> None:
         self._has_stepped = True
         self._display.step(step, record)
-        self._track(step, record)
+        self.track(step, record)
 
     def evaluation(self, evaluation: Evaluation, record: Mapping[str, float]) -> None:
         self._display.evaluation(evaluation)
-        self._track(evaluation.step, record)
+        self.track(evaluation.step, record)
 
     def scored(self, step: int, answers: Answers, scores: Scores) -> None:
         try:
@@ -55,6 +55,6 @@ class Monitor:
             self._samples = None
             self._display.say(f"keeping no more sample completions: {error}")
 
-    def _track(self, step: int, record: Mapping[str, float]) -> None:
+    def track(self, step: int, record: Mapping[str, float]) -> None:
         for tracker in self._trackers:
             tracker.log(step, record)

@@ -57,6 +57,10 @@ def sections(log: RunLog) -> dict[str, list[Chart]]:
 
 
 def _learning(log: RunLog) -> Iterator[Chart]:
+    if log.config.get("objective") == "sft":
+        yield Chart("Loss by step", _rewards(log.series("loss"), log.series("eval/loss"), log.span), "nats a token")
+    distance = _rewards(log.series("teacher_kl"), log.series("eval/teacher_kl"), log.span)
+    yield Chart("KL from the teacher", distance, "nats a token")
     training = log.series("reward")
     yield Chart("Reward by step", _rewards(training, log.evaluations, log.span), from_zero=False)
     clock = _clock(log)

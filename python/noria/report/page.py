@@ -51,7 +51,7 @@ def _render(template: str, log: RunLog, **more: Any) -> bytes:
         max_steps=int(log.setup.max_steps) if log.setup.max_steps >= 1 else None,
         verdict=verdict,
         judged=judged_steps(verdict),
-        stages=_stages(verdict),
+        stages=[] if log.config.get("objective") == "sft" else _stages(verdict),
         sections=sections(log),
         groups=groups[:: -(-len(groups) // _SHOWN_GROUPS) or 1],
         **more,

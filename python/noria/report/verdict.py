@@ -6,7 +6,7 @@ import textwrap
 from typing import Any
 
 from noria import _core
-from noria.report import learning
+from noria.report import learning, objectives
 from noria.report.run_log import RunLog
 
 Verdict = dict[str, Any]
@@ -17,7 +17,7 @@ def diagnose(log: RunLog) -> Verdict:
     earlier = [record for record in log.history if record["step"] < log.latest[0]["step"]]
     found = _core.diagnose(log.latest, log.setup, earlier)
     skipped = [f"Lines left out because they are cut or are not JSON objects: {log.unreadable_lines}."]
-    return {
+    verdict = {
         "learning": learning.trouble(log),
         "bottleneck": found.bottleneck,
         "summary": found.summary,
@@ -41,6 +41,7 @@ def diagnose(log: RunLog) -> Verdict:
         ],
         "figures": found.figures,
     }
+    return objectives.amended(verdict, log)
 
 
 def judged_steps(verdict: Verdict) -> str:

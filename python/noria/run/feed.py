@@ -4,7 +4,8 @@ import functools
 import itertools
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -15,7 +16,7 @@ from noria.task.inputs import Inputs
 from noria.task.mix import part_metrics
 from noria.task.reward_health import Silence
 from noria.task.reward_hooks import TrainerState
-from noria.task.rewards import Answers
+from noria.task.rewards import Answers, Reward, Sampled
 from noria.task.scoring import Scorer, Scores
 
 OnScored = Callable[[Answers, Scores], None]
@@ -33,12 +34,14 @@ class Feed:
         skip: Callable[[int], None],
         say: Callable[[str], None],
         on_stuck: Callable[[str], None],
+        teacher: Sequence[Reward] = (),
     ) -> None:
         self._inputs, self._rollout, self._skip, self._say = inputs, rollout, skip, say
         self._unused = itertools.chain(sorted(used.open), itertools.count(used.next))
         self._skipped = 0
         self._silence = Silence(inputs.config.groups_per_step, inputs.config.max_steps)
-        self.scorer = Scorer(inputs.rewards, inputs.config.reward_timeout, say, on_stuck)
+        self._has_teacher = bool(teacher)
+        self.scorer = Scorer([*inputs.rewards, *teacher], inputs.config.reward_timeout, say, on_stuck)
         # For the rewards, in place of the run's own account.
         self.trainer_state: Any = None
         # If this is set, it gets each scored group by its prompt's number.
@@ -100,6 +103,10 @@ class Feed:
         else:
             episodes = []
             answers = self._inputs.answers(example, group.completions)
+        if self._has_teacher:
+            answers = replace(
+                answers, sampled=Sampled(group.prompt, group.completions, group.logprobs, group.insertions)
+            )
         if answers.tokens:
             self.scorer.submit(answers, functools.partial(self._deliver, group, answers, episodes, on_scored))
 
@@ -114,7 +121,8 @@ class Feed:
             return
         if self._silence.has_lasted(scores.any_scored):
             raise _core.Error(self.scorer.explain_silence(answers, scores, self._silence.streak))
-        self._rollout.score(group.id, scores.totals, scores.by_function, metrics)
+        advantages = answers.sampled.advantages if answers.sampled else []
+        self._rollout.score(group.id, scores.totals, scores.by_function, metrics, advantages)
         if self.scored is not None:
             self.scored[group.prompt_id] = answers, scores
         for episode in episodes:

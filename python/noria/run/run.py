@@ -10,8 +10,8 @@ from typing import TypeVar
 
 from noria import _core, engine
 from noria.config.options import rollout_options
-from noria.config.settings import Config
 from noria.fleet.fleet import Fleet
+from noria.fleet.teacher import Teacher
 from noria.machine import torchrun
 from noria.monitor.display import Display
 from noria.monitor.monitor import Monitor
@@ -21,10 +21,13 @@ from noria.run.folder import RunFolder
 from noria.run.results import Results
 from noria.run.resume import take_charge
 from noria.run.start import Start
+from noria.run.stops import evaluation_is_due, stops
+from noria.run.supervised import SupervisedRun
 from noria.store.buckets import open_bucket
 from noria.task.evaluation import Evaluation, answer_held_out
 from noria.task.evaluation import Results as Answered
 from noria.task.inputs import Inputs
+from noria.task.teaching import teacher_rewards
 
 _T = TypeVar("_T")
 _TICK_S = 0.02
@@ -42,21 +45,16 @@ def run(start: Start) -> Path:
             monitor = watching.enter_context(Monitor(config, display))
             if state.trainer.steps in (config.max_steps, folder.earlier_config.get("max_steps")):
                 results.finish()
-            if state.trainer.steps < config.max_steps or _evaluation_is_due(inputs, folder, config.max_steps):
-                Run(inputs, folder, state, results, monitor, display, resources).train()
+            if state.trainer.steps < config.max_steps or evaluation_is_due(inputs, folder, config.max_steps):
+                parts = inputs, folder, state, results, monitor, display, resources
+                (SupervisedRun(start.lessons, *parts) if start.lessons else Run(*parts, start.teacher)).train()
         display.say(f"saved {folder.weights}")
-        if best := results.best:
+        if (best := results.best) and start.lessons and not inputs.held_out:
+            loss = -(best.reward or 0)
+            display.say(f"the lowest held-out loss, {loss:.4f} at step {best.step}, is that of {folder.best}")
+        elif best:
             display.say(f"the best held-out reward, {best.reward:.3f} at step {best.step}, is that of {folder.best}")
     return folder.weights
-
-
-def _stops(config: Config) -> list[int]:
-    """The steps after which the held-out prompts are answered."""
-    return [*range(0, config.max_steps, config.eval_steps or config.max_steps), config.max_steps]
-
-
-def _evaluation_is_due(inputs: Inputs, folder: RunFolder, step: int) -> bool:
-    return bool(inputs.held_out) and step in _stops(inputs.config) and not folder.has_evaluation(step)
 
 
 class Run:
@@ -69,10 +67,15 @@ class Run:
         monitor: Monitor,
         display: Display,
         resources: ExitStack,
+        teacher: Teacher | None = None,
     ) -> None:
         config = inputs.config
         self._inputs, self._folder, self._state, self._monitor = inputs, folder, state, monitor
         self._results, self._step = results, state.trainer.steps
+        # Before the replicas, which take the memory that is left.
+        self._teacher = teacher and resources.enter_context(teacher)
+        for note in inputs.fit_to(teacher.context, of_teacher=True) if teacher and teacher.context else []:
+            display.say(note)
         self._fleet = resources.enter_context(Fleet(config, inputs.model, torchrun.local_ranks()))
         for note in [*self._fleet.notes, *inputs.fit_to(self._fleet.context)]:
             display.say(note)
@@ -89,8 +92,9 @@ class Run:
         folder.read_ledger(options.start_ledger)
         self._rollout = _core.Rollout(options)
         self._loop = _core.Loop(state, self._rollout, _core.MetricsLog(folder.metrics), options)
+        taught = teacher_rewards(teacher.logprobs, inputs) if teacher else []
         self._feed = Feed(
-            inputs, self._rollout, state.prompts(), self._loop.skip_prompt, display.say, self._save_while_stuck
+            inputs, self._rollout, state.prompts(), self._loop.skip_prompt, display.say, self._save_while_stuck, taught
         )
         self._feed.reach_step(self._step)
         resources.callback(self._feed.close)
@@ -100,9 +104,9 @@ class Run:
 
     def train(self) -> None:
         config, start = self._inputs.config, self._step
-        if _evaluation_is_due(self._inputs, self._folder, start):
+        if evaluation_is_due(self._inputs, self._folder, start):
             self._evaluate()
-        for step in (stop for stop in _stops(config) if stop > start):
+        for step in (stop for stop in stops(config) if stop > start):
             self._in_background(functools.partial(self._loop.run_until, step), self._serve_trainer)
             if step == config.max_steps:
                 self._results.finish()
@@ -137,7 +141,7 @@ class Run:
         self._state.checkpoint_now(open_bucket(str(self._folder.rescue)))
 
     def _tend_fleet(self) -> None:
-        if failure := self._fleet.failure():
+        if failure := self._fleet.failure() or (self._teacher and self._teacher.failure()):
             raise _core.Error(failure)
 
     def _take_steps(self) -> None:
@@ -155,7 +159,9 @@ class Run:
         self._feed.score(_TICK_S, functools.partial(self._monitor.scored, self._step))
 
     def _evaluate(self) -> None:
-        evaluation = Evaluation(self._step, self._state.version, self.answer(self._inputs, 1, 0.0))
+        # A KL is a mean over samples, which greedy answers are not.
+        temperature = self._inputs.config.temperature if self._inputs.is_judged_by_teacher else 0.0
+        evaluation = Evaluation(self._step, self._state.version, self.answer(self._inputs, 1, temperature))
         self._results.offer(evaluation.reward)
         self._folder.add_answers(evaluation.records())
         self._monitor.evaluation(evaluation, self._loop.log_evaluation(evaluation.metrics()))

@@ -9,12 +9,14 @@ from noria.config.defaults import inherited_values, to_record
 from noria.config.file import with_values
 from noria.config.options import trainer_options
 from noria.config.settings import Config
+from noria.fleet.teacher import Teacher, open_teacher_files
 from noria.machine import torchrun
 from noria.run.folder import RunFolder
 from noria.run.saved_state import SavedState
 from noria.store.buckets import open_bucket
 from noria.store.hub import ADAPTER_WEIGHTS
 from noria.task.inputs import Inputs, open_inputs
+from noria.task.lessons import Lessons
 from noria.task.task import Given
 
 # The settings that give a checkpoint's tensors and prompt numbers their meaning.
@@ -32,6 +34,10 @@ class Start:
     from_step: int | None
     # For a new run that goes on from another's state.
     saved: SavedState | None = None
+    # For a supervised run.
+    lessons: Lessons | None = None
+    # For a distilling run. It has not been started or asked yet.
+    teacher: Teacher | None = None
 
     def buckets(self) -> list[_core.Bucket]:
         """The run's own, and the one for checkpoints that it refuses."""
@@ -62,7 +68,10 @@ class Start:
         identity["model"] = f"weights {_core.weights_hash(model.folder)}"
         if model.adapter:
             identity["model"] += f" with adapter {_core.weights_hash(model.adapter / ADAPTER_WEIGHTS)}"
-        request.identity = identity | {"dataset": dataset.fingerprint(), _ROWS: dataset.digest()}
+        use = {"grpo": "", "sft": f" for sft on {config.completion_column!r}", "distill": " for distill"}[
+            config.objective
+        ]
+        request.identity = identity | {"dataset": dataset.fingerprint() + use, _ROWS: dataset.digest()}
         request.may_change = {_ROWS} if config.allow_changed_dataset else set()
         return request
 
@@ -72,6 +81,10 @@ def prepare(config: Config, given: Given, resume: bool, from_step: int | None) -
     if folder.resume and (recorded := _core.Lease.settings_of(open_bucket(config.bucket_url))) is not None:
         config = with_values(config, inherited_values(config, recorded, folder.earlier_config))
     inputs = open_inputs(config, given)
+    lessons = Lessons(inputs) if config.objective == "sft" else None
+    teacher, tokenizer = None, inputs.text.tokenizer
+    if config.objective == "distill":
+        teacher = Teacher(inputs.config, open_teacher_files(config, tokenizer), tokenizer, torchrun.local_ranks())
 
     from noria.learners.choice import choose_learner
 
@@ -79,4 +92,4 @@ def prepare(config: Config, given: Given, resume: bool, from_step: int | None) -
     if obstacle:
         inputs.notes.append(f"the native learner is not used: {obstacle}")
     config = inputs.config.model_copy(update={"trainer": trainer})
-    return Start(dataclasses.replace(inputs, config=config), folder, from_step)
+    return Start(dataclasses.replace(inputs, config=config), folder, from_step, lessons=lessons, teacher=teacher)

@@ -47,6 +47,8 @@ class Example:
     columns: dict[str, Any]
     # Its table in a mix.
     part: str = ""
+    # Whether nested objects in the columns have None for each key that they lacked.
+    columnar: bool = False
 
 
 @dataclass(frozen=True)
@@ -102,7 +104,9 @@ class Dataset:
 
     def __getitem__(self, index: int) -> Example:
         row, prompt = self._read(index)
-        return Example(self._origin(index), prompt, {name: row.get(name) for name in self.columns})
+        return Example(
+            self._origin(index), prompt, {name: row.get(name) for name in self.columns}, columnar=self._columnar
+        )
 
     def fingerprint(self) -> str:
         """Tells datasets apart by their length and by prompts from all over them. Stored runs hold it."""

@@ -4,14 +4,14 @@ import itertools
 import math
 import statistics
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from noria._core import Ask, Error
 from noria.task.episodes.rounds import Generate, play_in_rounds
 from noria.task.episodes.setup import EpisodeSetup
 from noria.task.inputs import Inputs
-from noria.task.rewards import Answers
+from noria.task.rewards import Answers, Sampled
 from noria.task.scoring import Scorer, Scores
 
 Results = list[tuple[Answers, Scores]]
@@ -25,8 +25,12 @@ def answer_held_out(
     if inputs.episodes:
         return list(_play(inputs, inputs.episodes, generate, scorer, heartbeat, samples))
     asks = [Ask(tokens, inputs.config.max_completion_length) for _, tokens in inputs.held_out for _ in range(samples)]
-    completions = (answer.tokens for answer in generate(asks))
-    answers = [inputs.answers(example, list(itertools.islice(completions, samples))) for example, _ in inputs.held_out]
+    generated, answers = iter(generate(asks)), []
+    for example, prompt in inputs.held_out:
+        own = list(itertools.islice(generated, samples))
+        tokens, logprobs = [answer.tokens for answer in own], [answer.logprobs for answer in own]
+        sampled = Sampled(prompt, tokens, logprobs) if inputs.is_judged_by_teacher else None
+        answers.append(replace(inputs.answers(example, tokens), sampled=sampled))
     return list(zip(answers, scorer.score_all(answers), strict=True))
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from noria._core import BadInput
 from noria.config.defaults import fitted_defaults, steps_from_epochs
+from noria.config.objectives import unused_values
 from noria.config.settings import Config
 from noria.machine.devices import choose_device
 from noria.models.description import describe
@@ -45,6 +46,13 @@ class Inputs:
     notes: list[str]
     # Held-out rewards can be compared where this is the same.
     evaluation_id: str
+    # All of them. `held_out` has those that are answered.
+    held_out_rows: Dataset | None = None
+
+    @property
+    def is_judged_by_teacher(self) -> bool:
+        """Whether it distils and has no rewards or episodes of its own to report."""
+        return self.config.objective == "distill" and not self.rewards and not self.episodes
 
     def encode(self, example: Example) -> list[int]:
         """No tokens for an episode, whose prompt is known only once its environment has been reset."""
@@ -56,17 +64,18 @@ class Inputs:
             self.text.encode(example)
         return []
 
-    def fit_to(self, context: int) -> list[str]:
+    def fit_to(self, context: int, of_teacher: bool = False) -> list[str]:
         """From now on skips what is too long for replicas with this context. Returns notes for the user."""
         if context >= self.text.context:
             return []
         cure = "raise kv_cache_gib" if isinstance(self.config.replicas, int) else "raise their --max-model-len"
+        owner, cure = ("the teacher's", "give it a longer one") if of_teacher else ("the replicas'", cure)
         if context <= (length := self.config.max_completion_length):
             raise BadInput(
-                f"the replicas' context of {context} tokens cannot hold a prompt and max_completion_length ({length}): "
+                f"{owner} context of {context} tokens cannot hold a prompt and max_completion_length ({length}): "
                 + cure
             )
-        self.text.context, self.text.context_owner = context, "the replicas'"
+        self.text.context, self.text.context_owner = context, owner
         known = len(self.notes)
         try:
             _check_prompts(self, [example for example, _ in self.held_out])
@@ -96,6 +105,8 @@ def open_inputs(config: Config, given: Given | None = None) -> Inputs:
     for name in config.report_to:
         if importlib.util.find_spec(name) is None:
             raise BadInput(f"report_to names {name}, which is not installed; pip install 'noria[{name}]'")
+    unused = unused_values(config)
+    config = config.model_copy(update=unused)
     parts = open_parts(config, given or Given())
     dataset, held_out = _rows_of(config, parts)
     rewards = [reward for part in parts.values() for reward in part.task.rewards]
@@ -116,7 +127,11 @@ def open_inputs(config: Config, given: Given | None = None) -> Inputs:
     episodes = _episode_setup(config, parts, files, text, model.vocab_size)
     seed = config.seed if config.shuffle_dataset and not streams else None
     prompts = MixedOrder(dataset, seed) if isinstance(dataset, MixedRows) else PromptOrder(dataset, seed)
-    inputs = Inputs(config, files, text, rewards, episodes, prompts, [], [], _evaluation_id(config, held_out, rewards))
+    notes = [f'objective = "{config.objective}" does not use {", ".join(unused)}'] if unused else []
+    evaluation_id = _evaluation_id(config, held_out, rewards)
+    inputs = Inputs(config, files, text, rewards, episodes, prompts, [], notes, evaluation_id, held_out)
+    if config.objective == "sft" and not (rewards or episodes):
+        held_out = None
     _check_prompts(inputs, [held_out[index] for index in range(len(held_out))] if held_out else [])
     for reward in rewards:
         if isinstance(reward.function, RewardModel):
@@ -155,6 +170,8 @@ def _evaluation_id(config: Config, held_out: Dataset | None, rewards: list[Rewar
         return ""
     weights = [(reward.name, reward.weight) for reward in rewards]
     facts = [held_out.fingerprint(), held_out.digest(), weights, config.max_completion_length]
+    if config.teacher_model and not rewards:
+        facts += [config.teacher_model, config.temperature]
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
 
 
@@ -162,7 +179,8 @@ def _check_prompts(inputs: Inputs, held_out: list[Example]) -> None:
     config, prompts = inputs.config, inputs.prompts
     # More than a short run needs, so that a few long prompts at the start are not taken for all of them.
     ahead = min(len(prompts.dataset), max(config.max_steps * config.groups_per_step, 256), _PROMPTS_CHECKED_AHEAD)
-    _encode_what_fits(inputs, (prompts[number] for number in range(ahead)), f"the first {ahead} training prompts")
+    if config.objective != "sft":
+        _encode_what_fits(inputs, (prompts[number] for number in range(ahead)), f"the first {ahead} training prompts")
     if held_out:
         inputs.held_out[:] = _encode_what_fits(inputs, held_out, f"the {len(held_out)} held-out prompts")
 

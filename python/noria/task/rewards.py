@@ -5,10 +5,10 @@ import functools
 import inspect
 import math
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from noria._core import BadInput, Error
+from noria._core import BadInput, Error, Insertion
 from noria.task import reward_hooks
 from noria.task.builtin_rewards import BuiltinReward
 from noria.task.data import Example, Messages
@@ -33,6 +33,18 @@ class Transcript:
 
 
 @dataclass(frozen=True)
+class Sampled:
+    """What a teacher needs of a prompt's completions, and for each of their tokens the advantage that it gives."""
+
+    prompt: list[int]
+    completions: list[list[int]]
+    logprobs: list[list[float]]
+    # Only episodes have any.
+    insertions: list[list[Insertion]] = field(default_factory=list)
+    advantages: list[list[float]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class Answers:
     """Completions of one example."""
 
@@ -42,6 +54,7 @@ class Answers:
     transcripts: list[Transcript] | None = None
     # Whether the prompt has opened the model's reasoning.
     in_reasoning: bool = False
+    sampled: Sampled | None = None
 
     @property
     def prompt(self) -> str | Messages:

@@ -25,7 +25,7 @@ class Stream(Dataset):
     def __getitem__(self, index: int) -> Example:
         example, (row, _) = super().__getitem__(index), self._read(index)
         later = {name: value for name, value in row.items() if name.casefold() != "prompt"}
-        return Example(example.origin, example.prompt, later | example.columns)
+        return Example(example.origin, example.prompt, later | example.columns, columnar=example.columnar)
 
     def fingerprint(self) -> str:
         """Its rows may be drawn at random, so they cannot tell streams apart."""

@@ -10,6 +10,7 @@ from noria.config.settings import BUILTIN_REWARDS, Config, generated_by, names_a
 from noria.task import builtin_rewards
 from noria.task.agents.roster import Agent, Agents
 from noria.task.data import Dataset, PromptForm, Row, open_dataset
+from noria.task.demonstrations import DemonstrationForm
 from noria.task.episodes.environments import Environments, Factory, Tool
 from noria.task.reward_models import RewardModel, is_model
 from noria.task.rewards import Reward, RewardFunc, name_rewards
@@ -47,12 +48,22 @@ def check_required(config: Config, given: Given) -> None:
     """An environment, an agent or a generated dataset may stand in for both."""
     if given.dataset is None and generated_by(config.dataset)[0]:
         return
-    for key in ("dataset", "reward_funcs"):
+    if config.objective == "sft" and given.dataset is None and not config.dataset:
+        raise BadInput("dataset is required")
+    for key in ("dataset", "reward_funcs") if config.objective == "grpo" else ("dataset",):
         if getattr(given, key) is None and not getattr(config, key) and not _has_environment(config, given):
             raise BadInput(f"{key} is required")
 
 
+def demonstration_form(config: Config, optional: bool = False) -> DemonstrationForm:
+    return DemonstrationForm(
+        config.prompt_column, config.prompt_as_chat, config.system_prompt, optional, config.completion_column
+    )
+
+
 def prompt_form(config: Config, given: Given) -> PromptForm:
+    if config.objective == "sft":
+        return demonstration_form(config, _has_environment(config, given))
     return PromptForm(
         config.prompt_column, config.prompt_as_chat, config.system_prompt, _has_environment(config, given)
     )
@@ -80,14 +91,17 @@ def open_task(config: Config, given: Given) -> Task:
     dataset = dataset or Dataset([{}], "the environment's own prompt", form)
 
     functions, factory, tools, agent = import_code(config, given)
-    rewards = fit_rewards(config, functions, filter(None, [dataset, held_out]), bool(factory))
+    scored = [held_out] if config.objective == "sft" else [dataset, held_out]
+    rewards = fit_rewards(config, functions, filter(None, scored), bool(factory))
     environments = Environments(factory) if factory else None
     agents = Agents(agent) if agent else None
     if agent and not isinstance(agent, Mapping) and (factory or tools):
         raise BadInput(
             "an agent brings its own tools and environment, so it cannot go with tools or environment_factory"
         )
-    if not rewards and not agents and not (environments and environments.give_rewards):
+    # Held-out episodes are judged by rewards, whatever the objective.
+    needs_rewards = config.objective == "grpo" or (held_out and (environments or tools))
+    if needs_rewards and not rewards and not agents and not (environments and environments.give_rewards):
         raise BadInput("reward_funcs is required" + (", or an environment with get_reward" if environments else ""))
     if config.reply_tool and not (environments or tools):
         raise BadInput("reply_tool needs an environment_factory or tools")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from noria._core import BadInput
-from noria.chat import Messages, for_template
+from noria.chat import Messages, for_template, read_tools
 from noria.config.settings import Config
 from noria.task import reasoning
 from noria.task.data import Example
@@ -85,17 +85,28 @@ class Text:
             return True
         return reasoning.is_just_opened(self._text_of(example))
 
-    def _text_of(self, example: Example) -> str:
-        if isinstance(example.prompt, str):
-            return example.prompt
+    def write_chat(self, messages: Messages, options: dict[str, Any], ask: bool) -> str:
+        """With `ask`, the text ends where a new answer begins, whoever has spoken last."""
+        ready, options = for_tokenizer(messages, self.tokenizer), self._config.chat_template_kwargs | options
+        return str(self.tokenizer.apply_chat_template(ready, add_generation_prompt=ask, tokenize=False, **options))
+
+    def template_options(self, example: Example) -> dict[str, Any]:
         own = example.columns.get("chat_template_kwargs") or {}
         own = json.loads(own) if isinstance(own, str) else own
         # A row may set the template's variables, but not bring a template of its own.
         options = {key: value for key, value in own.items() if value is not None and key != "chat_template"}
-        self._check_roles(example.prompt, options)
+        if self._config.objective == "sft" and (tools := read_tools(example.columns.get("tools"), example.columnar)):
+            options["tools"] = tools
+        return options
+
+    def _text_of(self, example: Example) -> str:
+        if isinstance(example.prompt, str):
+            return example.prompt
+        options = self.template_options(example)
+        self.check_roles(example.prompt, options)
         return self._apply_template(example.prompt, options)
 
-    def _check_roles(self, messages: Messages, options: dict[str, Any]) -> None:
+    def check_roles(self, messages: Messages, options: dict[str, Any]) -> None:
         """Many templates pass over a message whose role, or whose place in the chat, they do not expect."""
         roles = tuple(message["role"] for message in messages)
         if roles in self._shown_roles:

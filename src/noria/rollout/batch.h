@@ -39,6 +39,8 @@ struct Sample {
   // Under top_p, top_k or min_p, the tokens that each generated one was drawn from. Its logprob is among them.
   std::vector<Tokens> candidates{};
   Routes routes{};  // Of the last branch.
+  // If there are any, each token's advantage is `advantage` times its own entry.
+  std::vector<float> token_advantages{};
 };
 
 // Failed and unscored samples are left out, so a group may have fewer than num_generations, or none. Samples with zero

@@ -19,7 +19,7 @@ void positive(std::string_view name, double value) {
 }  // namespace
 
 void Options::validate() const {
-  at_least("num_generations", num_generations, 2);
+  at_least("num_generations", num_generations, 1);
   at_least("max_completion_length", max_completion_length, 1);
   positive("temperature", temperature);
   if (!(top_p > 0 && top_p <= 1)) throw BadInput("top_p must be above 0 and at most 1, not {}", top_p);

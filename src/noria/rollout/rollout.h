@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "noria/base/time.h"
-#include "noria/rollout/batch.h"
+#include "noria/rollout/batch_source.h"
 #include "noria/rollout/options.h"
 #include "noria/rollout/types.h"
 
@@ -18,13 +18,13 @@ namespace noria::rollout {
 //
 // A failure is final: every waiter wakes, and the calls that feed, score, take or generate throw an Error that names
 // the first cause. After stop() they return nothing or do nothing, except generate(), which throws.
-class Rollout {
+class Rollout final : public BatchSource {
  public:
   // Throws BadInput for bad options. The server need not be up yet.
   explicit Rollout(Options options);
   Rollout(const Rollout&) = delete;
   Rollout& operator=(const Rollout&) = delete;
-  ~Rollout();
+  ~Rollout() override;
 
   // How many prompts add_prompt() accepts now. One more is an error.
   std::size_t prompts_wanted() const;
@@ -46,9 +46,10 @@ class Rollout {
   void fail_scoring(GroupId group);
 
   // Waits for groups_per_step groups. Nothing after max_steps, after stop(), or if the time ran out.
-  std::optional<Batch> next_batch(std::optional<Seconds> timeout = std::nullopt);
+  std::optional<Batch> next_batch(std::optional<Seconds> timeout) override;
+  std::optional<Batch> next_batch() { return next_batch(std::nullopt); }
   // The trainer's weights are now this version. Call it before publishing them and before the next next_batch().
-  void set_version(Version version);
+  void set_version(Version version) override;
 
   // One answer to each ask, in order, from exactly this version, which it waits for. It opens up to
   // max_inflight_tasks requests of its own and stays out of the ledger. Throws rather than omit a prompt.
@@ -63,7 +64,7 @@ class Rollout {
   // Both cancel the open requests. Only the first of these calls counts.
   void fail(const std::string& reason);
   void stop();
-  bool stopped() const;  // By stop() or by a failure.
+  bool stopped() const override;  // By stop() or by a failure.
 
  private:
   class Impl;

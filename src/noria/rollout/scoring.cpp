@@ -19,6 +19,19 @@ void check_rewards(std::string_view source, const std::vector<double>& rewards, 
   }
 }
 
+void set_token_advantages(LiveGroup& group, std::vector<std::vector<float>> advantages) {
+  const auto fits = [](const Sample& sample, const std::vector<float>& values) {
+    return values.size() == sample.tokens.size() &&
+           std::ranges::all_of(values, [](float value) { return std::isfinite(value); });
+  };
+  if (!std::ranges::equal(group.samples, advantages, fits))
+    throw BadInput("each token of prompt {} needs one finite advantage", group.prompt.id);
+  for (std::size_t i = 0; i < advantages.size(); ++i) {
+    group.samples[i].advantage = std::isnan(group.samples[i].reward) ? 0 : 1;
+    group.samples[i].token_advantages = std::move(advantages[i]);
+  }
+}
+
 }  // namespace
 
 void Scoring::enqueue(LiveGroup& group, Seconds now) {
@@ -38,8 +51,13 @@ std::optional<UnscoredGroup> Scoring::take(Seconds now) {
   LiveGroup& group = groups_.at(*waiting.begin());
   groups_.move_to(LiveGroup::Stage::kScoring, group);
   group.taken_for_scoring_at = now;
-  UnscoredGroup unscored{.id = group.id, .prompt_id = group.prompt.id, .indices = group.indices};
-  for (const Sample& sample : group.samples) unscored.completions.push_back(sample.tokens);
+  UnscoredGroup unscored{
+      .id = group.id, .prompt_id = group.prompt.id, .indices = group.indices, .prompt = group.prompt.tokens};
+  for (const Sample& sample : group.samples) {
+    unscored.completions.push_back(sample.tokens);
+    unscored.logprobs.push_back(sample.logprobs);
+    unscored.insertions.push_back(sample.insertions);
+  }
   return unscored;
 }
 
@@ -56,6 +74,7 @@ void Scoring::score(LiveGroup& group, Scores scores, Seconds now) {
 
   for (std::size_t i = 0; i < group.samples.size(); ++i) group.samples[i].reward = scores.rewards[i];
   group.reward_std = assign_advantages(group.samples, options_.scale_rewards, options_.unbiased_reward_std);
+  if (!scores.token_advantages.empty()) set_token_advantages(group, std::move(scores.token_advantages));
   for (Sample& sample : group.samples) {
     if (masked(sample)) sample.advantage = 0;
   }

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "noria/base/types.h"
+#include "noria/rollout/batch.h"
 
 namespace noria::rollout {
 
@@ -24,6 +25,10 @@ struct UnscoredGroup {
   std::int64_t prompt_id = 0;
   std::vector<Tokens> completions{};
   std::vector<int> indices{};  // Each completion's place among the group's num_generations.
+  // For a teacher: the sampler's logprobs, and all else that it has read.
+  std::vector<std::vector<float>> logprobs{};
+  Tokens prompt{};
+  std::vector<std::vector<Insertion>> insertions{};
 };
 
 // A request for one answer of the model's. Its stops are added to the run's.
@@ -60,6 +65,8 @@ struct Scores {
   std::vector<double> rewards{};
   std::map<std::string, std::vector<double>> by_function{};  // Only for the metrics.
   std::map<std::string, double> metrics{};                   // Of the whole group. A batch reports their means.
+  // If given, one for each token. The rewards are then only reported.
+  std::vector<std::vector<float>> token_advantages{};
 };
 
 }  // namespace noria::rollout

@@ -39,6 +39,7 @@ std::vector<std::int64_t> to_words(std::span<const rollout::Group> groups) {
       for (const Tokens& set : sample.candidates) put(set);
       words.push_back(sample.routes.width);
       put(sample.routes.experts);
+      put(sample.token_advantages);
     }
   }
   return words;
@@ -75,6 +76,7 @@ std::vector<rollout::Group> from_words(const std::vector<std::int64_t>& words) {
       for (Tokens& set : sample.candidates) take(set);
       sample.routes.width = next();
       take(sample.routes.experts);
+      take(sample.token_advantages);
     }
   }
   return groups;

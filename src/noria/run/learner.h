@@ -42,6 +42,8 @@ class Learner {
   // batch/trained_tokens_per_step. It calls `between` before each micro-batch, which may throw to give up.
   virtual metrics::Record compute_gradients(std::span<const rollout::Group> groups,
                                             const std::function<void()>& between) = 0;
+  // The sum of the logprobs of the tokens that compute_gradients() would train on. The gradients stay as they are.
+  virtual double sum_logprobs(std::span<const rollout::Group> groups) = 0;
   // One step of the optimizer. With a writer, weights() change only through that. Throws NotFinite, with nothing
   // changed, if the gradient is not finite or a weight might not be afterwards.
   virtual metrics::Record update(WeightWriter* writer) = 0;

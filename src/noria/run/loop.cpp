@@ -18,8 +18,8 @@ constexpr Seconds kSuspiciousWait{5};
 
 }  // namespace
 
-Loop::Loop(RunState& state, rollout::Rollout& rollout, metrics::Log& log, rollout::Options options)
-    : state_(state), rollout_(rollout), log_(log), options_(std::move(options)), lap_start_s_(state.elapsed_s()) {}
+Loop::Loop(RunState& state, rollout::BatchSource& source, metrics::Log& log, rollout::Options options)
+    : state_(state), source_(source), log_(log), options_(std::move(options)), lap_start_s_(state.elapsed_s()) {}
 
 void Loop::run_until(std::int64_t steps) {
   if (steps > options_.max_steps) throw BadInput("the run has only {} steps", options_.max_steps);
@@ -54,7 +54,7 @@ rollout::Batch Loop::wait_for_batch() {
   while (true) {
     std::optional<rollout::Batch> batch;
     try {
-      batch = rollout_.next_batch(kSuspiciousWait);
+      batch = source_.next_batch(kSuspiciousWait);
     } catch (const Error&) {
       // If a version was never served because its upload failed, that is the cause to report.
       wait_for_report();
@@ -75,8 +75,8 @@ rollout::Batch Loop::wait_for_batch() {
 }
 
 void Loop::give_up_if_stopped() {
-  if (!rollout_.stopped()) return;
-  rollout_.next_batch();  // Throws the cause of a failure.
+  if (!source_.stopped()) return;
+  source_.next_batch(std::nullopt);  // Throws the cause of a failure.
   throw Error("stopped after step {}", state_.trainer().steps());
 }
 
@@ -91,7 +91,7 @@ bool Loop::update_and_publish(metrics::Record& record) {
   record.merge(trainer.update());
   if (trainer.steps() % options_.weight_sync_steps != 0 && trainer.steps() != options_.max_steps) return false;
   const Stopwatch sync;
-  rollout_.set_version(state_.next_version());
+  source_.set_version(state_.next_version());
   trainer.publish(state_.version());
   record["perf/weight_sync_s"] = encoding_s + sync.seconds();
   return true;

@@ -7,7 +7,8 @@
 #include <vector>
 
 #include "noria/metrics/log.h"
-#include "noria/rollout/rollout.h"
+#include "noria/rollout/batch_source.h"
+#include "noria/rollout/options.h"
 
 namespace noria::run {
 
@@ -23,10 +24,10 @@ class Loop {
     metrics::Record metrics;
   };
 
-  // `options` are the rollout's.
-  Loop(RunState& state, rollout::Rollout& rollout, metrics::Log& log, rollout::Options options);
+  // Of the `options` it reads max_steps and weight_sync_steps.
+  Loop(RunState& state, rollout::BatchSource& source, metrics::Log& log, rollout::Options options);
 
-  // Returns when that many steps are done and the last version is in the bucket. Throws if the rollout fails or is
+  // Returns when that many steps are done and the last version is in the bucket. Throws if the source fails or is
   // stopped; the weights, the log and the prompt ledger are then those of the last whole step.
   void run_until(std::int64_t steps);
   // Logs an evaluation that has taken all the time since the last step, and returns it with its times.
@@ -50,7 +51,7 @@ class Loop {
   double lap(metrics::Record& record);
 
   RunState& state_;
-  rollout::Rollout& rollout_;
+  rollout::BatchSource& source_;
   metrics::Log& log_;
   rollout::Options options_;
   double lap_start_s_;

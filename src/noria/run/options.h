@@ -21,10 +21,12 @@ struct LossOptions {
   bool use_bias_correction_kl = true;
   // The length that dr_grpo divides by.
   std::int64_t max_completion_length = 1;
+  // With "sft" the loss is the cross-entropy of the tokens, which have no sampler. The others share one loss.
+  std::string objective = "grpo";
 };
 BOOST_DESCRIBE_STRUCT(LossOptions, (),
                       (temperature, epsilon, epsilon_high, loss_type, importance_sampling_level, beta,
-                       use_bias_correction_kl, max_completion_length))
+                       use_bias_correction_kl, max_completion_length, objective))
 
 struct OptimizerOptions {
   double learning_rate = 0;

@@ -43,6 +43,7 @@ class Packer {
       batch_.targets.push_back({slots_[sequence.predictors[i - sequence.first]], sample.tokens[i], sample.logprobs[i],
                                 static_cast<float>(sample.advantage), sequences_, std::ssize(sample.tokens)});
       if (!sample.candidates.empty()) batch_.targets.back().candidates = sample.candidates[i];
+      if (!sample.token_advantages.empty()) batch_.targets.back().advantage *= sample.token_advantages.at(i);
     }
     add_routes(sequence);
     ++sequences_;

@@ -63,7 +63,7 @@ RunState::RunState(Trainer& trainer, std::shared_ptr<resume::Lease> lease, const
 RunState::~RunState() = default;
 
 void RunState::begin(const std::string& router_url, const std::string& api_key) {
-  nudger_->aim(router_url, api_key);
+  if (!router_url.empty()) nudger_->aim(router_url, api_key);
   clock_.emplace();
 }
 

@@ -36,7 +36,7 @@ class RunState {
   Version next_version();
   // Training time since the run began, without the time between trainers.
   double elapsed_s() const { return inherited_s_ + (clock_ ? clock_->seconds() : 0); }
-  // Starts the clock, and from now on tells this router of each new version.
+  // Starts the clock, and from now on tells this router, if there is one, of each new version.
   void begin(const std::string& router_url, const std::string& api_key);
 
   // Uses up the batch's prompts, and takes its rewards as evidence on the weights that sampled it.

@@ -79,6 +79,11 @@ Tensor Loss::backward(const Tensor& hidden, const MicroBatch& batch, const Tenso
 
 Tensor Loss::derive(const Predictions& predictions, const Columns& columns) {
   const Tensor& logprob = predictions.logprobs();
+  if (options_.objective == "sft") {
+    sums_[kLoss].sub_((logprob * columns.weight).sum());
+    sums_[kEntropy].add_(predictions.entropies().sum());
+    return -columns.weight;
+  }
   const Tensor& advantage = columns.advantage;
   const Tensor log_ratio = logprob - columns.sampler_logprob;
   const Tensor token_ratio = log_ratio.exp();
@@ -124,9 +129,10 @@ std::vector<double> Loss::sums() const {
 metrics::Record Loss::metrics(const LossOptions& options, std::span<const double> sums, double targets) {
   metrics::Record record{{"loss", sums[kLoss]}};
   if (targets == 0) return record;
+  record["entropy"] = sums[kEntropy] / targets;
+  if (options.objective == "sft") return record;
   record["ratio"] = sums[kRatio] / targets;
   record["kl"] = sums[kKl] / targets;
-  record["entropy"] = sums[kEntropy] / targets;
   record["clip_ratio/low_mean"] = sums[kClippedLow] / targets;
   record["clip_ratio/high_mean"] = sums[kClippedHigh] / targets;
   record["clip_ratio/region_mean"] = (sums[kClippedLow] + sums[kClippedHigh]) / targets;

@@ -71,6 +71,22 @@ run::MicroBatchLimits MicroBatchRunner::measure_limits(int ranks) const {
   return {cpu ? 1024 : 16384, tokens(Keep::kActivations), tokens(Keep::kInputs)};
 }
 
+run::MicroBatchPlan MicroBatchRunner::plan_share(Forest forest, int rank, int ranks) {
+  if (!limits_) limits_ = measure_limits(ranks);
+  const Cost cost = cost_of(policy_.model);
+  return plan_micro_batches(share_of(std::move(forest), rank, ranks, cost), options_, *limits_, cost);
+}
+
+double MicroBatchRunner::sum_logprobs(Forest forest, int rank, int ranks) {
+  const run::MicroBatchPlan plan = plan_share(std::move(forest), rank, ranks);
+  double sum = 0;
+  for (const MicroBatch& batch : plan.batches) {
+    model::Pass pass(policy_.model, inputs_of(policy_, batch, Use::kScoring), arena_);
+    sum += policy_.logprobs(pass.forward(Keep::kNothing), batch.targets).sum().item<double>();
+  }
+  return sum;
+}
+
 // The reference is a model of its own, and chooses its own experts.
 at::Tensor MicroBatchRunner::reference_logprobs(const MicroBatch& batch) {
   if (options_.loss.beta == 0) return {};
@@ -80,10 +96,7 @@ at::Tensor MicroBatchRunner::reference_logprobs(const MicroBatch& batch) {
 
 MicroBatchRunner::Tally MicroBatchRunner::run_all(std::span<const rollout::Group> groups, Forest forest, int rank,
                                                   int ranks, const std::function<void()>& between) {
-  if (!limits_) limits_ = measure_limits(ranks);
-  const Cost cost = cost_of(policy_.model);
-  const run::MicroBatchPlan plan =
-      plan_micro_batches(share_of(std::move(forest), rank, ranks, cost), options_, *limits_, cost);
+  const run::MicroBatchPlan plan = plan_share(std::move(forest), rank, ranks);
   Loss loss(policy_, options_.loss, run::size_of(groups));
   Tally tally(kCounts);
   for (const MicroBatch& batch : plan.batches) {

@@ -28,11 +28,14 @@ class MicroBatchRunner {
   // Adds to the gradients. `between` may throw to give up.
   Tally run_all(std::span<const rollout::Group> groups, Forest forest, int rank, int ranks,
                 const std::function<void()>& between);
+  // Of this rank's share of the targets, by forward passes alone.
+  double sum_logprobs(Forest forest, int rank, int ranks);
   // From every rank's tally.
   metrics::Record metrics(std::span<const Tally> tallies) const;
 
  private:
   run::MicroBatchLimits measure_limits(int ranks) const;
+  run::MicroBatchPlan plan_share(Forest forest, int rank, int ranks);
   at::Tensor reference_logprobs(const MicroBatch& batch);
 
   const TrainerOptions& options_;

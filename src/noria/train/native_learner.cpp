@@ -84,6 +84,20 @@ std::vector<NativeLearner::Tally> NativeLearner::sum_gradients(const Tally& own)
   return ranks_.from_each(own);
 }
 
+double NativeLearner::sum_logprobs(std::span<const rollout::Group> groups) {
+  Forest forest = sorted(groups);
+  const auto turn = ranks_.lead(Order::kSumLogprobs);
+  if (ranks_.count() > 1) ranks_.from_leader(run::to_words(groups));
+  return sum_over_ranks(std::move(forest));
+}
+
+double NativeLearner::sum_over_ranks(Forest forest) {
+  const double own = runner_.sum_logprobs(std::move(forest), ranks_.rank(), ranks_.count());
+  double sum = 0;
+  for (const std::vector<double>& share : ranks_.from_each({own})) sum += share.front();
+  return sum;
+}
+
 metrics::Record NativeLearner::update(run::WeightWriter* writer) {
   const auto turn = ranks_.lead(Order::kUpdate);
   metrics::Record record = optimizer_.step();
@@ -125,6 +139,11 @@ void NativeLearner::assist() {
       case Order::kSumGradients:
         sum_gradients(own);
         break;
+      case Order::kSumLogprobs: {
+        const std::vector<rollout::Group> groups = run::from_words(ranks_.from_leader({}));
+        sum_over_ranks(sorted(groups));
+        break;
+      }
       case Order::kUpdate:
         try {
           update(nullptr);

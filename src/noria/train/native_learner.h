@@ -24,6 +24,7 @@ class NativeLearner final : public run::Learner {
   std::int64_t steps() const override { return optimizer_.steps(); }
   metrics::Record compute_gradients(std::span<const rollout::Group> groups,
                                     const std::function<void()>& between) override;
+  double sum_logprobs(std::span<const rollout::Group> groups) override;
   metrics::Record update(run::WeightWriter* writer) override;
   std::int64_t route_width() const override { return model_.inventory().route_width; }
   bool trains_adapter() const override { return policy_->adapter() != nullptr; }
@@ -44,6 +45,7 @@ class NativeLearner final : public run::Learner {
   Forest sorted(std::span<const rollout::Group> groups) const;
   Tally run_micro_batches(std::span<const rollout::Group> groups, Forest forest, const std::function<void()>& between);
   std::vector<Tally> sum_gradients(const Tally& own);
+  double sum_over_ranks(Forest forest);
 
   TrainerOptions options_;
   model::Model model_;

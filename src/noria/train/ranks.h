@@ -15,7 +15,7 @@ namespace noria::train {
 // batch. If a rank dies or stays silent, every call that needs it throws Error, then and afterwards.
 class Ranks {
  public:
-  enum class Order { kNone, kRunMicroBatches, kSumGradients, kUpdate, kGatherState, kRestore, kLeave };
+  enum class Order { kNone, kRunMicroBatches, kSumGradients, kSumLogprobs, kUpdate, kGatherState, kRestore, kLeave };
 
   // The name under which torch.distributed has registered the group. With an empty one this process is alone.
   explicit Ranks(const std::string& group_name);

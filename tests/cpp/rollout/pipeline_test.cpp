@@ -272,7 +272,7 @@ TEST(Options, ErrorsNameTheSetting) {
   const auto refused = [](const Options& options, const char* name) {
     EXPECT_THAT([&] { options.validate(); }, ThrowsMessage<BadInput>(HasSubstr(name)));
   };
-  refused({.num_generations = 1}, "num_generations");
+  refused({.num_generations = 0}, "num_generations");
   refused({.temperature = 0}, "temperature");
   refused({.max_staleness = -1}, "max_staleness");
   refused({.groups_per_step = 4, .queue_maxsize = 31}, "queue_maxsize");

@@ -16,7 +16,7 @@ from noria.learners.transformers.optimizer import Optimizer
 from noria.learners.transformers.plan import Planner
 from noria.learners.transformers.ranks import Order, Ranks
 from noria.learners.transformers.sharding import gathered
-from noria.learners.transformers.step import Step
+from noria.learners.transformers.step import Step, sum_logprobs
 from noria.store.hub import ModelFiles
 from noria.sync.tensors import RawTensor
 
@@ -53,6 +53,13 @@ class TransformersLearner(_core.Learner):
                 step.run_pass()
         with self._order(Order.FINISH):
             return step.finish()
+
+    def sum_logprobs(self, own: _core.Batch | None) -> float:
+        if own is not None:
+            self._check_vocabulary(own)
+        with self._order(Order.LOGPROBS):
+            plan = self._planner.plan(self._ranks.from_leader(own))
+            return sum_logprobs(plan, self._parts.network, self._ranks, self._config.temperature)
 
     def update(self, writer: _core.WeightWriter | None = None) -> dict[str, float]:
         with self._order(Order.UPDATE):
@@ -98,6 +105,8 @@ class TransformersLearner(_core.Learner):
                     step.run_pass()
                 elif order == Order.FINISH and step:
                     step.finish()
+                elif order == Order.LOGPROBS:
+                    self.sum_logprobs(None)
                 elif order == Order.UPDATE:
                     # Rank 0 has this error too, and may want a checkpoint.
                     with contextlib.suppress(_core.NotFinite):

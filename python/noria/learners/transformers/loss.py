@@ -9,6 +9,7 @@ from noria.learners.transformers.head import Head
 from noria.learners.transformers.passes import Targets
 
 _MEANS = ("ratio", "kl", "entropy", "clip_ratio/low_mean", "clip_ratio/high_mean", "reference_kl")
+_ENTROPY = 1 + _MEANS.index("entropy")
 
 
 class Loss:
@@ -27,6 +28,10 @@ class Loss:
             sequence_ratios = (totals[targets.sample] / counts[targets.sample]).exp()
 
         def derive(part: slice, logprob: Tensor, entropy: Tensor) -> Tensor:
+            if self._config.objective == "sft":
+                self._sums[0] -= (logprob * weights[part]).sum()
+                self._sums[_ENTROPY] += entropy.sum()
+                return -weights[part]
             log_ratio = logprob - targets.sampler_logprob[part]
             token_ratio = log_ratio.exp()
             ratio = token_ratio if sequence_ratios is None else sequence_ratios[part]
@@ -49,6 +54,8 @@ class Loss:
         """From all ranks' sums. With no targets there are no means."""
         if not targets:
             return {"loss": sums[0]}
+        if self._config.objective == "sft":
+            return {"loss": sums[0], "entropy": sums[_ENTROPY] / targets}
         record = {"loss": sums[0]} | {name: total / targets for name, total in zip(_MEANS, sums[1:], strict=True)}
         record["clip_ratio/region_mean"] = record["clip_ratio/low_mean"] + record["clip_ratio/high_mean"]
         if not self._config.beta:

@@ -18,6 +18,7 @@ class Order(enum.IntEnum):
     BEGIN = enum.auto()
     PASS = enum.auto()
     FINISH = enum.auto()
+    LOGPROBS = enum.auto()
     UPDATE = enum.auto()
     STATE = enum.auto()
     GRADIENTS = enum.auto()

@@ -36,12 +36,12 @@ class Step:
         head, reference = Head(network, one.targets, self._temperature), None
         if self._needs_reference:
             with self._trainables.as_at_start(), torch.no_grad():
-                reference = network(lambda: head.logprobs(self._hidden(one, head)))
+                reference = network(lambda: head.logprobs(_hidden(network, one, head)))
                 network.release()
 
         def forward() -> Tensor:
             start = time.perf_counter()
-            hidden = self._hidden(one, head)
+            hidden = _hidden(network, one, head)
             self._forward_s += time.perf_counter() - start
             d_hidden = self._loss.backward(head, hidden.detach(), one.targets.to(network.device), reference)
             # The gradient of this sum by the hidden states is the loss's.
@@ -96,5 +96,20 @@ class Step:
             record |= {"perf/fwd_s": most["forward_s"], "perf/recompute_s": most["recompute_s"]}
         return record
 
-    def _hidden(self, one: Pass, head: Head) -> Tensor:
-        return self._network.hidden_states(one.tokens, one.tree).index_select(0, head.positions)
+
+def sum_logprobs(plan: Plan, network: Network, ranks: Ranks, temperature: float) -> float:
+    """Of all ranks' targets, by forward passes alone. Every rank calls it."""
+
+    def of_pass(one: Pass) -> float:
+        head = Head(network, one.targets, temperature)
+        with torch.no_grad():
+            logprobs = network(lambda: head.logprobs(_hidden(network, one, head)))
+        network.release()
+        return float(logprobs.sum())
+
+    idle = int(ranks.from_each([len(plan.passes)]).max()) - len(plan.passes)
+    return float(ranks.from_each([sum(map(of_pass, [*plan.passes, *[idle_pass()] * idle]))]).sum())
+
+
+def _hidden(network: Network, one: Pass, head: Head) -> Tensor:
+    return network.hidden_states(one.tokens, one.tree).index_select(0, head.positions)
