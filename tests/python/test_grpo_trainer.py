@@ -8,6 +8,8 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
 
 import datasets
 import peft
@@ -17,6 +19,7 @@ import transformers
 import trl
 from call_models import tokenizer_of
 from hub_stand_in import hub_stand_in
+from noria.run.saved_state import SavedState
 from runs import ROWS, lower_half
 from tiny import assert_same, load, logprobs, make_model, make_tokenizer
 
@@ -192,9 +195,17 @@ def test_a_checkpoint_resumes_anywhere_to_the_weights_of_an_unbroken_run(kind, t
             log.get(key) for log in unbroken.state.log_history
         ]
 
+    (tmp_path / "second/checkpoint-6").mkdir()
     finished = make("second")
     assert finished.train(resume_from_checkpoint=True).global_step == 4
     assert torch.equal(trained(finished.model), trained(resumed.model))
+
+
+def test_a_stored_ledger_of_prompts_opens():
+    used, folder = [], Path(__file__).parents[1] / "fixtures/script-checkpoint-v1"
+    SavedState(folder).use_up_prompts(SimpleNamespace(consume_prompt=used.append))
+    SavedState(folder, skips_used_prompts=False).use_up_prompts(SimpleNamespace(consume_prompt=used.append))
+    assert used == [0, 2, 4]
 
 
 class Dice:

@@ -37,7 +37,7 @@ import peft
 import transformers
 from accelerate.utils import broadcast_object_list
 from transformers.trainer_callback import ExportableState
-from transformers.trainer_utils import TrainOutput, get_last_checkpoint, rotate_checkpoints, speed_metrics
+from transformers.trainer_utils import TrainOutput, rotate_checkpoints, sort_checkpoints, speed_metrics
 
 _STATE_FILE = "trainer_state.json"
 # A subclass that has one of these means to change what a run does in their place.
@@ -249,7 +249,9 @@ class GRPOTrainer(transformers.Trainer):  # type: ignore[misc]
     def _find_checkpoint(self, wanted: Any) -> Path | None:
         if not wanted:
             return None
-        found = get_last_checkpoint(self.args.output_dir) if wanted is True else wanted
+        # A process that was killed may have left the newest unfinished.
+        whole = [each for each in sort_checkpoints(self.args.output_dir) if Path(each, _STATE_FILE).is_file()]
+        found = next(reversed(whole), None) if wanted is True else wanted
         if found is None:
             raise BadInput(f"there is no checkpoint in {self.args.output_dir} to resume from")
         if not Path(found, _STATE_FILE).is_file():

@@ -53,8 +53,8 @@ class SteppedRun(Run):
 
     def tokens_of(self, answers: Answers) -> int:
         """Those that were sampled, and for each completion its prompt's."""
-        prompt = answers.prompt
-        tokens = self._inputs.encode(answers.example) if isinstance(prompt, str) else self._inputs.text.render(prompt)
+        text, transcripts = self._inputs.text, answers.transcripts
+        tokens = text.render(transcripts[0].prompt) if transcripts else text.encode(answers.example)
         return sum(len(tokens) + len(completion) for completion in answers.tokens)
 
     def save_state(self, folder: Path) -> None:
