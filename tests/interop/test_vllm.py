@@ -155,8 +155,12 @@ def test_a_stock_server_is_checked_and_then_given_adapters_by_path(tmp_path):
             train(
                 model, tmp_path / "refused", replicas=[server.url], temperature=0.7, lora_r=16, max_completion_length=9
             )
+        with pytest.raises(noria.BadInput, match="add --return-sampling-mask --enable-scale-out"):
+            train(model, tmp_path / "truncated", replicas=[server.url], max_staleness=0, lora_r=8, top_p=0.9)
         # Where the checks look for quantization, which few CPUs can run.
         shown = server.get("/server_info?config_format=json")["vllm_config"]
+        assert shown["model_config"]["return_sampling_mask"] is False
+        assert server.post("/inference/v1/generate", {})[0] == 403
         assert (shown["model_config"]["quantization"], shown["cache_config"]["cache_dtype"]) == (None, "auto")
         train(model, tmp_path / "run", replicas=[server.url], max_steps=6, max_staleness=0, lora_r=8)
         assert [record["ratio"] for record in read_metrics(tmp_path / "run")] == pytest.approx([1] * 6, abs=1e-4)
@@ -175,6 +179,19 @@ def test_a_full_run_starts_its_own_vllm_and_is_on_policy(tmp_path, monkeypatch, 
     train(model, tmp_path, rows, replica_engine="vllm", **run)
     assert "do not fit the replicas' context" in capsys.readouterr().out
     assert [record["ratio"] for record in read_metrics(tmp_path)] == pytest.approx([1] * 6, abs=1e-4)
+
+
+def test_a_run_with_top_p_and_top_k_replays_the_sampling_masks(tmp_path):
+    probe = "from vllm.triton_utils import HAS_TRITON; raise SystemExit(not HAS_TRITON)"
+    if subprocess.run([BIN / "python", "-c", probe], check=False).returncode:
+        pytest.skip("vLLM returns sampling masks only with Triton, which on a CPU is triton-cpu")
+    model = tiny_model(tmp_path / "model")
+    with follower(tmp_path, model, "--return-sampling-mask", "--", "--dtype=float32") as server:
+        run = {"replicas": [server.url], "max_steps": 4, "max_staleness": 0, "lora_r": 8}
+        with pytest.raises(noria.BadInput, match="without --return-sampling-mask"):
+            train(model, tmp_path / "refused", **run)
+        train(model, tmp_path, top_p=0.9, top_k=20, temperature=0.7, **run)
+    assert [record["ratio"] for record in read_metrics(tmp_path)] == pytest.approx([1] * 4, abs=1e-4)
 
 
 def nudge_every_tensor(model, step):

@@ -98,8 +98,7 @@ def test_every_key_reaches_the_core_or_is_read_by_name():
     members = {name for struct in structs for name in vars(type(struct))}
     source = "".join(file.read_text() for file in Path(noria.__file__).parent.rglob("*.py"))
     unread = {key for key in Config.model_fields.keys() - members if not re.search(rf"(config|self)\.{key}\b", source)}
-    # It is declared in order to be refused.
-    assert unread == {"repetition_penalty"}
+    assert not unread
 
 
 def test_auto_takes_the_native_learner_only_where_that_will_do(tiny, tmp_path, monkeypatch):

@@ -9,6 +9,7 @@ import psutil
 import pytest
 from clients import Client, replica
 from noria.config.file import make_config
+from noria.fleet.calls import Reply
 from noria.fleet.checks import complaints
 from noria.fleet.fleet import Fleet
 from noria.fleet.process import RestartBudget
@@ -117,6 +118,15 @@ def test_prompts_that_fit_the_model_but_not_the_replicas_are_skipped(tiny, tmp_p
                 noria.train(settings(tiny, tmp_path / "none", **fleet), dataset=[long], reward_funcs=lower_half)
 
 
+def test_a_run_with_top_p_needs_the_route_that_returns_candidates(tiny, tmp_path):
+    with remote(tiny) as server:
+        switched_off = mock.patch("noria.fleet.remote.Endpoint.post", return_value=Reply(server.url, 403, ""))
+        with switched_off, pytest.raises(noria.BadInput, match="add --enable-scale-out"):
+            train(tiny, tmp_path / "refused", [server.url], top_p=0.9)
+        train(tiny, tmp_path / "run", [server.url], top_p=0.9, max_steps=2, max_staleness=0)
+    assert [record["ratio"] for record in read_metrics(tmp_path / "run")] == pytest.approx([1, 1], abs=1e-5)
+
+
 def test_replicas_that_follow_no_bucket_are_given_each_adapter_by_path(tiny, tmp_path):
     with remote(tiny) as one, remote(tiny) as two:
         held = []
@@ -176,6 +186,9 @@ def test_urls_that_are_wrong_or_never_answer(tiny, tmp_path):
         ({"logprobs_mode": "raw_logprobs"}, {}, None),
         ({"logprobs_mode": "raw_logprobs"}, {"temperature": 0.7}, "--logprobs-mode processed_logprobs"),
         ({"logprobs_mode": "processed_logits"}, {}, "--logprobs-mode processed_logprobs"),
+        ({}, {"min_p": 0.1}, "add --return-sampling-mask --enable-scale-out"),
+        ({"masks": True}, {"top_p": 0.9}, None),
+        ({"masks": True}, {}, "without --return-sampling-mask"),
         ({}, {"lora_r": 24}, "--max-lora-rank 32"),
         ({}, {"max_staleness": 5}, "--max-loras 7"),
         ({"lora": None}, {"lora_r": 8}, "--enable-lora --max-lora-rank 8 --max-loras 6"),
@@ -213,6 +226,7 @@ def test_each_wrong_setting_of_a_stock_server_names_its_cure(tiny, server, run, 
                 "model": "/cache/model",
                 "max_model_len": 512,
                 "logprobs_mode": mode,
+                "return_sampling_mask": server.get("masks", False),
                 "quantization": server.get("quantization"),
                 "override_generation_config": {"max_new_tokens": server.get("max_new_tokens")},
             },

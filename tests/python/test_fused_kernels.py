@@ -7,7 +7,7 @@ from clients import replica
 from flash_stand_in import flash_stand_in
 from noria.store.buckets import open_bucket
 from safetensors.torch import load_file
-from tiny import ARCHITECTURES, assert_same, load, logprobs, make_adapter, make_model
+from tiny import ARCHITECTURES, VOCABULARY, assert_same, load, logprobs, make_adapter, make_model
 from trainers import BATCH, assert_bf16_gradients_are_near, make_trainer, publish_next
 from waiting import wait_until
 
@@ -61,6 +61,18 @@ def test_any_rank_on_any_layers_with_checkpointing(tmp_path, backend, lora):
     assert_bf16_gradients_are_near(folder, adapter, backend, gradient_checkpointing=True)
 
 
+def test_candidates_that_are_the_whole_vocabulary_change_no_gradient(tmp_path, backend):
+    trainer = make_trainer(fusable(tmp_path), backend=backend, bf16=True, use_peft=False, epsilon=1.0, epsilon_high=100)
+
+    def gradient(groups):
+        trainer.compute_gradients(groups)
+        return torch.cat([torch.as_tensor(values).flatten() for values in trainer.gradients().values()])
+
+    prompt, samples = BATCH[0]
+    with_sets = [(*sample, [], [list(range(VOCABULARY))] * len(sample[0])) for sample in samples]
+    assert_same(gradient([(prompt, with_sets)]), gradient(BATCH), 0.01)
+
+
 def test_the_forward_pass_reads_each_update_of_an_adapter(tmp_path, backend):
     folder = fusable(tmp_path)
     trainer = make_trainer(folder, backend=backend, bf16=True, learning_rate=0.02)
@@ -98,12 +110,12 @@ def test_a_crowded_batch_of_several_adapters_equals_peft(tmp_path, backend, capf
     assert "without a graph" not in "".join(capfd.readouterr())
 
 
-@pytest.mark.parametrize("temperature", [0, 0.7])
-def test_the_device_draws_the_tokens_that_the_host_would(tmp_path, backend, temperature):
+@pytest.mark.parametrize("sampling", [{"temperature": 0}, {"temperature": 0.7}, {"top_k": 20, "top_p": 0.9}], ids=str)
+def test_the_device_draws_the_tokens_that_the_host_would(tmp_path, backend, sampling):
     with replica(fusable(tmp_path, vocab_size=4200), backend, bf16=True) as server:
         # Only the host reports the likeliest tokens.
         on_device, on_host = (
-            server.choice(PROMPT, max_tokens=12, temperature=temperature, seed=3, logprobs=top, cache_salt=str(top))
+            server.choice(PROMPT, max_tokens=12, seed=3, logprobs=top, cache_salt=str(top), **sampling)
             for top in (0, 1)
         )
     assert on_device["token_ids"] == on_host["token_ids"]

@@ -79,6 +79,12 @@ def serve(
         list[str] | None, typer.Option(help="A module that adapters will target, for the choice of engine. Repeat it.")
     ] = None,
     bf16: Annotated[bool | None, typer.Option(help="Multiply in bf16; by default on a GPU. Not for vLLM.")] = None,
+    return_sampling_mask: Annotated[
+        bool,
+        typer.Option(
+            "--return-sampling-mask", help="For a run with top_p, top_k or min_p. Only vLLM needs to be told."
+        ),
+    ] = False,
 ) -> None:
     """Serve a model on vLLM's completion and adapter routes. If NORIA_API_KEY is set, requests must carry it.
 
@@ -102,6 +108,8 @@ def serve(
         from noria.vllm.command import become_vllm, share_that_is_free, supported_rank
 
         extra = [*(["--trust-remote-code"] if trust_remote_code else []), *(vllm_flags or [])]
+        if return_sampling_mask:
+            extra = ["--return-sampling-mask", "--enable-scale-out", *extra]
         if files and files.adapter:
             if not bucket:
                 extra = [f"--lora-modules={served_model_name or model}={files.adapter}", *extra]

@@ -250,15 +250,16 @@ class _Sampling(_Section):
     model's context, and 512 where the run starts its replicas on a CPU."""
     temperature: Annotated[float, Field(ge=0.01, le=2)] = _ROLLOUT.temperature
     """The trainer divides its logits by it too."""
-    top_p: float = 1.0
+    top_p: Annotated[float, Field(gt=0, le=1)] = _ROLLOUT.top_p
+    """Samples from the likeliest tokens that have this share of the probability. The trainer
+    [normalises over the same tokens](training.md#top_p-top_k-and-min_p)."""
+    top_k: Annotated[int, Field(ge=0, le=_core.MAX_CANDIDATES)] = _ROLLOUT.top_k
+    """Likewise, from this many, up to 1,024. 0 is all of them, or 1,024 if `top_p` or `min_p` is set."""
+    min_p: Annotated[float, Field(ge=0, le=1)] = _ROLLOUT.min_p
+    """Likewise, from those with at least this share of the likeliest one's probability."""
+    repetition_penalty: float = 1.0
     """Other values are refused. The sampler would draw from a distribution that the trainer does not compute, which
     biases every importance ratio."""
-    top_k: int = 0
-    """Likewise."""
-    min_p: float = 0.0
-    """Likewise."""
-    repetition_penalty: float = 1.0
-    """Likewise."""
     generation_kwargs: GenerationKwargs = GenerationKwargs()
     """A table with `stop` (or `stop_strings`) and `stop_token_ids`, such as `{stop = ["</answer>"]}`. A completion ends
     with the token that completes one of them, which is trained on and which the rewards see."""
@@ -403,6 +404,11 @@ class Config(
         return self.max_staleness + 2
 
     @property
+    def truncates(self) -> bool:
+        """Whether each token is drawn from a set of candidates."""
+        return self.top_p < 1 or self.top_k > 0 or self.min_p > 0
+
+    @property
     def bucket_url(self) -> str:
         return self.bucket or str(self.output_dir / "bucket")
 
@@ -438,13 +444,11 @@ class Config(
             raise ValueError("with a mix, dataset and eval_dataset belong in its tables")
         if self.max_steps == -1 and self.num_train_epochs is None:
             raise ValueError("max_steps is required, or else num_train_epochs")
-        for key in ("top_p", "top_k", "min_p", "repetition_penalty"):
-            value, neutral = getattr(self, key), Config.model_fields[key].default
-            if value != neutral:
-                raise ValueError(
-                    f"{key} = {value} makes the sampler's distribution differ from the trainer's, which biases every "
-                    f"importance ratio; leave it at {neutral} and use temperature"
-                )
+        if self.repetition_penalty != 1:
+            raise ValueError(
+                f"repetition_penalty = {self.repetition_penalty} makes the sampler's distribution differ from the "
+                "trainer's, which biases every importance ratio; leave it at 1.0"
+            )
         if self.loss_type == "cispo" and (self.epsilon_high or 0) < 1:
             raise ValueError(
                 'loss_type = "cispo" caps the ratio at epsilon_high itself: set that to 1 or more, such as 5'

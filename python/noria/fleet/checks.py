@@ -34,6 +34,7 @@ def complaints(config: Config, files: ModelFiles, models: Sequence[Json], info: 
     settings = info["vllm_config"]
     found = [*_about_the_model(config, files, models, settings), *_about_adapters(config, settings)]
     found += _about_precision(config, files, settings)
+    found += _about_candidates(config, info)
     # Only Noria's own engines name themselves.
     if "engine" not in info and (obstacle := why_not_vllm(files.folder, config.load_in_4bit)):
         found.append(f"{obstacle}: start it with `noria serve --engine transformers --load-in-4bit`")
@@ -65,6 +66,15 @@ def _about_the_model(config: Config, files: ModelFiles, models: Sequence[Json], 
         yield f"it would cut every answer at {cap} tokens: take max_new_tokens out of --override-generation-config"
     if (size := settings["parallel_config"]["data_parallel_size"]) > 1:
         yield f"a version would reach only one of its {size} engines: use --data-parallel-size 1, and a URL for each"
+
+
+def _about_candidates(config: Config, info: Json) -> Iterator[str]:
+    returns_them, is_vllm = info["vllm_config"]["model_config"].get("return_sampling_mask"), "engine" not in info
+    if config.truncates and not returns_them:
+        cure = "add --return-sampling-mask --enable-scale-out" if is_vllm else "upgrade its Noria"
+        yield f"it does not return the candidates of each token, which top_p, top_k and min_p need: {cure}"
+    if returns_them and is_vllm and not config.truncates:
+        yield "it refuses requests without top_k: start it without --return-sampling-mask, or set top_k"
 
 
 def _about_precision(config: Config, files: ModelFiles, settings: Json) -> Iterator[str]:

@@ -38,6 +38,7 @@ def serve_arguments(config: Config, model: str, engine: str | None, device: str)
         *([f"--engine={engine}"] if engine else []),
         *(["--load-in-4bit"] if config.load_in_4bit else []),
         *(["--trust-remote-code"] if config.trust_remote_code else []),
+        *(["--return-sampling-mask"] if config.truncates else []),
         *(f"--lora-target-module={name}" for name in _targets(config) if engine in (None, "auto")),
         f"--served-model-name={config.model}",
         f"--max-lora-rank={config.lora_r}",

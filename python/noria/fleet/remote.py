@@ -147,6 +147,9 @@ class RemoteReplicas:
         try:
             if found := complaints(self._config, self._model, listing["data"], info):
                 raise BadInput(f"cannot use {url}: {'; '.join(found)}")
+            # Its settings do not show this. An empty request is refused either way.
+            if self._config.truncates and server.post("/inference/v1/generate").status in (403, 404):
+                raise BadInput(f"cannot use {url}: the route that returns candidates is off: add --enable-scale-out")
             if follower := info.get("follower"):
                 self._check_run(url, follower)
             return bool(follower), int(info["vllm_config"]["model_config"]["max_model_len"])

@@ -6,7 +6,7 @@ import importlib.util
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from noria._core import BadInput
+from noria._core import MAX_CANDIDATES, BadInput
 from noria.config.defaults import fitted_defaults, steps_from_epochs
 from noria.config.objectives import unused_values
 from noria.config.settings import Config
@@ -128,6 +128,8 @@ def open_inputs(config: Config, given: Given | None = None) -> Inputs:
     seed = config.seed if config.shuffle_dataset and not streams else None
     prompts = MixedOrder(dataset, seed) if isinstance(dataset, MixedRows) else PromptOrder(dataset, seed)
     notes = [f'objective = "{config.objective}" does not use {", ".join(unused)}'] if unused else []
+    if config.truncates and not config.top_k:
+        notes.append(f"sampling with top_k = {MAX_CANDIDATES}, the most candidates that a token can have")
     evaluation_id = _evaluation_id(config, held_out, rewards)
     inputs = Inputs(config, files, text, rewards, episodes, prompts, [], notes, evaluation_id, held_out)
     if config.objective == "sft" and not (rewards or episodes):

@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 #include <random>
 
+#include "noria/base/candidates.h"
 #include "noria/base/error.h"
 #include "noria/net/api.h"
 #include "noria/serve/fields.h"
@@ -218,6 +219,8 @@ CompletionRequest parse_tokens_request(std::string_view text_body, const ModelLi
   request.protocol = Protocol::kTokens;
   request.id = field<std::string>(body, "request_id");
   request.tokens_as_ids = true;
+  Sampling& s = request.job.sampling;
+  s.reports_candidates = s.truncates() && s.top_k > 0 && s.top_k <= kMaxCandidates;
   request.logprobs = field<std::int64_t>(body, "logprobs").has_value();
   request.job.sampling.logprobs = bounded<std::int64_t>(body, "logprobs", 0, 0, kMaxLogprobs);
   return request;

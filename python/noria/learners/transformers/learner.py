@@ -135,8 +135,8 @@ class TransformersLearner(_core.Learner):
     def _check_vocabulary(self, batch: _core.Batch) -> None:
         size = self._parts.network.config.vocab_size
         for tree in batch.micro_batches(0, 1, 2**62, True, True):
-            tokens = tree.tokens + tree.target_tokens
-            for token in (min(tokens), max(tokens)):
+            tokens, candidates = tree.tokens + tree.target_tokens, tree.candidates
+            for token in (min(tokens), max(tokens), candidates.min(initial=0), candidates.max(initial=0)):
                 if not 0 <= token < size:
                     raise _core.BadInput(f"token id {token} is outside the vocabulary of {size}")
 

@@ -25,6 +25,9 @@ class Targets:
     # Which sample of the pass it belongs to, and how many targets that has.
     sample: Tensor
     sample_length: Tensor
+    # How many tokens it was drawn from, or 0 for the whole vocabulary, and those tokens of all targets end to end.
+    candidate_count: Tensor
+    candidates: Tensor
 
     def __len__(self) -> int:
         return len(self.token)
@@ -67,7 +70,7 @@ def padded_passes(singles: Sequence[_core.MicroBatch], token_budget: int) -> Ite
 def idle_pass() -> Pass:
     """Adds nothing to any gradient. A rank that has run out of samples must still go through the layers."""
     indices, values = torch.zeros(0, dtype=torch.long), torch.zeros(0)
-    targets = Targets(indices, indices, values, values, indices, indices)
+    targets = Targets(indices, indices, values, values, indices, indices, indices, indices)
     return Pass(torch.zeros((1, 2), dtype=torch.long), None, targets, 0, 0)
 
 
@@ -83,4 +86,6 @@ def _targets(rows: Sequence[_core.MicroBatch], width: int) -> Targets:
         column("advantages", np.float32),
         column("target_samples", np.int64, 1),
         column("sample_lengths", np.int64),
+        column("candidate_counts", np.int64),
+        column("candidates", np.int64),
     )
