@@ -70,7 +70,9 @@ def in_training(model: str) -> None:
         records = map(json.loads, (Path(folder) / "metrics.jsonl").read_text().splitlines())
         steps = [record for record in records if "reward" in record]
     for step in steps:
-        print({key: step[key] for key in ("tools/call_frequency", "tools/failure_frequency", "reward", "ratio", "kl")})
+        print(
+            {key: step.get(key) for key in ("tools/call_frequency", "tools/failure_frequency", "reward", "ratio", "kl")}
+        )
     assert any(step["tools/call_frequency"] and step["tools/failure_frequency"] < 1 for step in steps)
 
 
