@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from noria._core import BadInput
+from noria.machine.devices import choose_device
 from noria.store.hub import ModelFiles
 
 
@@ -30,6 +31,6 @@ def why_slow_on(device: str, files: ModelFiles) -> str | None:
     """For a model that it can run. None if the model's blocks have kernels of their own on that kind of device."""
     from noria import engine
 
-    if device == "cpu" or engine.read_model_config(files.folder).has_cuda_path:
+    if choose_device(device) == "cpu" or engine.read_model_config(files.folder).has_cuda_path:
         return None
     return f"some of this model's blocks have no fast kernels for {device}"
