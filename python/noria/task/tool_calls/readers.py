@@ -1,5 +1,6 @@
 """Readers take an answer's text as it comes, and sort it into reasoning, content and calls."""
 
+import functools
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -92,7 +93,7 @@ class TemplateReader:
     """By a `response_template`, which transformers applies."""
 
     def __init__(self, tokenizer: Any, template: Any, prompt: str, tools: list[Any], special: re.Pattern[str]) -> None:
-        self._start = lambda: tokenizer.get_response_parser(template, prefix=prompt, tools=tools)
+        self._start = functools.partial(tokenizer.get_response_parser, template, prefix=prompt, tools=tools)
         self._special = special
         self._stream: Any = None
         self._text = ""
@@ -110,7 +111,7 @@ class TemplateReader:
         for event in events:
             if event["type"] == "region_chunk" and not event["dirty"] and (kind := _KINDS.get(event["field"])):
                 self._seen[kind] += event["text"]
-        return Piece(*(self._news(kind, self._special.sub("", text).strip()) for kind, text in self._seen.items()))
+        return Piece(self._news("reasoning", self._seen), self._news("content", self._seen))
 
     def finish(self, text: str, end: str) -> Piece:
         self._text += text
@@ -127,11 +128,10 @@ class TemplateReader:
                 rest = rest.partition(given)[2]
             return Piece(content=rest)
         texts = dict.fromkeys(self._seen, "") | {_KINDS[key]: str(message[key]) for key in _KINDS if message.get(key)}
-        thought, content = (self._news(kind, self._special.sub("", text).strip()) for kind, text in texts.items())
-        return Piece(thought, content, calls)
+        return Piece(self._news("reasoning", texts), self._news("content", texts), calls)
 
-    def _news(self, kind: str, text: str) -> str:
-        given = self._given[kind]
+    def _news(self, kind: str, texts: dict[str, str]) -> str:
+        given, text = self._given[kind], self._special.sub("", texts[kind]).strip()
         if not text.startswith(given):
             return ""
         self._given[kind] = text

@@ -76,7 +76,8 @@ def read_named(text: str, place: int, schemas: Schemas) -> Found:
 def read_function(text: str, place: int, schemas: Schemas) -> Found:
     """`<function=name>…</function>` around a JSON object, or around `<parameter=key>value</parameter>` elements."""
     head = expect(_FUNCTION, text, place)
-    name, place, arguments = head[1], head.end(), {}
+    name, place = head[1], head.end()
+    arguments: Any = {}
     if text.startswith("{", place):
         arguments, place = _json_at(text, place)
     else:

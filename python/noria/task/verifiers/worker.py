@@ -158,5 +158,5 @@ if __name__ == "__main__":
         else:
             asyncio.run(_worker.serve())
     except Exception as _error:
-        send(_output, {"error": "".join(traceback.format_exception_only(_error)).strip()})
+        send(_output, {"error": " ".join("".join(traceback.format_exception_only(_error)).split())})
         sys.exit(1)
