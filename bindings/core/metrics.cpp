@@ -28,6 +28,8 @@ void bind_diagnosis(nb::module_& module) {
       .def_rw("token_budget", &Setup::token_budget)
       .def_rw("gradient_checkpointing", &Setup::gradient_checkpointing)
       .def_rw("save_steps", &Setup::save_steps)
+      .def_rw("eval_steps", &Setup::eval_steps)
+      .def_rw("replica_urls", &Setup::replica_urls)
       .def_rw("shared_device", &Setup::shared_device)
       .def_rw("inflight_setting", &Setup::inflight_setting);
   nb::class_<Advice>(module, "Advice")
@@ -47,7 +49,6 @@ void bind_diagnosis(nb::module_& module) {
       .def_ro("phases", &Diagnosis::phases)
       .def_ro("evidence", &Diagnosis::evidence)
       .def_ro("advice", &Diagnosis::advice)
-      .def_ro("warnings", &Diagnosis::warnings)
       .def_ro("missing", &Diagnosis::missing)
       .def_ro("figures", &Diagnosis::figures);
   module.def("diagnose", &diagnose, nb::arg("history"), nb::arg("setup"), nb::arg("earlier"), WithoutGil());

@@ -1,6 +1,8 @@
 """A task that a tiny random model can learn, and reading what a run left."""
 
 import json
+import re
+import tomllib
 
 ROWS = [{"prompt": f"{i} {letter}", "letter": letter} for i in range(40) for letter in "xy"]
 LEARNERS = ["native", "transformers"]
@@ -33,6 +35,11 @@ def write_run(folder, model, rows=ROWS, **changes):
     config = settings(model, "out", dataset="rows.jsonl", reward_funcs=[f"{__file__}:lower_half"]) | changes
     (folder / "run.toml").write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in config.items()))
     return folder / "run.toml"
+
+
+def pasted(text):
+    """Every `key = value` in a piece of advice, as TOML reads it."""
+    return tomllib.loads("\n".join(re.findall(r'\w+ = (?:\[.*?\]|".*?"|\S*[^\s.:,])', text)))
 
 
 def last_record(output_dir):

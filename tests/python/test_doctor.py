@@ -8,7 +8,9 @@ from pathlib import Path
 
 import pytest
 from commands import attempt, fail, succeed
+from noria.config.file import make_config
 from noria.report.run_log import _OTHER_NAMES
+from runs import pasted
 from trl_logs import (
     BACKPRESSURE,
     COMPUTE,
@@ -26,6 +28,11 @@ from trl_logs import (
 )
 
 STARVED = {STEP: 9, COMPUTE: 4.6, WAIT: 4.3, QUEUE: 3, INFLIGHT: 128, "batch/samples_per_step": 128}
+NOTHING_RUNS = {"rollout/vllm_running_requests": 0, "rollout/vllm_queued_requests": 0}
+# As Noria logs them. In the first, no limit binds and every stage is quick.
+IDLE = {STEP: 0.5, COMPUTE: 0.02, WAIT: 0.48, "rollout/staleness_block_s": 0.05, "rollout/inflight_block_s": 0}
+IDLE |= NOTHING_RUNS | {"rollout/duration_s": 0.02, "rollout/request_max_s": 0.02, "rollout/saturated_s": 0}
+FED = {STEP: 3.8, COMPUTE: 3.7, WAIT: 0.01, BACKPRESSURE: 3.8, "rollout/staleness_block_s": 0}
 
 
 @pytest.fixture
@@ -90,20 +97,75 @@ def test_it_says_when_the_bottleneck_moved_and_that_samples_are_staler(doctor):
         (STARVED | {"rollout/vllm_queued_requests": 50}, "generation", "replicas"),
         (STARVED | {"rollout/kv_cache_usage": 0.97}, "generation", "replicas"),
         (STARVED | {INFLIGHT: 60}, "generation", "replicas"),
-        (STARVED | {"rollout/score_block_s": 4}, "reward", "reward_funcs"),
-        (STARVED | {"rollout/score_queue_size": 15, "rollout/score_wait_s": 8}, "reward", "reward_funcs"),
+        (STARVED | {"rollout/score_block_s": 4}, "reward", "async def"),
+        (STARVED | {"rollout/score_queue_size": 15, "rollout/score_wait_s": 8}, "reward", "async def"),
         (STARVED | {"sample/dropped_stale_total": 90, "sample/staleness_max": 4}, "staleness", "max_staleness"),
-        (STARVED | {INFLIGHT: 60, "env/episode_s": 7, "rollout/duration_s": 9}, "reward", "environment_factory"),
+        (STARVED | {INFLIGHT: 60, "env/episode_s": 7, "rollout/duration_s": 9}, "reward", "Speed up the environment"),
         (RUNS[2] | {SYNC: 40}, "sync", "weight_sync_steps"),
         (RUNS[2] | {QUEUE: 150, BACKPRESSURE: 0}, "balanced", "gradient_checkpointing"),
         ({QUEUE: 2, INFLIGHT: 128}, "inflight_cap", "max_inflight_tasks"),
-        ({STEP: 5, COMPUTE: 4.9}, "trainer", "num_processes"),
+        ({STEP: 5, COMPUTE: 4.9}, "trainer", "a faster device"),
     ],
 )
 def test_each_bottleneck(doctor, figures, bottleneck, setting):
     verdict = doctor(records(figures))
-    assert (verdict["bottleneck"], settings(verdict)[0]) == (bottleneck, setting)
+    assert verdict["bottleneck"] == bottleneck
+    if " " in setting:
+        assert settings(verdict) == ["replicas"] and setting in verdict["beyond_settings"][0]["text"]
+    else:
+        assert settings(verdict)[0] == setting
     assert (verdict["advice"][-1]["gain"] > 1) == (bottleneck == "generation")
+
+
+@pytest.mark.parametrize(
+    ("figures", "bottleneck"),
+    [
+        (IDLE | {"rollout/score_s": 1}, "reward"),
+        (IDLE | {"sync/lag_s": 1}, "sync"),
+        (IDLE | {"rollout/duration_s": 1, "rollout/request_max_s": 1}, "generation"),
+        (IDLE, "unknown"),
+        (STARVED | NOTHING_RUNS | {INFLIGHT: 0, "rollout/score_s": 4}, "reward"),
+        (STARVED | NOTHING_RUNS | {INFLIGHT: 0}, "unknown"),
+        (FED | {"rollout/saturated_s": 3.7}, "trainer"),
+        (FED | {WAIT: 0.25, COMPUTE: 3.5}, "trainer"),
+        (FED | {"rollout/saturated_s": 3.7, BACKPRESSURE: 0.1}, "balanced"),
+    ],
+)
+def test_a_stage_that_stands_idle_is_neither_blamed_nor_called_busy(doctor, figures, bottleneck):
+    verdict = doctor(records(figures, steps=10, noise=0.01))
+    assert verdict["bottleneck"] == bottleneck
+    assert bottleneck != "unknown" or "prompts come slowly" in verdict["evidence"][-1]
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"device": "cpu", "eval_steps": 6, "save_steps": 2, "max_inflight_tasks": 128, "queue_maxsize": 128},
+        {"replicas": ["http://127.0.0.1:1"], "eval_steps": 1, "max_staleness": 0, "gradient_checkpointing": True},
+        {"replicas": 64, "max_staleness": 1024, "eval_steps": 21, "weight_sync_steps": 3, "queue_maxsize": 2**30},
+    ],
+)
+def test_every_setting_that_is_advised_can_be_pasted(doctor, tmp_path, changes):
+    given = {"model": "m", "output_dir": "out", "max_steps": 1000} | changes
+    (tmp_path / "run.json").write_text(json.dumps({"config": make_config(given).model_dump(mode="json")}))
+    blocked = IDLE | {"rollout/staleness_block_s": 0.4}
+    starved = [{}, {"rollout/kv_cache_usage": 0.97}, {"rollout/score_block_s": 4}, {"sample/dropped_stale_total": 90}]
+    logs = [*RUNS.values(), *(STARVED | more for more in starved), RUNS[2] | {SYNC: 40}, RUNS[2] | {"ratio": 0.9}]
+    logs += [FED, FED | {"perf/checkpoint_s": 2}, IDLE | {"rollout/inflight_block_s": 0.5}, blocked]
+    logs += [blocked | {stage: 1} for stage in ("sync/lag_s", "rollout/score_s", "rollout/saturated_s")]
+    logs += [blocked | {"env/episode_s": 0.02}]
+    advised = set()
+    for figures in logs:
+        write(tmp_path / "metrics.jsonl", records(figures, steps=12, sync_every=1))
+        verdict = doctor(tmp_path, [])
+        for text in [*(each["text"] for each in verdict["advice"] + verdict["beyond_settings"]), *verdict["warnings"]]:
+            make_config(given | pasted(text))
+            advised |= pasted(text).keys()
+        assert all(pasted(each["text"])[each["setting"]] == each["value"] for each in verdict["advice"][:-1])
+    assert {"weight_sync_steps", "token_budget", "learning_rate"} <= advised
+    # A number would replace the URLs, or crowd the trainer's cores.
+    assert ("replicas" in advised) == (not changes)
 
 
 def test_a_raised_cap_that_gave_no_more_tokens_shows_saturation(doctor):

@@ -262,7 +262,7 @@ def test_the_commands_need_no_reward_and_no_replica_and_name_overfitting(model, 
     best = min(read_metrics(out, "eval/loss"), key=lambda record: record["eval/loss"])
     assert json.loads((out / "best/result.json").read_text())["step"] == best["step"] > 0
     verdict = json.loads(succeed("doctor", out, "--json"))
-    assert f"set max_steps = {best['step']}," in verdict["learning"]
+    assert f"Set max_steps = {best['step']}." in verdict["learning"]
     assert not re.search("replica|staleness|reward", json.dumps(verdict), re.IGNORECASE)
     succeed("report", out)
     assert "Loss by step" in (out / "report.html").read_text()

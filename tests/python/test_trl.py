@@ -1,5 +1,6 @@
 """TRL's own trainer, client and rollout worker against a router and two replicas."""
 
+import dataclasses
 import json
 import os
 import subprocess
@@ -8,7 +9,11 @@ from pathlib import Path
 
 import pytest
 import torch
+import trl
 from clients import replica, routed
+from commands import succeed
+from noria.report.progress import Progress
+from noria.report.run_log import read_run
 from noria.trl import WeightTransfer
 from tiny import assert_same, load, logprobs, make_model
 
@@ -31,11 +36,28 @@ def assert_all_serve(router, expected, **fields):
 def served_at_each_count(folder):
     """What the router listed whenever TRL told its rollout worker of a new version."""
     log = json.loads((folder / "log.json").read_text())
-    assert [step["grad_norm"] > 0 for step in log["steps"]] == [True] * 4
+    assert [step["grad_norm"] > 0 for step in log["steps"]] == [True] * 8
     # Only the first step is on-policy, because TRL's loader runs a batch ahead.
     assert log["steps"][0]["sampling/sampling_logp_difference/max"] < 1e-4
-    assert [count for count, _ in log["counts"]] == [1, 2, 3, 4, 5]
+    assert [count for count, _ in log["counts"]] == list(range(1, 10))
     return log["counts"]
+
+
+def assert_the_doctor_reads(folder):
+    steps = json.loads((folder / "log.json").read_text())["steps"]
+    verdict = json.loads(succeed("doctor", folder, "--json", "--queue-maxsize", 1024, "--replicas", 2))
+    assert verdict["bottleneck"] != "unknown" or "idle" in verdict["missing"][0]
+    assert {"step_s", "rollout_wait_s", "compute_s", "weight_sync_s", "queue", "staleness"} <= verdict["figures"].keys()
+    trl_settings = {field.name for field in dataclasses.fields(trl.AsyncGRPOConfig)}
+    assert {advice["setting"] for advice in verdict["advice"]} <= trl_settings | {"replicas"}
+    assert all(fault["settings"].keys() <= trl_settings for fault in verdict["faults"])
+    # Nearly all of this model's answers reach the limit of four tokens.
+    assert {fault["name"] for fault in verdict["faults"]} <= {"truncation"}
+
+    run = Progress(read_run(folder))
+    assert run.rate == pytest.approx(0.01, rel=0.2) and run.truncated.end.value > 0.8 and run.flat.end.value < 0.5
+    assert run.entropy.values == [step["entropy"] for step in steps]
+    assert run.rewards().keys() == {"low_tokens"} and run.rewards()["low_tokens"].values == run.reward.values != []
 
 
 def test_with_lora_stock_trl_needs_only_the_routers_url(tiny, tmp_path):
@@ -44,8 +66,9 @@ def test_with_lora_stock_trl_needs_only_the_routers_url(tiny, tmp_path):
         for count, cards in served_at_each_count(tmp_path):
             assert {card["id"]: card["replicas"] for card in cards}[f"trl-policy-v{count}"] == 2
         assert all(server.metric("vllm:generation_tokens_total") > 0 for server in router.replicas)
-        assert {card["id"] for card in router.get("/v1/models")["data"][1:]} == {"trl-policy-v4", "trl-policy-v5"}
-        assert_all_serve(router, load(tiny, tmp_path / "trained"), model="trl-policy-v5")
+        assert {card["id"] for card in router.get("/v1/models")["data"][1:]} == {"trl-policy-v8", "trl-policy-v9"}
+        assert_all_serve(router, load(tiny, tmp_path / "trained"), model="trl-policy-v9")
+    assert_the_doctor_reads(tmp_path)
 
 
 def test_full_weights_reach_the_replicas_before_trl_counts_them(tiny, tmp_path):
@@ -53,7 +76,7 @@ def test_full_weights_reach_the_replicas_before_trl_counts_them(tiny, tmp_path):
         run("trl_run.py", "full", tiny, router.url, tmp_path)
         for count, (base,) in served_at_each_count(tmp_path):
             assert (base["version"], base["replicas"]) == (count, 2)
-        assert_all_serve(router, load(tmp_path / "trained"), min_version=5)
+        assert_all_serve(router, load(tmp_path / "trained"), min_version=9)
 
 
 def test_two_fsdp2_ranks_publish_once_in_the_checkpoints_type(tmp_path):

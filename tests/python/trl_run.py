@@ -16,7 +16,7 @@ import torch
 import trl
 from trl.trainer import async_grpo_trainer
 
-STEPS = 4
+STEPS = 8
 
 
 def varlen_attention(query, key, value, cu_seqlens_q, cu_seqlens_k, softmax_scale, **_):
@@ -70,6 +70,7 @@ def main(mode, model, url, folder):
     trainer.rollout_worker.update_model_version = observe
     trainer.train()
     trainer.save_model(f"{folder}/trained")
+    trainer.state.save_to_json(f"{folder}/trainer_state.json")
     Path(folder, "log.json").write_text(json.dumps({"steps": trainer.state.log_history[:STEPS], "counts": counts}))
 
 

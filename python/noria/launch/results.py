@@ -29,7 +29,7 @@ def fetch_results(config: Config, bucket_url: str, finished: bool) -> None:
     if isinstance(config.replicas, int):
         # As a trainer records replicas that had machines of their own.
         config = config.model_copy(update={"replicas": [f"replica-{index}" for index in range(config.replicas)]})
-    folder.create(config, run_id)
+    folder.create(config, run_id, rewards={})
     for damage in folder.write_logs(checkpoint):
         say(damage)
     say(f"fetched {folder.metrics}, up to step {checkpoint.step}")

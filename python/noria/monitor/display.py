@@ -6,13 +6,20 @@ from typing import Self
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
+from noria.report.progress import reward_names
 from noria.task.evaluation import Evaluation
 
-_SHOWN_METRICS = {"reward": "reward {:.3f}", "teacher_kl": "teacher KL {:.4f}", "ratio": "ratio {:.4f}",
-                  "sample/staleness_mean": "staleness {:.1f}",
-                  "completions/mean_length": "length {:.1f}", "perf/step_s": "{:.1f} s"}  # fmt: skip
-_SHOWN_WITHOUT_SAMPLING = {"loss": "loss {:.4f}", "grad_norm": "gradient {:.3g}", "entropy": "entropy {:.2f}",
-                           "completions/mean_length": "length {:.1f}", "perf/step_s": "{:.1f} s"}  # fmt: skip
+_SHOWN_METRICS = {
+    "teacher_kl": "teacher KL {:.4f}",
+    "completions/mean_length": "length {:.1f}",
+    "completions/clipped_ratio": "truncated {:.0%}",
+    "entropy": "entropy {:.3g}",
+    "kl": "kl {:.2g}",
+    "grad_norm": "grad_norm {:.3g}",
+    "ratio": "ratio {:.4f}",
+    "sample/staleness_mean": "staleness {:.1f}",
+    "perf/step_s": "{:.1f} s",
+}
 _SHOWN_ANSWERS = 4
 
 
@@ -40,9 +47,8 @@ class Display:
     def step(self, step: int, record: Mapping[str, float]) -> None:
         if not self._shows_steps:
             return
-        shown = _SHOWN_METRICS if "reward" in record else _SHOWN_WITHOUT_SAMPLING
-        figures = [form.format(record[key]) for key, form in shown.items() if key in record]
-        self.say("  ".join([f"step {step}/{self._max_steps}", *figures]))
+        figures = [form.format(record[key]) for key, form in _SHOWN_METRICS.items() if key in record]
+        self.say("  ".join([f"step {step}/{self._max_steps}", *_rewards(record), *figures]))
         self._progress.update(self._bar, completed=step)
 
     def evaluation(self, evaluation: Evaluation) -> None:
@@ -55,3 +61,11 @@ class Display:
             question = prompt if isinstance(prompt, str) else prompt[-1]["content"]
             # As Python literals, so that no text can steer the terminal.
             self.say(f"  {question!r:.200}\n    {answers.texts[0]!r:.200}  reward {scores.totals[0]:g}")
+
+
+def _rewards(record: Mapping[str, float]) -> list[str]:
+    """The reward, with its parts if it has several. An objective without one shows its loss."""
+    if "reward" not in record:
+        return [f"loss {record['loss']:.4f}"] if "loss" in record else []
+    parts = [f"{name} {record[metric]:.3f}" for metric, name in reward_names(set(record)).items()]
+    return [f"reward {record['reward']:.3f}" + (f" ({', '.join(parts)})" if len(parts) > 1 else "")]

@@ -1,10 +1,11 @@
-"""Everything that watches a run: the terminal, the trackers, the sample of completions and the closing verdict."""
+"""Everything that watches a run: the terminal, the trackers, the samples, the alarms and the closing verdict."""
 
 from collections.abc import Mapping
 from typing import Self
 
 from noria._core import Error
 from noria.config.settings import Config
+from noria.monitor.alarms import Alarms
 from noria.monitor.display import Display
 from noria.monitor.samples import Samples
 from noria.monitor.trackers import Tracker
@@ -21,6 +22,7 @@ class Monitor:
     def __init__(self, config: Config, display: Display) -> None:
         self._config, self._display = config, display
         self._samples: Samples | None = Samples(config.output_dir, config.max_steps)
+        self._alarms: Alarms | None = Alarms(config.output_dir, config.max_steps)
         self._trackers: list[Tracker] = []
         self._has_stepped = False
 
@@ -42,10 +44,12 @@ class Monitor:
         self._has_stepped = True
         self._display.step(step, record)
         self.track(step, record)
+        self._warn(step)
 
     def evaluation(self, evaluation: Evaluation, record: Mapping[str, float]) -> None:
         self._display.evaluation(evaluation)
         self.track(evaluation.step, record)
+        self._warn(evaluation.step, has_evaluated=True)
 
     def scored(self, step: int, answers: Answers, scores: Scores) -> None:
         try:
@@ -54,6 +58,14 @@ class Monitor:
         except OSError as error:
             self._samples = None
             self._display.say(f"keeping no more sample completions: {error}")
+
+    def _warn(self, step: int, has_evaluated: bool = False) -> None:
+        try:
+            for fault in self._alarms.new_faults(step, has_evaluated) if self._alarms else []:
+                self._display.say(f"warning at step {step} ({fault.name}): {fault.text}")
+        except (Error, OSError) as error:
+            self._alarms = None
+            self._display.say(f"watching the learning no more: {error}")
 
     def track(self, step: int, record: Mapping[str, float]) -> None:
         for tracker in self._trackers:

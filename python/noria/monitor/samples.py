@@ -1,5 +1,6 @@
 """`samples.jsonl`: a bounded sample of a run's scored groups, for the report."""
 
+import itertools
 import json
 import math
 from pathlib import Path
@@ -13,6 +14,7 @@ from noria.task.scoring import Scores
 _GROUPS = 50
 _COMPLETIONS = 4
 _CHARACTERS = 4000
+_COLUMNS, _COLUMN_CHARACTERS = 32, 400
 
 
 class Samples:
@@ -46,14 +48,25 @@ def _record(step: int, answers: Answers, scores: Scores) -> dict[str, Any]:
     if len(ranked) > _COMPLETIONS:
         ranked = ranked[: _COMPLETIONS // 2] + ranked[-_COMPLETIONS // 2 :]
     completions = [
-        {"text": _short(texts[place]), "reward": None if math.isnan(reward) else reward} | scores.extra_of(place)
+        {"text": _short(texts[place]), "reward": _score(reward)} | _parts(scores, place) | scores.extra_of(place)
         for reward, place in ranked
     ]
-    return {"format_version": SAMPLES_VERSION, "step": step, "prompt": _short(prompt), "completions": completions}
+    record = {"format_version": SAMPLES_VERSION, "step": step, "prompt": _short(prompt), "completions": completions}
+    columns = itertools.islice(answers.example.columns.items(), _COLUMNS)
+    return record | {"columns": {name: _short(str(value), _COLUMN_CHARACTERS) for name, value in columns}}
 
 
-def _short(text: str) -> str:
-    if len(text) <= _CHARACTERS:
+def _score(value: float) -> float | None:
+    return None if math.isnan(value) else value
+
+
+def _parts(scores: Scores, place: int) -> dict[str, Any]:
+    parts = {name: _score(values[place]) for name, values in scores.by_function.items()}
+    return {"rewards": parts} if len(parts) > 1 else {}
+
+
+def _short(text: str, most: int = _CHARACTERS) -> str:
+    if len(text) <= most:
         return text
-    half = _CHARACTERS // 2
-    return f"{text[:half]}\n[{len(text) - _CHARACTERS} characters left out]\n{text[-half:]}"
+    half = most // 2
+    return f"{text[:half]}\n[{len(text) - most} characters left out]\n{text[-half:]}"

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from noria.report.progress import reward_names
 from noria.report.run_log import RunLog
 
 _MOST_POINTS = 600
@@ -67,6 +68,14 @@ def _learning(log: RunLog) -> Iterator[Chart]:
     unit, seconds = ("minutes", 60) if clock and clock[-1][1] > 300 else ("seconds", 1)
     timed, held_out = ([(time / seconds, y) for time, y in _timed(clock, each)] for each in (training, log.evaluations))
     yield Chart("Reward by time", _rewards(timed, held_out, log.span), against=unit, from_zero=False)
+    functions = reward_names(set().union(*log.history))
+    yield Chart("Each reward", _lines(log, functions) if len(functions) > 1 else [], from_zero=False)
+    shares = {"completions/clipped_ratio": "truncated answers", "frac_zero_std_groups": "groups with no signal"}
+    yield Chart("Truncation and signal", _lines(log, shares), "share")
+    yield Chart("Entropy", _lines(log, {"entropy": "entropy"}), "nats a token")
+    yield Chart("KL", _lines(log, {"kl": "from the sampler", "reference_kl": "from the start"}), "nats a token")
+    yield Chart("Gradient norm", _lines(log, {"grad_norm": "before clipping"}))
+    yield Chart("Loss", _lines(log, {"loss": "loss"}), from_zero=False)
     yield Chart("Importance ratio", _lines(log, {"ratio": "ratio"}), from_zero=False)
     yield Chart("Staleness", _lines(log, {"sample/staleness_mean": "mean", "sample/staleness_max": "max"}), "versions")
     lengths = {"completions/mean_length": "mean", "completions/max_length": "max"}

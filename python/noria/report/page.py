@@ -8,7 +8,7 @@ from plotly.offline import get_plotlyjs
 
 from noria.report.charts import sections
 from noria.report.run_log import RunLog, read_samples
-from noria.report.verdict import Verdict, diagnose, judged_steps
+from noria.report.verdict import Verdict, diagnose, judged_steps, other_warnings, remedies
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("noria.report", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
@@ -50,6 +50,8 @@ def _render(template: str, log: RunLog, **more: Any) -> bytes:
         steps=int(log.history[-1]["step"]) if log.history else 0,
         max_steps=int(log.setup.max_steps) if log.setup.max_steps >= 1 else None,
         verdict=verdict,
+        remedies=remedies(verdict),
+        warnings=other_warnings(verdict),
         judged=judged_steps(verdict),
         stages=[] if log.config.get("objective") == "sft" else _stages(verdict),
         sections=sections(log),

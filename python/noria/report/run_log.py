@@ -33,7 +33,7 @@ _OTHER_NAMES = {
 }
 _SAME_NAME_IN_CONFIG = (
     "queue_maxsize max_staleness weight_sync_steps max_steps num_generations token_budget gradient_checkpointing "
-    "save_steps"
+    "save_steps eval_steps"
 )
 
 
@@ -48,6 +48,7 @@ class RunLog:
     folder: Path | None = None  # Of a Noria run.
     config: Mapping[str, Any] = field(default_factory=dict)
     unreadable_lines: int = 0
+    reward_weights: Mapping[str, float] = field(default_factory=dict)  # By name, in the config's order.
 
     def series(self, metric: str, against: str = "step") -> list[tuple[float, float]]:
         return [(record[against], record[metric]) for record in self.history if metric in record and against in record]
@@ -79,7 +80,7 @@ class RunReader:
         if not history and unreadable > 1:
             raise self._not_a_log()
 
-        config = _config(folder / "run.json") if folder else {}
+        config, weights = _described(folder / "run.json") if folder else ({}, {})
         setup = _setup(config)
         if self._has_new_names:
             setup.inflight_setting = "max_concurrent_rollouts"
@@ -87,7 +88,7 @@ class RunReader:
             if given is not None:
                 setattr(setup, key, given)
         latest, evaluations = self._history.latest(), self._history.evaluations()
-        return RunLog(str(self._path), history, span, latest, evaluations, setup, folder, config, unreadable)
+        return RunLog(str(self._path), history, span, latest, evaluations, setup, folder, config, unreadable, weights)
 
     def _start_over(self) -> None:
         self._history = History()
@@ -184,10 +185,12 @@ def _our_names(logged: tuple[str, ...]) -> list[str]:
     return [_OTHER_NAMES.get(name, name).encode(errors="replace").decode() for name in names]
 
 
-def _config(file: Path) -> dict[str, Any]:
+def _described(file: Path) -> tuple[dict[str, Any], dict[str, float]]:
+    """The config and the rewards' weights."""
     try:
-        return dict(json.loads(file.read_text(encoding="utf-8-sig", errors="replace"))["config"])
-    except (ValueError, RecursionError, LookupError, TypeError) as error:
+        record = dict(json.loads(file.read_text(encoding="utf-8-sig", errors="replace")))
+        return dict(record["config"]), {name: float(weight) for name, weight in dict(record.get("rewards", {})).items()}
+    except (ValueError, RecursionError, LookupError, TypeError, OverflowError) as error:
         raise BadInput(f"{file} is not a run's record: {error!r}") from None
 
 
@@ -202,5 +205,6 @@ def _setup(config: Mapping[str, Any]) -> RunSetup:
     setup.samples_per_step = math.prod(_number(config.get(key)) for key in batch)
     replicas = config.get("replicas")
     setup.replicas = len(replicas) if isinstance(replicas, list) else _number(replicas)
+    setup.replica_urls = isinstance(replicas, list)
     setup.shared_device = isinstance(replicas, int) and config.get("device") == "cpu"
     return setup

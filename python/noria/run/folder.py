@@ -50,8 +50,9 @@ class RunFolder:
         if (found_version := record.get("format_version", 0)) > FORMAT_VERSION:
             raise BadInput(f"{self._record} has format version {found_version}; upgrade Noria")
 
-    def create(self, config: Config, run_id: str) -> None:
-        record = {"format_version": FORMAT_VERSION, "noria": version("noria"), "run_id": run_id}
+    def create(self, config: Config, run_id: str, rewards: Mapping[str, float]) -> None:
+        """`rewards` has each reward function's weight by its name."""
+        record = {"format_version": FORMAT_VERSION, "noria": version("noria"), "run_id": run_id, "rewards": rewards}
         self.path.mkdir(parents=True, exist_ok=True)
         partial = self.path / ".run.json.partial"
         partial.write_text(json.dumps(record | {"config": resolved(config)}, indent=2) + "\n", encoding="utf-8")

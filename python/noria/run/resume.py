@@ -44,7 +44,7 @@ def _restore(
     config, model, folder = start.inputs.config, start.inputs.model, start.folder
     resumes = lease.generation > 1
     checkpoint = _core.read_newest_checkpoint([lease.bucket, rescue], step=start.from_step) if resumes else None
-    folder.create(config, lease.run_id)
+    folder.create(config, lease.run_id, {reward.name: reward.weight for reward in start.inputs.rewards})
     for damage in folder.rewind(checkpoint, lease.generation):
         display.say(damage)
     publishing, checkpointing = publisher_options(config, model.name), checkpoint_options(config, folder.logs)

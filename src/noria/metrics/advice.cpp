@@ -16,6 +16,9 @@ constexpr double kHeadroom = 1.5;
 constexpr double kPackedMfu = 25;
 constexpr double kMostFromPacking = 4;
 constexpr double kUsualTokenBudget = 16384;
+// The config takes no more.
+constexpr double kMostReplicas = 64;
+constexpr double kMostStaleness = 1024;
 
 double power_of_two_from(double least) { return std::exp2(std::ceil(std::log2(std::max(1.0, least)))); }
 std::string whole(double number) { return known(number) ? fmt::format("{:.0f}", number) : "null"; }
@@ -90,29 +93,37 @@ class Adviser {
     if (bottleneck_ == kStaleness || (bottleneck_ == kReward && !rewards_pile_up(f_) && f_.explains_admission))
       allow_staler();
     if (bottleneck_ == kReward && environment_is_slow(f_)) speed_up_environment();
+    if (bottleneck_ == kReward && advice_.empty()) score_side_by_side();
     if (bottleneck_ != kUnknown) advice_.push_back(another_replica());
     return std::move(advice_);
   }
 
  private:
-  Advice predict(std::string setting, std::string value, const Stages& after, bool at_most,
-                 std::string_view why) const {
+  void add_with_forecast(Advice advice, const Stages& after) {
     const auto [step, next] = after.slowest();
-    Advice advice{std::move(setting), std::move(value), std::max(f_.step / step, 1.0), at_most, next};
-    advice.text = fmt::format("Set {} = {}: {}.", advice.setting, advice.value, why);
+    advice.gain = std::max(f_.step / step, 1.0);
+    advice.next = next;
     if (!known(advice.gain)) {
       advice.next = kUnknown;
     } else if (advice.gain < kWorthwhile) {
       advice.text += " The speed stays about the same.";
     } else {
       advice.text += fmt::format(" Expect {} {:.2f} times the speed ({:.3g} s a step). The next limit is {}.",
-                                 at_most ? "up to" : "about", advice.gain, step, name(next));
+                                 advice.at_most ? "up to" : "about", advice.gain, step, name(next));
     }
-    return advice;
+    advice_.push_back(std::move(advice));
   }
 
   void offer(std::string setting, std::string value, const Stages& after, bool at_most, std::string_view why) {
-    advice_.push_back(predict(std::move(setting), std::move(value), after, at_most, why));
+    if (value == "null") return suggest(fmt::format("Raise {}: {}.", setting, why), after, at_most);
+    std::string text = fmt::format("Set {} = {}: {}.", setting, value, why);
+    add_with_forecast(
+        {.setting = std::move(setting), .value = std::move(value), .at_most = at_most, .text = std::move(text)}, after);
+  }
+
+  // A change that is not a setting and a value.
+  void suggest(std::string text, const Stages& after, bool at_most) {
+    add_with_forecast({.value = "null", .at_most = at_most, .text = std::move(text)}, after);
   }
 
   void offer_saving(std::string setting, std::string value, double seconds, bool at_most, std::string_view why) {
@@ -141,13 +152,12 @@ class Adviser {
 
     if (!f_.explains_admission && f_.queue_fill >= 0.5 && f_.staleness >= 1) shorten_queue();
     if (!advice_.empty()) return;
-    if (f_.explains_admission) {
-      offer_saving("device", R"("a faster device")", f_.compute / 2, true,
-                   "no setting wastes the trainer's time, so this is the forecast for a device twice as fast");
-    } else {
-      offer_saving("num_processes", R"("twice as many")", f_.compute / 2, true,
-                   "no setting is seen to waste the trainer's time, so what helps is more trainer devices");
-    }
+    Stages after = now_;
+    after.trainer -= f_.compute / 2;
+    suggest(
+        "No setting is seen to waste the trainer's time, so it needs a faster device or more of them. This is the "
+        "forecast for twice the arithmetic.",
+        after, true);
   }
 
   void pack() {
@@ -172,17 +182,33 @@ class Adviser {
     offer("queue_maxsize", whole(size), now_, false, "a shorter queue feeds the trainer as well, with less staleness");
   }
 
+  // eval_steps must be a multiple of weight_sync_steps, so one of its divisors is taken if that is near.
+  double fitting_evaluations(double sync_steps) const {
+    if (!(setup_.eval_steps >= 1 && sync_steps >= 1 && sync_steps < 1e4)) return sync_steps;
+    const int wanted = static_cast<int>(sync_steps);
+    for (int steps = wanted; steps <= 2 * wanted; ++steps) {
+      if (std::fmod(setup_.eval_steps, steps) == 0) return steps;
+    }
+    return setup_.eval_steps < sync_steps && setup_.eval_steps > now_.sync_steps ? setup_.eval_steps : sync_steps;
+  }
+
+  std::string with_evaluations(double sync_steps) const {
+    if (!(std::fmod(setup_.eval_steps, std::round(sync_steps)) > 0)) return {};
+    return fmt::format(". Set eval_steps = {:.0f} with it", std::ceil(setup_.eval_steps / sync_steps) * sync_steps);
+  }
+
   void sync_less_often() {
     const double steps = known_or(f_.sync_steps, std::max(1.0, std::round(f_.sync_each / f_.sync)));
     // Until the sync is a tenth of the rest.
-    const double factor =
+    const double wanted =
         std::clamp(power_of_two_from(10 * f_.sync / (now_.trainer - f_.sync)), 2.0, bottleneck_ == kSync ? 8.0 : 2.0);
+    const double factor = fitting_evaluations(steps * wanted) / steps;
     Stages after = now_;
     after.trainer -= f_.sync * (1 - 1 / factor);
     after.sync_steps *= factor;
     after.window_steps *= factor;
     offer("weight_sync_steps", whole(steps * factor), after, !generation_is_measured(),
-          "the trainer syncs less often, and samples are as many more steps old");
+          "the trainer syncs less often, and samples are as many more steps old" + with_evaluations(steps * factor));
   }
 
   // The least factor on the staleness window, up to `most`, at which the loop no longer sets the pace.
@@ -190,22 +216,24 @@ class Adviser {
 
   void hide_lag() {
     Stages after = now_;
-    after.sync_steps = std::ceil(now_.sync_steps * std::max(2.0, widening(16)));
+    after.sync_steps = fitting_evaluations(std::ceil(now_.sync_steps * std::max(2.0, widening(16))));
     after.window_steps = std::fmin(now_.window_steps * after.sync_steps / now_.sync_steps, f_.steps_in_queue);
     offer("weight_sync_steps", whole(after.sync_steps), after, setup_.shared_device,
-          "each version then lasts until the next has come through the bucket, and samples are as many more steps old");
+          "each version then lasts until the next has come through the bucket, and samples are as many more steps old" +
+              with_evaluations(after.sync_steps));
   }
 
   void allow_staler() {
     const double allowed = known_or(setup_.max_staleness, known_or(f_.staleness_max, 4));
+    if (allowed >= kMostStaleness) return;
     Stages after = now_;
     if (!f_.explains_admission) {
       if (starved(f_) == false && known(setup_.queue_maxsize)) shorten_queue();
       after.replicas *= 1 - known_or(f_.dropped_share, 0);
-      return offer("max_staleness", whole(std::max(2 * allowed, allowed + 2)), after, true,
+      return offer("max_staleness", whole(std::min(std::max(2 * allowed, allowed + 2), kMostStaleness)), after, true,
                    "the samples that are now dropped are then trained");
     }
-    const double wanted = std::max(allowed + 1, std::ceil((allowed + 1) * widening(5)) - 1);
+    const double wanted = std::min(std::max(allowed + 1, std::ceil((allowed + 1) * widening(5)) - 1), kMostStaleness);
     after.window_steps = std::fmin((wanted + 1) * now_.sync_steps, f_.steps_in_queue);
     offer("max_staleness", whole(wanted), after, !replicas_have_room(),
           "generation then runs further ahead, on older weights");
@@ -233,16 +261,17 @@ class Adviser {
   void score_side_by_side() {
     Stages after = now_;
     after.reward = NAN;
-    offer("reward_funcs", R"("async def")", after, !generation_is_measured(),
-          "async rewards score many groups at once. Await the network, or send heavy work to a process pool");
+    suggest(
+        "Write the rewards with async def, which scores many groups at once. Await the network, or send heavy work to "
+        "a process pool.",
+        after, !generation_is_measured());
   }
 
   void speed_up_environment() {
     Stages after = now_;
     after.latency -= f_.environment / 2;
     if (!f_.explains_admission) after.replicas *= 1 - f_.environment_share / 2;
-    offer("environment_factory", R"("a faster environment")", after, true,
-          "this is the forecast for one twice as fast");
+    suggest("Speed up the environment. This is the forecast for one twice as fast.", after, true);
   }
 
   Stages with_replicas(double factor) const {
@@ -256,12 +285,14 @@ class Adviser {
     const double factor = std::clamp(known_or(f_.step / now_.trainer, 2), 1.0, 4.0);
     const double wanted = std::max(f_.replicas + 1, std::ceil(f_.replicas * factor));
     const double added = known_or(wanted / f_.replicas, 2);
-    std::string why =
-        setup_.shared_device ? "they need devices of their own, so give them as URLs" : "they share the load";
-    if (!f_.self_tuning && known(f_.cap))
-      why += fmt::format(". Raise {} with them, to {:.0f}", setup_.inflight_setting, f_.cap * added);
-    offer("replicas", known(f_.replicas) ? whole(wanted) : R"("twice as many")", with_replicas(added), !saturated(f_),
-          why);
+    const std::string cap = !f_.self_tuning && known(f_.cap)
+                                ? fmt::format(". Set {} = {:.0f} with them", setup_.inflight_setting, f_.cap * added)
+                                : "";
+    if (known(wanted) && wanted <= kMostReplicas && !setup_.shared_device && !setup_.replica_urls)
+      return offer("replicas", whole(wanted), with_replicas(added), !saturated(f_), "they share the load" + cap);
+    const std::string count = known(wanted) ? whole(wanted) : "twice as many";
+    suggest(fmt::format("Run {} replicas on devices of their own, and list their URLs in replicas{}.", count, cap),
+            with_replicas(added), !saturated(f_));
   }
 
   Advice another_replica() const {

@@ -8,10 +8,10 @@
 namespace noria::metrics {
 
 struct Advice {
-  std::string setting{};
-  std::string value{};   // JSON, which for these is also TOML.
-  double gain = NAN;     // The predicted factor on steps a second.
-  bool at_most = false;  // The gain is a bound, since the log does not show what another stage can do.
+  std::string setting{};  // Empty for a change that no setting makes, such as other hardware.
+  std::string value{};    // JSON, which for these is also TOML.
+  double gain = NAN;      // The predicted factor on steps a second.
+  bool at_most = false;   // The gain is a bound, since the log does not show what another stage can do.
   Bottleneck next = Bottleneck::kUnknown;
   std::string text{};
 };

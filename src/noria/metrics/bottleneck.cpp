@@ -12,6 +12,7 @@ constexpr double kStarvedShare = 0.05;
 // Noria keeps its queue short and now and then tries a shorter one, so a little waiting is by design.
 constexpr double kStarvedShareByDesign = 0.1;
 constexpr double kEmptyQueue = 0.25;
+constexpr double kExplainedShare = 0.2;
 
 bool drops_much(const Figures& f) {
   if (starved(f) != true) return f.dropped_share >= 2 * kWastedShare;
@@ -30,21 +31,37 @@ Bottleneck slowest_in_loop(const Figures& f) {
   return scoring > requests ? kReward : kStaleness;
 }
 
+// No limit is seen to bind, as while a run is still finding how far ahead to generate. The replicas are to blame only
+// if samples spend their time there.
+Bottleneck longest_stage(const Figures& f) {
+  const double scoring = known_or(f.score, 0) + known_or(f.score_wait, 0);
+  if (!f.explains_admission) {
+    if (!(f.running + f.queued < 0.5)) return kGeneration;
+    return scoring >= kExplainedShare * f.step ? kReward : kUnknown;
+  }
+  const double generating = known_or(f.duration, f.slowest_request);
+  if (generating + scoring + f.lag < kExplainedShare * f.wait) return kUnknown;
+  if (f.lag > generating && f.lag > scoring) return kSync;
+  return scoring > generating ? kReward : kGeneration;
+}
+
 Bottleneck why_starved(const Figures& f) {
   if (rewards_pile_up(f)) return kReward;
   if (saturated(f)) return kGeneration;
   if (pinned(f) && !f.self_tuning) return kInflightCap;
   if (environment_is_slow(f)) return kReward;
-  if (!pinned(f) && f.staleness_share >= kBlockedShare) return slowest_in_loop(f);
-  return kGeneration;
+  if (pinned(f)) return kGeneration;
+  return f.staleness_share >= kBlockedShare ? slowest_in_loop(f) : longest_stage(f);
 }
 
 Bottleneck why_fed(const Figures& f) {
+  // Generation that stands waiting has time to spare, however busy the replicas look.
+  if (f.backpressure >= 0.1 * f.step) return kTrainer;
   if (f.explains_admission) {
     const bool at_capacity = f.saturated_share >= 0.85 || (!f.self_tuning && f.pinned_share >= 0.85);
     return at_capacity || f.wait >= kStarvedShare * f.step ? kBalanced : kTrainer;
   }
-  if (f.queue_fill >= kFullQueue || f.backpressure >= 0.1 * f.step) return kTrainer;
+  if (f.queue_fill >= kFullQueue) return kTrainer;
   if (known(f.queue_fill)) return kBalanced;
   return f.backpressure < 0.1 * f.step && !(f.queue >= 2 * f.samples) ? kBalanced : kTrainer;
 }

@@ -175,7 +175,6 @@ Diagnosis diagnose(const History& history, const Setup& setup, const History& ea
   }
   if (diagnosis.bottleneck == kUnknown)
     diagnosis.evidence.push_back(fmt::format("Missing: {}.", fmt::join(diagnosis.missing, "; ")));
-  diagnosis.warnings = warnings(steps);
   return diagnosis;
 }
 

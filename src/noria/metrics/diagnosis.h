@@ -20,7 +20,6 @@ struct Diagnosis {
   std::vector<Phase> phases{};
   std::vector<std::string> evidence{};
   std::vector<Advice> advice{};
-  std::vector<std::string> warnings{};
   std::vector<std::string> missing{};
   Record figures{};  // The main ones of the steps that were judged.
 };

@@ -9,12 +9,6 @@ namespace {
 
 using enum Bottleneck;
 
-// Sampled from the server's own distribution, the ratio's expectation is 1 however stale the samples are.
-constexpr double kRatioDrift = 0.01;
-constexpr double kHighKl = 0.05;
-constexpr double kNoSignalShare = 0.5;
-constexpr std::size_t kLatestRecords = 16;
-
 // The text, or nothing if any of its figures is not known.
 template <class... Numbers>
 std::string if_known(fmt::format_string<Numbers...> format, Numbers... numbers) {
@@ -131,6 +125,8 @@ std::vector<std::string> missing(Bottleneck bottleneck, const Figures& f, const 
   const bool unknown = bottleneck == kUnknown;
   need(!known(f.wait), "perf/rollout_wait_s");
   need(!known(f.step), "perf/step_s or perf/fwd_bwd_s");
+  need(unknown && starved(f) == true,
+       "why the trainer waits while the replicas are idle (do the prompts come slowly?)");
   need(unknown && !known(f.queue), "sample/rollout_queue_size");
   need(known(f.queue) && !known(setup.queue_maxsize), "the queue's size (--queue-maxsize)");
   if (starved(f) == false) return names;
@@ -139,33 +135,6 @@ std::vector<std::string> missing(Bottleneck bottleneck, const Figures& f, const 
   need(!known(f.replicas), "the number of replicas (--replicas)");
   need(!known(f.saturated_share), "the replicas' load (rollout/vllm_queued_requests or rollout/kv_cache_usage)");
   return names;
-}
-
-std::vector<std::string> warnings(Window steps) {
-  const Window latest = steps.last(std::min(steps.size(), kLatestRecords));
-  const auto typical = [&](const char* metric) {
-    const std::vector<double> all = values(latest, metric);
-    return all.size() >= 3 ? median(all) : NAN;
-  };
-  std::vector<std::string> lines;
-  const double ratio = typical("ratio");
-  if (std::abs(ratio - 1) >= kRatioDrift || typical("kl") >= kHighKl) {
-    lines.push_back("Ratio drift: the trainer and the sampler disagree" + if_known(", with a ratio of {:.4g}", ratio) +
-                    if_known(" (KL {:.2g})", typical("kl")) +
-                    ". Check that the replicas serve the trainer's weights with its temperature, and no top-p or "
-                    "top-k. If they do, lower learning_rate or max_staleness.");
-  }
-  const std::vector<double> spreads = values(latest, "reward_std");
-  const double flat_steps = 1.0 * std::ranges::count_if(spreads, [](double std) { return std < 1e-6; });
-  const double share =
-      known_or(typical("frac_zero_std_groups"), spreads.size() >= 3 ? flat_steps / spreads.size() : NAN);
-  if (share >= kNoSignalShare) {
-    lines.push_back(fmt::format("No reward signal in {:.0f}% of groups: their rewards are all equal", percent(share)) +
-                    if_known(" (the mean reward is {:.3g})", mean(latest, "reward")) +
-                    ", so they give no gradient. The prompts are too easy or too hard, or the reward is too coarse. "
-                    "Filter the prompts or raise num_generations.");
-  }
-  return lines;
 }
 
 }  // namespace noria::metrics

@@ -16,7 +16,4 @@ std::vector<std::string> evidence(const Figures& figures, const Figures& early, 
 // The metrics and limits whose absence leaves the verdict unknown, or weaker than it could be.
 std::vector<std::string> missing(Bottleneck bottleneck, const Figures& figures, const Setup& setup);
 
-// What is wrong with the learning rather than the speed, in the latest steps.
-std::vector<std::string> warnings(Window steps);
-
 }  // namespace noria::metrics

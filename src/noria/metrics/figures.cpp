@@ -119,7 +119,8 @@ Figures Figures::of(Window window, const Setup& setup, double sync_steps) {
   f.score_queue = mean(window, "rollout/score_queue_size");
   f.score_block = mean_of_events(window, "rollout/score_block_s");
   f.environment = mean(window, "env/episode_s");
-  f.environment_share = f.environment / mean(window, "rollout/duration_s");
+  f.duration = mean(window, "rollout/duration_s");
+  f.environment_share = f.environment / f.duration;
   return f;
 }
 

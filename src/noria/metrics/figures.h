@@ -28,6 +28,7 @@ struct Figures {
   double running, queued, kv_cache_usage, saturated_share;
 
   double score, score_wait, score_queue, score_block;
+  double duration;                        // From a group's admission until it is generated.
   double environment, environment_share;  // Of an episode.
   double staleness, staleness_max, dropped, dropped_share;
 

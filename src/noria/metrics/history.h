@@ -27,6 +27,8 @@ struct Setup {
   double token_budget = NAN;
   double gradient_checkpointing = NAN;
   double save_steps = NAN;
+  double eval_steps = NAN;
+  bool replica_urls = false;   // The run does not start its replicas.
   bool shared_device = false;  // The trainer and the replicas compute on the same cores.
   std::string inflight_setting = "max_inflight_tasks";
 };

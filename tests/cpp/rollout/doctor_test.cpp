@@ -35,9 +35,9 @@ struct Patient {
                                                {"queue_maxsize", &options.queue_maxsize},
                                                {"replicas", &world.replicas},
                                                {"weight_sync_steps", &options.weight_sync_steps}};
-    if (advice.setting == "reward_funcs") {
+    if (advice.text.starts_with("Write the rewards with async def")) {
       world.rewards_at_once = 64;
-    } else if (advice.setting == "device") {
+    } else if (advice.text.starts_with("No setting is seen to waste")) {
       world.step /= 2;
     } else {
       *settings.at(advice.setting) = std::stoi(advice.value);
@@ -63,7 +63,7 @@ void expect_cure(std::string_view bottleneck, std::string_view setting, void (*i
 }
 
 TEST(Doctor, Trainer) {
-  expect_cure("trainer", "device", [](Patient& patient) { patient.world.step = 1; });
+  expect_cure("trainer", "", [](Patient& patient) { patient.world.step = 1; });
 }
 
 TEST(Doctor, ReplicasThatQueue) {
@@ -90,7 +90,21 @@ TEST(Doctor, QueueSize) {
 }
 
 TEST(Doctor, Reward) {
-  expect_cure("reward", "reward_funcs", [](Patient& patient) { patient.world.reward = 0.15; });
+  expect_cure("reward", "", [](Patient& patient) { patient.world.reward = 0.15; });
+}
+
+TEST(Doctor, SlowStageOfAShortRunIsNotTakenForGeneration) {
+  for (const int steps : {8, 10, 14, 20}) {
+    Patient patient;
+    patient.options.max_steps = steps;
+    patient.options.max_staleness = 16;
+    patient.world.step = 0.02;
+    patient.world.token = 0.0001;
+    patient.world.replicas = 0;
+    patient.world.reward = 1;
+    patient.world.rewards_at_once = 64;
+    EXPECT_EQ(name(patient.examine().bottleneck), "reward") << steps;
+  }
 }
 
 TEST(Doctor, SlowBucket) {
