@@ -1,10 +1,13 @@
 """vLLM's `prompt_logprobs`, beside transformers' logits."""
 
+import dataclasses
 import random
 
 import pytest
 from clients import replica, server_process
 from families import load_family, make_family
+from noria.replica import probe
+from noria.replica.batches import Padding
 from tiny import assert_same, load, make_adapter, next_logprobs
 
 PROMPT = random.Random(0).choices(range(3, 250), k=50)
@@ -49,6 +52,17 @@ def test_they_are_exact_for_a_model_with_recurrent_state(tmp_path, backend):
     folder = make_family(tmp_path, "qwen3_5")
     with replica(folder, backend, **TIGHT) as server:
         check_server(server, load_family(folder))
+
+
+@pytest.mark.parametrize("slower", [{"cache": None}, {"chunked": False}])
+def test_they_are_exact_by_the_slower_methods_of_the_transformers_engine(tiny, monkeypatch, slower):
+    def find_method(*arguments):
+        method = probe.find_method(*arguments)
+        return dataclasses.replace(method, padding=Padding(contexts=False, tokens=True), **slower)
+
+    monkeypatch.setattr("noria.replica.runner.find_method", find_method)
+    with replica(tiny, "transformers", **TIGHT) as server:
+        check_server(server, load(tiny))
 
 
 def test_a_router_passes_them_on_in_vllms_form_whatever_the_sampling(tiny):
