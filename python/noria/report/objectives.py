@@ -49,5 +49,5 @@ def _supervised_speed(verdict: dict[str, Any], log: RunLog) -> dict[str, Any]:
         "beyond_settings": [],
         "missing": [],
         "phases": [],
-        "figures": {name: value for name, value in verdict["figures"].items() if name.endswith(("_step", "_s"))},
+        "figures": {"first_step": steps[0]["step"], "last_step": steps[-1]["step"], "step_s": total / len(steps)},
     }
