@@ -114,8 +114,7 @@ void Pipeline::add_turn(LiveGroup& group, SampleKey key, Sample turn) {
   Sample& sample = group.samples[key.index];
   auto& [ask, known_routes] = episodes_.call(key);
   append_turn(group.prompt.tokens, sample, ask.context, std::move(known_routes), turn);
-  // A shorter limit is the player's choice.
-  sample.truncated = turn.truncated && std::ssize(turn.tokens) == options_.max_completion_length;
+  sample.truncated = turn.truncated;
   episodes_.answer(key, group.prompt, {std::move(turn.tokens), std::move(turn.logprobs), turn.truncated});
 }
 
