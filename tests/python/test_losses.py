@@ -9,21 +9,11 @@ from noria.config.file import make_config
 from runs import ROWS, lower_half, read_metrics, settings
 from tiny import load, logprobs, make_adapter, make_tokenizer
 from torch.nn.utils.rnn import pad_sequence
-from trainers import assert_gradients_agree, make_groups, make_trainer
+from trainers import LOSSES, assert_gradients_agree, make_groups, make_trainer
 
 import noria
 
 COMMON = {"temperature": 0.8, "max_completion_length": 50}
-LOSSES = {
-    "dapo": {"epsilon_high": 0.28},
-    "grpo": {"loss_type": "grpo"},
-    "dr_grpo": {"loss_type": "dr_grpo"},
-    "cispo": {"loss_type": "cispo", "epsilon_high": 1.2},
-    "gspo": {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon": 0.05},
-    "sequence ratios over tokens": {"importance_sampling_level": "sequence", "epsilon": 0.05},
-    "kl": {"beta": 0.3},
-    "gspo with plain kl": {"importance_sampling_level": "sequence", "beta": 0.3, "use_bias_correction_kl": False},
-}
 
 
 @pytest.fixture(scope="module")

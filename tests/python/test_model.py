@@ -80,6 +80,7 @@ def test_a_tied_model_that_also_stores_its_head(copy, offset):
         ({"model_type": "qwen3_moe", "num_experts": 2}, "num_experts_per_tok"),
         ({"model_type": "mistral", "layer_types": ["full_attention"]}, "layer_types is shorter"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
+        ({"notes": json.loads("[" * 100 + "]" * 100)}, "nests deeper"),
         ({"hidden_size": "big"}, "hidden_size"),
         ({"intermediate_size": 64}, r"gate_proj.weight has the shape \[100, 48\]"),
         ({"num_hidden_layers": 3}, "lack model.layers.2"),

@@ -16,20 +16,11 @@ from noria.replica.adapters import load_adapter
 from noria.vllm.adapter_names import name_as_in_checkpoint
 from safetensors.torch import load_file, save_file
 from tiny import VOCABULARY, assert_same, load, logprobs, make_adapter, make_model, make_tokenizer
-from trainers import BATCH, error_of, make_groups, make_trainer, reference_loss, trained_parameters
+from trainers import BATCH, LOSSES, error_of, make_groups, make_trainer, reference_loss, trained_parameters
 from weights import assert_same_bits
 
 from noria import _core
 
-LOSSES = {
-    "dapo": {"epsilon_high": 0.28},
-    "grpo": {"loss_type": "grpo"},
-    "dr_grpo": {"loss_type": "dr_grpo"},
-    "cispo": {"loss_type": "cispo", "epsilon_high": 1.2},
-    "gspo": {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon": 0.05},
-    "kl": {"beta": 0.3},
-    "gspo with plain kl": {"importance_sampling_level": "sequence", "beta": 0.3, "use_bias_correction_kl": False},
-}
 # With so large an epsilon, Adam does not blow a gradient's rounding up to a whole step.
 SMOOTH = {"learning_rate": 3e-3, "adam_epsilon": 1e-3}
 WITHOUT_SHARING = {"bloom", "qwen3_5", "qwen3_5_multimodal", "lfm2", "bamba", "falcon_h1"}

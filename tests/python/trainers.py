@@ -11,6 +11,16 @@ from tiny import VOCABULARY, assert_same, load, logprobs
 from noria import _core, engine
 
 BATCH = [([1, 2, 3], [([4, 5], [-5.0, -5.0], 1.0), ([6], [-5.0], -1.0)])]
+LOSSES = {
+    "dapo": {"epsilon_high": 0.28},
+    "grpo": {"loss_type": "grpo"},
+    "dr_grpo": {"loss_type": "dr_grpo"},
+    "cispo": {"loss_type": "cispo", "epsilon_high": 1.2},
+    "gspo": {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon": 0.05},
+    "sequence ratios over tokens": {"importance_sampling_level": "sequence", "epsilon": 0.05},
+    "kl": {"beta": 0.3},
+    "gspo with plain kl": {"importance_sampling_level": "sequence", "beta": 0.3, "use_bias_correction_kl": False},
+}
 
 
 def make_trainer(folder, adapter=None, backend="vector", process_group="", **settings):

@@ -9,6 +9,14 @@
 namespace noria::model {
 namespace {
 
+ConfigFile parse_config_file(const std::filesystem::path& path) {
+  return ConfigFile(nlohmann::json::parse(read_file(path), [](int depth, auto&&...) {
+    constexpr int kDeepest = 64;
+    if (depth > kDeepest) throw BadInput("it nests deeper than {} levels", kDeepest);
+    return true;
+  }));
+}
+
 Config describe(const ConfigFile& file) {
 #define NORIA_NAME_FAMILY(name) {#name, families::name},
   static const std::map<std::string, Config (*)(ConfigFile)> known{NORIA_FOR_EACH_FAMILY(NORIA_NAME_FAMILY)};
@@ -33,11 +41,10 @@ Config describe(const ConfigFile& file) {
 
 Config read_config(const std::filesystem::path& folder) {
   auto path = folder / "config.json";
-  const auto read = [&] { return ConfigFile(nlohmann::json::parse(read_file(path))); };
   try {
-    Config config = describe(read());
+    Config config = describe(parse_config_file(path));
     path = folder / "generation_config.json";
-    if (std::filesystem::exists(path)) add_eos_tokens(read(), config.eos_tokens);
+    if (std::filesystem::exists(path)) add_eos_tokens(parse_config_file(path), config.eos_tokens);
     return config;
   } catch (const NotFound&) {
     throw BadInput("{} is not a model folder: it has no config.json", folder.string());
