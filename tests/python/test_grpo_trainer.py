@@ -158,6 +158,7 @@ def test_early_stopping_ends_with_the_best_weights_of_a_named_set(tiny, tmp_path
     args = arguments(
         tmp_path,
         max_steps=50,
+        top_p=0.95,
         eval_strategy="steps",
         eval_steps=1,
         save_strategy="steps",
