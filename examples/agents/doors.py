@@ -9,17 +9,15 @@ from openai import AsyncOpenAI, DefaultAsyncHttpxClient
 set_tracing_disabled(True)
 # Shared, because each new one takes 50 ms to load its certificates.
 TLS = ssl.create_default_context()
-LESSON = [{"role": "user", "content": "North is open. South is locked."}, {"role": "assistant", "content": "North"}]
 
 
 async def play(base_url, api_key, model, rooms):
     connection = DefaultAsyncHttpxClient(verify=TLS)
     async with AsyncOpenAI(base_url=base_url, api_key=api_key, http_client=connection) as client:
         walker = Agent("Walker", instructions="Name the open door.", model=OpenAIChatCompletionsModel(model, client))
-        history, passed = LESSON, []
-        for room in rooms.split():
-            *doors, open_door = room.split("/")
-            sight = " ".join(f"{door} is {'open' if door == open_door else 'locked'}." for door in doors)
+        history, passed = [], []
+        for open_door in rooms.split():
+            sight = f"{open_door} is open. The rest are locked."
             result = await Runner.run(walker, [*history, {"role": "user", "content": sight}])
             history = result.to_input_list()
             passed.append(result.final_output.strip() == open_door)
