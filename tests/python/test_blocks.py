@@ -16,6 +16,7 @@ from learners import assert_all_same, make_learner
 from noria.config.file import make_config
 from noria.fleet.engines import choose_engine
 from noria.learners import choice
+from noria.models import native
 from noria.models.native import why_not_native
 from noria.store.buckets import open_bucket
 from noria.store.hub import ModelFiles
@@ -230,4 +231,6 @@ def test_on_a_gpu_blocks_without_fast_kernels_go_to_transformers(family, fast, t
         choose_engine("auto", files, [], device=on, load_in_4bit=False, trust_remote_code=False)[0]
         for on in ("cpu", "cuda")
     ]
+    monkeypatch.setattr(native, "choose_device", lambda _: "cpu")
+    assert native.why_slow_on("auto", files) is None
     assert engines == ["builtin", "builtin" if fast else "transformers"]

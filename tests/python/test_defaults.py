@@ -105,11 +105,11 @@ def test_auto_takes_the_native_learner_only_where_that_will_do(tiny, tmp_path, m
     def choice(folder=tiny, adapter=None, ranks=1, **changes):
         return choose_learner(make_config(BARE | changes), ModelFiles("name", folder, adapter), ranks)
 
-    windowed = make_model(tmp_path / "windowed", "qwen3", use_sliding_window=True, max_window_layers=0)
+    dynamic = make_model(tmp_path / "dynamic", "qwen3", rope_parameters={"rope_type": "dynamic", "factor": 2.0})
     dora = make_adapter(tiny, tmp_path / "dora", use_dora=True)
     assert choice() == choice(adapter=make_adapter(tiny, tmp_path / "plain")) == ("native", None)
     for reason, arguments in {
-        "sliding": {"folder": windowed},
+        "dynamic": {"folder": dynamic},
         "use_dora": {"adapter": dora},
         "embed_tokens": {"lora_target_modules": ["embed_tokens"]},
         "bitsandbytes": {"load_in_4bit": True},

@@ -234,7 +234,7 @@ class Rollout::Impl {
     const std::optional<Target> target = served_.newest(trainer, now);
     if (target && target->version == trainer && jobs_.empty()) news_expected_ = Seconds::min();
     if (pipeline_.finished()) return;
-    watchdog_.await_version(std::max<Version>(0, trainer - options_.max_staleness), target, served_, now);
+    watchdog_.await_version(std::max(options_.start_version, trainer - options_.max_staleness), target, served_, now);
     if (!target) return;
     // Without an evaluation the pipeline's own limit is enough, and it must see that the limit holds requests back.
     while (jobs_.empty() || has_free_socket()) {

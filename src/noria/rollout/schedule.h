@@ -27,6 +27,8 @@ class Schedule {
   // step, a sync each step, max_staleness 1 and the trainer about to take a batch at version 5, version 5 has 8 places,
   // version 4 has 4 and version 3 has none.
   std::int64_t places_for(Version sampled) const {
+    // Those are not earlier steps of this run: they are the base under its adapter, or steps that a resume has undone.
+    if (sampled < options_.start_version) return 0;
     const std::int64_t period = options_.weight_sync_steps;
     const std::int64_t usable_versions = sampled + options_.max_staleness - version_ + 1;
     const std::int64_t end_step = std::min((version_step_ / period + usable_versions) * period, options_.max_steps);

@@ -43,6 +43,15 @@ TEST(Advantages, AreExactlyZeroWithoutADifference) {
   EXPECT_THAT(advantages({NAN, 5}), Each(0));
 }
 
+TEST(Schedule, NoVersionFromBeforeTheStartHasAPlace) {
+  Options options;
+  options.max_steps = 10, options.start_version = 1;
+  Schedule schedule(options);
+  EXPECT_EQ(schedule.places_for(0), 0);
+  schedule.set_version(2);
+  EXPECT_GT(schedule.places_for(1), 0);
+}
+
 class PipelineTest : public ::testing::Test {
  protected:
   std::vector<Task> tasks() {

@@ -183,7 +183,7 @@ TEST_F(RolloutTest, AVersionThatNeverComesIsNamed) {
   options_.server_timeout = Seconds(0.3);
   options_.start_version = 9;
   start();
-  expect_failure(AllOf(HasSubstr("version 5"), HasSubstr("newest version is 0")));
+  expect_failure(AllOf(HasSubstr("version 9"), HasSubstr("newest version is 0")));
 }
 
 TEST_F(RolloutTest, ABadRequestIsFatalWithTheServersMessage) {
