@@ -154,7 +154,7 @@ def test_vllm_is_not_used_where_it_would_quantize_more_than_the_trainer(tmp_path
     def is_accepted_only_as_itself(server):
         models, info = server.get("/v1/models")["data"], server.get("/server_info?config_format=json")
         assert complaints(config, files, models, info) == []
-        del info["engine"]
+        del info["engine"], info["vllm_config"]["model_config"]["return_sampling_mask"]
         assert "experts too" in complaints(config, files, models, info)[0]
 
     with mock.patch("noria.commands.serve._prefers_vllm", return_value=True):
