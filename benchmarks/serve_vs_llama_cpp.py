@@ -33,8 +33,8 @@ LLAMA_CPP_OPTIONS = {
     "flash": ["--flash-attn", "on"],
     "plain": ["--flash-attn", "off"],
 }
-# The fastest that were found.
-LLAMA_CPP_SETTINGS = ["bf16,shared,flash"] if HAS_BF16 else ["f16,shared,flash"]
+# A shared cache is the faster for short completions, and separate ones for long.
+LLAMA_CPP_SETTINGS = [f"{'bf16' if HAS_BF16 else 'f16'},{cache},flash" for cache in ("shared", "separate")]
 VLLM = Path("build/interop/bin/vllm")
 VLLM_ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
