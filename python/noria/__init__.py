@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from noria._core import BadInput, Corrupt, Error, NotFound, Retryable
 from noria.api import train
 from noria.store.python_bucket import Bucket
-from noria.sync import Follower, Publisher
+from noria.sync import Cut, Follower, Publisher, Shard
 
 if TYPE_CHECKING:
     from noria.grpo.config import GRPOConfig
@@ -16,6 +16,7 @@ __all__ = [
     "BadInput",
     "Bucket",
     "Corrupt",
+    "Cut",
     "Error",
     "Follower",
     "GRPOConfig",
@@ -23,6 +24,7 @@ __all__ = [
     "NotFound",
     "Publisher",
     "Retryable",
+    "Shard",
     "train",
 ]
 # These import transformers, which takes seconds.

@@ -2,5 +2,6 @@
 
 from noria.sync.follower import Follower
 from noria.sync.publisher import Publisher
+from noria.sync.shards import Cut, Shard
 
-__all__ = ["Follower", "Publisher"]
+__all__ = ["Cut", "Follower", "Publisher", "Shard"]
