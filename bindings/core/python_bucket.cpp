@@ -59,13 +59,17 @@ class PythonBucket : public Bucket {
            (attempts > 1 && hash_of_stream(content) == hash_of_stream([&](const ByteSink& sink) { get(key, sink); }));
   }
 
-  void get(const std::string& key, const ByteSink& sink) override {
-    std::uint64_t start = 0;
+  void get(const std::string& key, const ByteSink& sink) override { get_range(key, 0, UINT64_MAX, sink); }
+
+  // A download that has gone far enough is abandoned.
+  void get_range(const std::string& key, std::uint64_t start, std::uint64_t size, const ByteSink& sink) override {
     repeat(key, [&](store::Backoff& backoff) {
       PythonCall call(shared_->self, {"download", key, std::to_string(start)}, stop_);
-      while (const std::optional<std::string> piece = call.receive()) {
-        sink(noria::bytes_of(*piece));
-        start += piece->size();
+      while (const std::optional<std::string> piece = size > 0 ? call.receive() : std::nullopt) {
+        const Bytes wanted = slice(noria::bytes_of(*piece), 0, size);
+        sink(wanted);
+        start += wanted.size();
+        size -= wanted.size();
         backoff.after_progress();
       }
     });

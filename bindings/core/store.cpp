@@ -22,13 +22,21 @@ bool put(Bucket& bucket, const std::string& key, const nb::bytes& content) {
   return bucket.put(key, source_of(bytes));
 }
 
-nb::bytes get(Bucket& bucket, const std::string& key) {
+nb::bytes collect(const ByteSource& source) {
   std::string content;
   {
     const GilReleased released;
-    bucket.get(key, [&](Bytes piece) { content += text_of(piece); });
+    source([&](Bytes piece) { content += text_of(piece); });
   }
   return nb::bytes(content.data(), content.size());
+}
+
+nb::bytes get(Bucket& bucket, const std::string& key) {
+  return collect([&](const ByteSink& sink) { bucket.get(key, sink); });
+}
+
+nb::bytes get_range(Bucket& bucket, const std::string& key, std::uint64_t offset, std::uint64_t size) {
+  return collect([&](const ByteSink& sink) { bucket.get_range(key, offset, size, sink); });
 }
 
 Seconds renewal_time(double in_s) { return monotonic_now() + Seconds(in_s); }
@@ -91,6 +99,7 @@ void bind_store(nb::module_& module) {
       .def_prop_ro("poll_interval_s", [](const Bucket& self) { return self.poll_interval().count(); })
       .def("put", &put, "key"_a, "content"_a, "Creates the object, or returns False if the key is taken.")
       .def("get", &get, "key"_a)
+      .def("get_range", &get_range, "key"_a, "offset"_a, "size"_a)
       .def("keys", &Bucket::list_after, "folder"_a, "after"_a = "", WithoutGil())
       .def("remove", &Bucket::remove, "key"_a, WithoutGil())
       .def("check_writable", &Bucket::check_writable, WithoutGil())

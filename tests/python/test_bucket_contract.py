@@ -34,6 +34,15 @@ class BucketContract:
         with pytest.raises(NotFound):
             bucket.get("ours/missing")
 
+    def test_a_range_is_read_up_to_the_end_of_the_object(self, place):
+        bucket, content = place.open(), random.Random(0).randbytes(3 * PART_BYTES + 17)
+        place.write("key", content)
+        end = len(content)
+        for offset, size in (0, 1), (5, 70_000), (9, 2 * PART_BYTES + 3), (7, PART_BYTES), (end - 3, 10), (end, 4):
+            assert bucket.get_range("key", offset, size) == content[offset : offset + size]
+        with pytest.raises(NotFound):
+            bucket.get_range("missing", 1, 2)
+
     def test_keys_are_listed_in_byte_order_and_removed(self, place):
         bucket = place.open()
         bucket.check_writable()

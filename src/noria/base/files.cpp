@@ -67,14 +67,17 @@ class PartialFile {
 
 }  // namespace
 
-void read_file(const fs::path& path, const ByteSink& sink) {
+void read_file(const fs::path& path, const ByteSink& sink, std::size_t offset, std::size_t size) {
   const File file(fs::is_regular_file(path) ? std::fopen(path.c_str(), "rbe") : nullptr);
   if (!file && !fs::is_regular_file(path)) throw NotFound("there is no file {}", path.string());
   std::array<std::byte, 1 << 16> piece;
-  while (file && !std::feof(file.get()) && !std::ferror(file.get())) {
-    sink(Bytes(piece).first(std::fread(piece.data(), 1, piece.size(), file.get())));
+  const bool is_open = file && fseeko(file.get(), static_cast<off_t>(offset), SEEK_SET) == 0;
+  while (is_open && size > 0 && !std::feof(file.get()) && !std::ferror(file.get())) {
+    const std::size_t count = std::fread(piece.data(), 1, std::min(size, piece.size()), file.get());
+    size -= count;
+    sink(Bytes(piece).first(count));
   }
-  if (!file || std::ferror(file.get())) throw Error("cannot read {}: {}", path.string(), last_error());
+  if (!is_open || std::ferror(file.get())) throw Error("cannot read {}: {}", path.string(), last_error());
 }
 
 std::string read_file(const fs::path& path) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <string>
 #include <string_view>
@@ -10,7 +11,9 @@ namespace noria {
 
 // Throws NotFound if there is no such file.
 std::string read_file(const std::filesystem::path& path);
-void read_file(const std::filesystem::path& path, const ByteSink& sink);
+// At most `size` bytes, from `offset` on.
+void read_file(const std::filesystem::path& path, const ByteSink& sink, std::size_t offset = 0,
+               std::size_t size = SIZE_MAX);
 
 // Creates or replaces the file, and its folders. A reader, or a crash, sees the old content or all of the new.
 void write_file(const std::filesystem::path& path, std::string_view content);

@@ -6,6 +6,16 @@
 
 namespace noria {
 
+void Bucket::get_range(const std::string& key, std::uint64_t offset, std::uint64_t size, const ByteSink& sink) {
+  get(key, [&](Bytes piece) {
+    const std::size_t skipped = std::min(offset, piece.size());
+    const Bytes wanted = slice(piece, skipped, size);
+    offset -= skipped;
+    size -= wanted.size();
+    sink(wanted);
+  });
+}
+
 std::vector<std::string> Bucket::list_after(const std::string& folder, const std::string& key) {
   std::vector<std::string> keys = list(folder);
   keys.erase(keys.begin(), std::ranges::upper_bound(keys, key));

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <stop_token>
 #include <string>
@@ -29,6 +30,8 @@ class Bucket {
   // A missing object is not an error.
   virtual void remove(const std::string& key) = 0;
 
+  // Streams `size` bytes from `offset` on, or fewer if the object ends sooner. By default it reads all of the object.
+  virtual void get_range(const std::string& key, std::uint64_t offset, std::uint64_t size, const ByteSink& sink);
   // The part of list() that sorts after `key`.
   virtual std::vector<std::string> list_after(const std::string& folder, const std::string& key);
   // Throws BadInput with the cause if nothing can be written here. It leaves nothing behind.

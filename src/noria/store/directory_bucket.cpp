@@ -67,6 +67,11 @@ bool DirectoryBucket::put(const std::string& key, const ByteSource& content) {
 // Reads rather than maps, since a file on a mount can shrink, which would kill the process.
 void DirectoryBucket::get(const std::string& key, const ByteSink& sink) { read_file(path_of(key), sink); }
 
+void DirectoryBucket::get_range(const std::string& key, std::uint64_t offset, std::uint64_t size,
+                                const ByteSink& sink) {
+  read_file(path_of(key), sink, offset, size);
+}
+
 std::vector<std::string> DirectoryBucket::list(const std::string& folder) {
   std::vector<std::string> keys;
   collect_keys(path_of(folder), folder, keys);

@@ -14,6 +14,7 @@ class DirectoryBucket final : public Bucket {
   std::string url() const override { return root_.string(); }
   bool put(const std::string& key, const ByteSource& content) override;
   void get(const std::string& key, const ByteSink& sink) override;
+  void get_range(const std::string& key, std::uint64_t offset, std::uint64_t size, const ByteSink& sink) override;
   std::vector<std::string> list(const std::string& folder) override;
   void remove(const std::string& key) override;
   void check_writable() override;

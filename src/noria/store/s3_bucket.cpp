@@ -51,18 +51,22 @@ class S3Bucket final : public Bucket {
     }
   }
 
+  void get(const std::string& key, const ByteSink& sink) override { get_range(key, 0, UINT64_MAX, sink); }
+
   // The first part goes straight to the sink. Its headers give the size, and the next parts start beside it.
-  void get(const std::string& key, const ByteSink& sink) override {
+  void get_range(const std::string& key, std::uint64_t first, std::uint64_t size, const ByteSink& sink) override {
+    if (size == 0) return;
+    const std::uint64_t limit = first + size;
     std::optional<Extent> extent;
     InFlight<std::string> parts(stop_);
-    std::uint64_t requested = settings_.part_bytes;
+    std::uint64_t requested = first + settings_.part_bytes;
     const auto request_more = [&] {
-      for (; requested < extent->size.value_or(0) && parts.size() < settings_.concurrency;
+      for (; requested < std::min(extent->size.value_or(0), limit) && parts.size() < settings_.concurrency;
            requested += settings_.part_bytes) {
-        parts.start([this, key, extent, offset = requested](const std::stop_token& stop) mutable {
+        parts.start([this, key, extent, limit, offset = requested](const std::stop_token& stop) mutable {
           std::string part;
           part.reserve(std::min(settings_.part_bytes, *extent->size - offset));
-          client_.read_part(key, offset, extent, [&](Bytes piece) { part += text_of(piece); }, stop);
+          client_.read_part(key, offset, extent, [&](Bytes piece) { part += text_of(piece); }, stop, limit);
           return part;
         });
       }
@@ -71,7 +75,7 @@ class S3Bucket final : public Bucket {
       request_more();
       sink(piece);
     };
-    client_.read_part(checked(key), 0, extent, pass_on, stop_);
+    client_.read_part(checked(key), first, extent, pass_on, stop_, limit);
     while (parts.size() > 0) pass_on(bytes_of(parts.collect()));
   }
 

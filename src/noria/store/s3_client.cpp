@@ -242,12 +242,12 @@ bool S3Client::exists(const std::string& key, const std::stop_token& stop) {
 }
 
 void S3Client::read_part(const std::string& key, std::uint64_t offset, std::optional<Extent>& extent,
-                         const ByteSink& sink, const std::stop_token& stop) {
+                         const ByteSink& sink, const std::stop_token& stop, std::uint64_t limit) {
   const S3Request request{"GET", key};
   std::uint64_t next = offset;
   const auto end = [&] {
-    return extent && !extent->size ? UINT64_MAX
-                                   : std::min(offset + settings_.part_bytes, extent ? *extent->size : UINT64_MAX);
+    return extent && !extent->size ? limit
+                                   : std::min({offset + settings_.part_bytes, extent ? *extent->size : limit, limit});
   };
   // Returns where in the object the answer starts.
   const auto begin_answer = [&](const HttpResponse& response) -> std::uint64_t {

@@ -63,9 +63,9 @@ class S3Client {
 
   bool exists(const std::string& key, const std::stop_token& stop);
   // Streams the part of the object that starts at `offset`, each byte once however often the connection breaks.
-  // `extent` is set before the first piece, or if it is set already, it is checked.
+  // `extent` is set before the first piece, or if it is set already, it is checked. No byte from `limit` on comes.
   void read_part(const std::string& key, std::uint64_t offset, std::optional<Extent>& extent, const ByteSink& sink,
-                 const std::stop_token& stop);
+                 const std::stop_token& stop, std::uint64_t limit);
 
  private:
   // One attempt. It sets the flag if it has moved data.
