@@ -105,7 +105,7 @@ void ChangeLog::write_page(std::size_t tensor, std::size_t offset, Bytes values)
   list_overwritten(live, offset % kPageBytes, values, format, overwritten);
   if (overwritten.empty()) return;
   page.add_later(overwritten, live, format.bytes);
-  std::memcpy(&live_->writable(view.data)[offset], values.data(), values.size());
+  std::memcpy(&LiveWeights::writable(view.data)[offset], values.data(), values.size());
 }
 
 void ChangeLog::write_at(std::size_t tensor, std::span<const std::int64_t> rising_positions, Bytes values) {
@@ -131,7 +131,7 @@ void ChangeLog::write_at(std::size_t tensor, std::span<const std::int64_t> risin
     }
     page.add_later(overwritten, live, format.bytes);
     for (std::size_t i = first; i < last; ++i) {
-      std::memcpy(&live_->writable(view.data)[positions[i] * width], &values[i * width], width);
+      std::memcpy(&LiveWeights::writable(view.data)[positions[i] * width], &values[i * width], width);
     }
   }
 }
@@ -154,17 +154,35 @@ void ChangeLog::prepend(ChangeLog&& earlier) {
   });
 }
 
-Delta ChangeLog::encode() const {
-  const auto old_content = [this](std::size_t index, std::size_t offset, MutableBytes scratch) -> Bytes {
-    const Chunk& chunk = live_->chunks()[index];
-    const Page& page = pages_[first_pages_[chunk.tensor] + (chunk.offset + offset) / kPageBytes];
-    const Bytes live = chunk.data.subspan(offset, scratch.size());
-    if (page.entries.empty() && page.whole.empty()) return live;
-    std::memcpy(scratch.data(), live.data(), live.size());
-    page.undo(offset % kPageBytes, scratch, WordFormat::of(chunk.dtype).bytes);
+Bytes ChangeLog::old_bytes(std::size_t tensor, std::size_t offset, MutableBytes scratch) const {
+  const TensorView& view = live_->tensors()[tensor];
+  const Bytes live = view.data.subspan(offset, scratch.size());
+  const Page* page = &pages_[first_pages_[tensor] + offset / kPageBytes];
+  if (offset % kPageBytes + live.size() <= kPageBytes && page->entries.empty() && page->whole.empty()) return live;
+  std::memcpy(scratch.data(), live.data(), live.size());
+  for (std::size_t done = 0; done < scratch.size(); ++page) {
+    const std::size_t in_page = (offset + done) % kPageBytes;
+    const MutableBytes part = slice(scratch, done, kPageBytes - in_page);
+    page->undo(in_page, part, WordFormat::of(view.dtype).bytes);
+    done += part.size();
+  }
+  return scratch;
+}
+
+Delta ChangeLog::encode(const Tiles& tiles) const {
+  const auto old_content = [&](std::size_t index, std::size_t offset, MutableBytes scratch) -> Bytes {
+    const Tiles::Part& part = tiles.parts()[index];
+    const std::size_t tensor = part.tile->holder - live_->tensors().data();
+    const Strides& strides = part.tile->strides;
+    if (strides.is_contiguous()) return old_bytes(tensor, strides.place_of(part.offset + offset), scratch);
+    strides.each_run(part.offset + offset, scratch.size(),
+                     [&](std::size_t place, std::size_t done, std::size_t length) {
+                       const Bytes old = old_bytes(tensor, place, scratch.subspan(done, length));
+                       if (old.data() != &scratch[done]) std::memcpy(&scratch[done], old.data(), length);
+                     });
     return scratch;
   };
-  return Delta::encode(old_content, *live_);
+  return Delta::encode(old_content, tiles);
 }
 
 }  // namespace noria

@@ -25,7 +25,9 @@ class ChangeLog {
   // Extends this log back to the start of the one that ended where this one began.
   void prepend(ChangeLog&& earlier);
   // From the weights at the start of the log to the live ones.
-  Delta encode() const;
+  Delta encode() const { return encode(Tiles(*live_)); }
+  // The same for some tiles of them.
+  Delta encode(const Tiles& tiles) const;
 
  private:
   // A stretch of a tensor that is short enough for 16-bit offsets.
@@ -41,6 +43,8 @@ class ChangeLog {
   };
 
   void write_page(std::size_t tensor, std::size_t offset, Bytes values);
+  // Of as many bytes as `scratch` has: where they lie, or written to it.
+  Bytes old_bytes(std::size_t tensor, std::size_t offset, MutableBytes scratch) const;
   Page& page_at(std::size_t tensor, std::size_t offset);
 
   const LiveWeights* live_;

@@ -109,15 +109,16 @@ Delta::Delta(Safetensors file) : file_(std::move(file)) {
   }
 }
 
-Delta Delta::encode(const OldContent& old_content, const Weights& now) {
-  const std::size_t count = now.chunks().size();
+Delta Delta::encode(const OldContent& old_content, const Tiles& now) {
+  const std::size_t count = now.parts().size();
   std::vector<Hash> old_hashes(count);
   std::vector<Hash> new_hashes(count);
   std::uint64_t changed = 0;
   std::string index;
   const auto encode_one = [&](std::size_t i) {
+    std::vector<std::byte> buffer;
     return encode_chunk([&](std::size_t offset, MutableBytes scratch) { return old_content(i, offset, scratch); },
-                        now.chunks()[i]);
+                        now.chunk(i, buffer));
   };
   const Mapping<Bytes> payload = spool([&](const ByteSink& sink) {
     produce_in_order(count, 16, encode_one, [&](std::size_t i, const EncodedChunk& chunk) {
@@ -130,9 +131,9 @@ Delta Delta::encode(const OldContent& old_content, const Weights& now) {
     });
   });
   const DeltaHeader header = {now.layout_hash(),
-                              now.hash_from(old_hashes),
-                              now.hash_from(new_hashes),
-                              now.tensors().size(),
+                              weights_hash(now.layout_hash(), old_hashes),
+                              weights_hash(now.layout_hash(), new_hashes),
+                              now.size(),
                               now.elements(),
                               changed};
   const Mapping<Bytes> file = write_delta(header, bytes_of(index), payload.bytes);
@@ -143,14 +144,14 @@ Delta Delta::between(const Weights& before, const Weights& after) {
   check_same_layout(before, "the old weights", after, "the new ones");
   return encode([&](std::size_t chunk, std::size_t offset,
                     MutableBytes scratch) { return before.chunks()[chunk].data.subspan(offset, scratch.size()); },
-                after);
+                Tiles(after));
 }
 
-void Delta::check_fits(const Weights& weights) const {
-  if (header_.layout_hash != weights.layout_hash() || chunks_.size() != weights.chunks().size()) {
+void Delta::check_fits(const Tiles& tiles) const {
+  if (header_.layout_hash != tiles.layout_hash() || chunks_.size() != tiles.parts().size()) {
     throw BadInput(
         "{} is for a model with other tensor names, dtypes or shapes: {} tensors of {} elements there, {} of {} here",
-        origin(), header_.tensors, header_.elements, weights.tensors().size(), weights.elements());
+        origin(), header_.tensors, header_.elements, tiles.size(), tiles.elements());
   }
 }
 

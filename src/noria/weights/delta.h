@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "noria/weights/safetensors.h"
-#include "noria/weights/weights.h"
+#include "noria/weights/tiles.h"
 
 namespace noria {
 
@@ -41,7 +41,7 @@ class Delta {
   // Checks the whole file. Throws Corrupt, or BadInput for another format or a newer one.
   explicit Delta(Safetensors file);
   // The result lies in a scratch file.
-  static Delta encode(const OldContent& old_content, const Weights& now);
+  static Delta encode(const OldContent& old_content, const Tiles& now);
   // Throws BadInput if the layouts differ.
   static Delta between(const Weights& before, const Weights& after);
 
@@ -50,7 +50,8 @@ class Delta {
   Bytes bytes() const { return file_.bytes(); }
   const std::string& origin() const { return file_.origin(); }
   // Throws BadInput unless the delta was made for weights with this layout.
-  void check_fits(const Weights& weights) const;
+  void check_fits(const Tiles& tiles) const;
+  void check_fits(const Weights& weights) const { check_fits(Tiles(weights)); }
 
  private:
   Safetensors file_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <bit>
 #include <mutex>
 
 #include "noria/base/error.h"
@@ -52,12 +53,11 @@ class PieceWriter {
 // Nearly every store misses the cache, and memory sets the pace. Prefetching and huge pages were measured to add
 // nothing.
 template <class Word>
-void scatter(Bytes entries, MutableBytes target) {
-  std::size_t word = 0;
+void scatter(Bytes entries, MutableBytes target, const Strides& strides, std::size_t offset) {
   for (std::size_t i = 0; i < entries.size() / sizeof(Entry); ++i) {
     const auto entry = load_word<Entry>(entries, i);
-    word += entry >> 16;
-    store_word(target, word, static_cast<Word>(entry));
+    offset += (entry >> 16) * sizeof(Word);
+    store_word(target, strides.place_of(offset) / sizeof(Word), static_cast<Word>(entry));
   }
 }
 
@@ -79,7 +79,7 @@ void PieceWriter<Word>::add_entries(Bytes block, std::span<const std::uint16_t> 
   last_word_ = last;
   if (content().size() >= live_.size()) {
     std::vector<std::byte> whole(live_.begin(), live_.end());
-    scatter<Word>(content(), whole);
+    scatter<Word>(content(), whole, Strides(), 0);
     whole_ = std::move(whole);
     entries_ = {};
   }
@@ -90,14 +90,13 @@ void PieceWriter<Word>::add_entries(Bytes block, std::span<const std::uint16_t> 
 // Keeps the pieces' content on the heap while the budget lasts, and in a scratch file after that.
 class Patch::Builder {
  public:
-  explicit Builder(const LiveWeights& live)
-      : live_(live), pieces_(live.chunks().size()), heap_left_(live.bytes() / 10) {}
+  Builder(std::size_t chunks, std::uint64_t bytes)
+      : pieces_(chunks), heap_left_(static_cast<std::int64_t>(bytes / 10)) {}
 
   // Any thread may call it.
-  void add(std::size_t index, Bytes content, std::size_t changed) {
+  void add(std::size_t index, const Tiles::Part& part, Bytes content, std::size_t changed) {
     if (content.empty()) return;
-    const Chunk& chunk = live_.chunks()[index];
-    Piece& piece = pieces_[index] = {&live_.tensors()[chunk.tensor], chunk.offset, live_.writable(chunk.data), {}, {}};
+    Piece& piece = pieces_[index] = {part.tile->holder, part.tile->strides, part.offset, part.size, {}, {}};
     changed_ += changed;
     if (heap_left_.fetch_sub(std::ssize(content)) >= std::ssize(content)) {
       const auto copy = std::make_shared<std::vector<std::byte>>(content.begin(), content.end());
@@ -120,6 +119,7 @@ class Patch::Builder {
       rest = rest.subspan(size);
     }
     std::erase_if(pieces_, [](const Piece& piece) { return piece.content.empty(); });
+    std::ranges::stable_sort(pieces_, {}, [](const Piece& piece) -> const std::string& { return piece.tensor->name; });
     Patch patch;
     patch.pieces_ = std::move(pieces_);
     patch.changed_ = changed_;
@@ -127,7 +127,6 @@ class Patch::Builder {
   }
 
  private:
-  const LiveWeights& live_;
   std::vector<Piece> pieces_;
   std::atomic<std::uint64_t> changed_ = 0;
   std::atomic<std::int64_t> heap_left_;
@@ -138,22 +137,40 @@ class Patch::Builder {
 
 Patch Patch::stage(const LiveWeights& live, const Weights& start, std::span<const Delta> deltas, const Hash& expected) {
   check_same_layout(start, "the published weights", live, "this model");
-  for (const Delta& delta : deltas) delta.check_fits(start);
-  Builder builder(live);
-  std::vector<Hash> hashes(live.chunks().size());
-  parallel_for(hashes.size(), [&](std::size_t i) {
-    with_word_type(WordFormat::of(live.chunks()[i].dtype), [&]<class Word>(Word) {
-      PieceWriter<Word> writer(live.chunks()[i]);
-      ChunkReplay replay(start, i, deltas);
+  const Tiles other(start);
+  const Replay replay{Tiles(live), &start == &live ? nullptr : &other, deltas, expected};
+  return stage({&replay, 1});
+}
+
+Patch Patch::stage(std::span<const Replay> replays) {
+  std::vector<std::pair<const Replay*, std::size_t>> chunks;
+  std::uint64_t bytes = 0;
+  for (const Replay& replay : replays) {
+    for (const Delta& delta : replay.deltas) delta.check_fits(replay.target);
+    for (std::size_t i = 0; i < replay.target.parts().size(); ++i) chunks.emplace_back(&replay, i);
+    bytes += replay.target.bytes();
+  }
+  Builder builder(chunks.size(), bytes);
+  std::vector<Hash> hashes(chunks.size());
+  parallel_for(chunks.size(), [&](std::size_t task) {
+    const Replay& job = *chunks[task].first;
+    const std::size_t i = chunks[task].second;
+    std::vector<std::byte> live_buffer, start_buffer;
+    const Chunk live = job.target.chunk(i, live_buffer);
+    with_word_type(WordFormat::of(live.dtype), [&]<class Word>(Word) {
+      PieceWriter<Word> writer(live);
+      ChunkReplay replay(job.start == nullptr ? live : job.start->chunk(i, start_buffer), i, job.deltas);
       for (Bytes block = replay.next(); !block.empty(); block = replay.next()) {
-        writer.add(block, &start == &live ? replay.changed_words() : std::nullopt);
+        writer.add(block, job.start == nullptr ? replay.changed_words() : std::nullopt);
       }
-      hashes[i] = replay.hash();
-      builder.add(i, writer.content(), writer.changed());
+      hashes[task] = replay.hash();
+      builder.add(task, job.target.parts()[i], writer.content(), writer.changed());
     });
   });
-  if (const Hash result = live.hash_from(hashes); result != expected) {
-    throw Corrupt("the decoded weights have the hash {}, not {}", result.hex(), expected.hex());
+  std::span<const Hash> rest = hashes;
+  for (const Replay& replay : replays) {
+    replay.check(rest.first(replay.target.parts().size()));
+    rest = rest.subspan(replay.target.parts().size());
   }
   return builder.finish();
 }
@@ -161,11 +178,12 @@ Patch Patch::stage(const LiveWeights& live, const Weights& start, std::span<cons
 void Patch::commit() noexcept {
   parallel_for(pieces_.size(), [this](std::size_t i) {
     const Piece& piece = pieces_[i];
+    const MutableBytes target = LiveWeights::writable(piece.tensor->data);
     if (piece.is_whole()) {
-      std::memcpy(piece.target.data(), piece.content.data(), piece.content.size());
+      piece.strides.write(target, piece.offset, piece.content);
     } else {
       with_word_type(WordFormat::of(piece.tensor->dtype),
-                     [&]<class Word>(Word) { scatter<Word>(piece.content, piece.target); });
+                     [&]<class Word>(Word) { scatter<Word>(piece.content, target, piece.strides, piece.offset); });
     }
   });
   committed_ = true;
@@ -173,18 +191,21 @@ void Patch::commit() noexcept {
 
 std::optional<std::vector<std::int64_t>> Patch::positions(const TensorSpec& tensor) const {
   const WordFormat format = WordFormat::of(tensor.dtype);
+  const int element_shift = std::countr_zero(format.bytes * format.words_per_element);
   std::vector<std::int64_t> positions;
   const auto is_earlier = [&](const Piece& piece) { return piece.tensor->name < tensor.name; };
   for (const Piece& piece : std::span(std::ranges::partition_point(pieces_, is_earlier), pieces_.end())) {
     if (piece.tensor->name != tensor.name) break;
     if (piece.is_whole()) return std::nullopt;
-    std::size_t word = piece.offset / format.bytes;
+    std::size_t offset = piece.offset;
     for (std::size_t i = 0; i < piece.content.size() / sizeof(Entry); ++i) {
-      word += load_word<Entry>(piece.content, i) >> 16;
-      const auto position = static_cast<std::int64_t>(word / format.words_per_element);
+      offset += (load_word<Entry>(piece.content, i) >> 16) * format.bytes;
+      const auto position = static_cast<std::int64_t>(piece.strides.place_of(offset) >> element_shift);
       if (positions.empty() || positions.back() != position) positions.push_back(position);
     }
   }
+  // Tiles that lie side by side interleave.
+  if (!std::ranges::is_sorted(positions)) std::ranges::sort(positions);
   return positions;
 }
 

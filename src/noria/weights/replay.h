@@ -9,11 +9,12 @@
 
 namespace noria {
 
-// Applies deltas that fit `start`, one after another, to a copy of one of its chunks, a block at a time.
+// Applies deltas that fit, one after another, to a copy of one chunk, a block at a time.
 // The blocks must not be trusted before the chunk's hash has been checked.
 class ChunkReplay {
  public:
-  ChunkReplay(const Weights& start, std::size_t chunk, std::span<const Delta> deltas);
+  // `start` is the content of the chunk at this index.
+  ChunkReplay(const Chunk& start, std::size_t chunk, std::span<const Delta> deltas);
 
   // The next block of the result, valid until the next call. Empty after the last.
   Bytes next();
@@ -33,5 +34,21 @@ class ChunkReplay {
 
 // Gives the sink every block, and returns the hash.
 Hash replay_chunk(const Weights& start, std::size_t chunk, std::span<const Delta> deltas, const ByteSink& sink);
+
+// What it takes to bring some tiles to a version.
+struct Replay {
+  // Their holders are writable.
+  Tiles target;
+  // Tiles of the same shapes. Null if the deltas start from the target itself.
+  const Tiles* start = nullptr;
+  std::span<const Delta> deltas;
+  Hash expected;
+
+  const Tiles& source() const { return start != nullptr ? *start : target; }
+  // Throws Corrupt unless chunks with these hashes are the expected result.
+  void check(std::span<const Hash> chunk_hashes) const;
+  // Writes the result straight to the target, which is ruined if this throws. A Patch is for weights that are in use.
+  void overwrite() const;
+};
 
 }  // namespace noria

@@ -13,11 +13,20 @@ namespace noria {
 class ScratchWeights {
  public:
   // Only before the first call to tensors().
-  void add(const TensorView& tensor) {
+  void add(const TensorView& tensor) { add(tensor, source_of(tensor.data)); }
+  void add(const TensorSpec& tensor, const ByteSource& content) {
     if (mapping_.owner) throw Error("tensor {} comes after the copy has been mapped", tensor.name);
-    file_.append(tensor.data);
-    file_.append(Bytes(kPadding).first(-tensor.data.size() % kPadding.size()));
+    content([&](Bytes piece) { file_.append(piece); });
+    file_.append(Bytes(kPadding).first(-file_.size() % kPadding.size()));
     specs_.push_back(tensor);
+  }
+  // The zeros are written, so that a full disk shows here and not as a signal later.
+  void add_zeros(const TensorSpec& tensor) {
+    const std::size_t size = tensor.byte_size().value();
+    const std::vector<std::byte> zeros(std::min<std::size_t>(size, 1 << 20));
+    add(tensor, [&](const ByteSink& sink) {
+      for (std::size_t done = 0; done < size; done += zeros.size()) sink(slice(Bytes(zeros), 0, size - done));
+    });
   }
 
   // In the order in which they were added, each one aligned, and valid as long as this object.

@@ -7,11 +7,23 @@
 
 namespace noria {
 
+void add_to_layout_hash(Hasher& layout, const TensorSpec& tensor) {
+  layout.update(bytes_of(fmt::format("{} {} {}\n", tensor.name.size(), tensor.name, tensor.describe())));
+}
+
+Hash weights_hash(const Hash& layout_hash, std::span<const Hash> chunk_hashes) {
+  static_assert(sizeof(Hash) == 16);
+  Hasher hasher;
+  hasher.update(std::as_bytes(std::span(layout_hash.bytes)));
+  hasher.update(std::as_bytes(chunk_hashes));
+  return hasher.finish();
+}
+
 Weights::Weights(std::span<const TensorView> tensors) : tensors_(sorted_by_name(tensors)) {
   Hasher layout;
   for (std::size_t i = 0; i < tensors_.size(); ++i) {
     const TensorView& tensor = tensors_[i];
-    layout.update(bytes_of(fmt::format("{} {} {}\n", tensor.name.size(), tensor.name, tensor.describe())));
+    add_to_layout_hash(layout, tensor);
     elements_ += tensor.elements();
     bytes_ += tensor.data.size();
     first_chunks_.push_back(chunks_.size());
@@ -27,14 +39,6 @@ Hash Weights::hash() const {
   std::vector<Hash> hashes(chunks_.size());
   parallel_for(chunks_.size(), [&](std::size_t i) { hashes[i] = hash_bytes(chunks_[i].data); });
   return hash_from(hashes);
-}
-
-Hash Weights::hash_from(std::span<const Hash> chunk_hashes) const {
-  static_assert(sizeof(Hash) == 16);
-  Hasher hasher;
-  hasher.update(std::as_bytes(std::span(layout_hash_.bytes)));
-  hasher.update(std::as_bytes(chunk_hashes));
-  return hasher.finish();
 }
 
 void check_same_layout(const Weights& first, std::string_view first_name, const Weights& second,

@@ -20,6 +20,10 @@ struct Chunk {
   Bytes data;
 };
 
+// The two levels of the weights hash. A layout's tensors are added in the order of their names.
+void add_to_layout_hash(Hasher& layout, const TensorSpec& tensor);
+Hash weights_hash(const Hash& layout_hash, std::span<const Hash> chunk_hashes);
+
 // Views of all of a model's tensors, sorted by name and cut into chunks.
 class Weights {
  public:
@@ -40,7 +44,7 @@ class Weights {
   // Of the layout and every byte, however the tensors are spread over files. It reads them all, in parallel.
   Hash hash() const;
   // The hash of weights that have this layout and chunks with these hashes.
-  Hash hash_from(std::span<const Hash> chunk_hashes) const;
+  Hash hash_from(std::span<const Hash> chunk_hashes) const { return weights_hash(layout_hash_, chunk_hashes); }
 
  private:
   std::vector<TensorView> tensors_;
@@ -56,8 +60,8 @@ class LiveWeights : public Weights {
  public:
   explicit LiveWeights(std::span<const MutableTensorView> tensors) : Weights(read_only(tensors)) {}
 
-  // `part` lies in one of the tensors.
-  MutableBytes writable(Bytes part) const { return {const_cast<std::byte*>(part.data()), part.size()}; }
+  // `part` lies in one of the tensors of live weights.
+  static MutableBytes writable(Bytes part) { return {const_cast<std::byte*>(part.data()), part.size()}; }
 };
 
 // Throws BadInput that names the first tensor whose presence, dtype or shape differs.
