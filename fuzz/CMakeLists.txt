@@ -1,4 +1,4 @@
-foreach(target chunk delta manifest safetensors)
+foreach(target chunk delta layout manifest part safetensors)
   add_executable(${target}_fuzzer ${target}.cpp)
   target_link_libraries(${target}_fuzzer PRIVATE noria_sync)
   target_link_options(${target}_fuzzer PRIVATE -fsanitize=fuzzer)

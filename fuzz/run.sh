@@ -1,11 +1,11 @@
 #!/usr/bin/env bash
-# Builds the libFuzzer targets with clang++ and runs each for some seconds (10 by default), starting from the fixtures.
+# Builds the libFuzzer targets with clang++ and runs each for some seconds (8 by default), starting from the fixtures.
 # The corpus grows in build/fuzz/corpus, and an input that fails is saved in build/fuzz.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-seconds=${1:-10}
-targets=(chunk delta manifest safetensors)
+seconds=${1:-8}
+targets=(chunk delta layout manifest part safetensors)
 cmake -B build/fuzz -G Ninja --log-level=WARNING -DCMAKE_CXX_COMPILER="${FUZZ_CXX:-clang++}" -DCMAKE_CXX_FLAGS=-O1 \
   -DNORIA_ENGINE=OFF -DNORIA_PYTHON=OFF -DNORIA_FUZZ=ON -DNORIA_SANITIZE=fuzzer-no-link,address,undefined
 cmake --build build/fuzz --parallel "${JOBS:-$(nproc)}" --target "${targets[@]/%/_fuzzer}"

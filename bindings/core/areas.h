@@ -14,6 +14,7 @@ void bind_python_call(nb::module_& module);
 void bind_python_bucket(nb::module_& module);
 void bind_weights(nb::module_& module);
 void bind_sync(nb::module_& module);
+void bind_shards(nb::module_& module);
 void bind_following(nb::module_& module);
 void bind_adapters(nb::module_& module);
 void bind_resume(nb::module_& module);

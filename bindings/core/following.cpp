@@ -129,6 +129,7 @@ void bind_following(nb::module_& module) {
       .def_prop_ro("version", [](const Manifest& self) { return self.id.version; })
       .def_prop_ro("name", [](const Manifest& self) { return self.id.name; })
       .def_prop_ro("kind", [](const Manifest& self) { return std::string(kind_name(self.kind)); })
+      .def_prop_ro("is_sharded", [](const Manifest& self) { return self.layout.has_value(); })
       .def_prop_ro("has_weights", [](const Manifest& self) { return self.id.weights_hash.has_value(); });
   module.def("find_manifest", &find_manifest, "bucket"_a, "version"_a = nb::none(), WithoutGil(),
              "By default, the newest.");

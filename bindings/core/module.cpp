@@ -15,6 +15,7 @@ NB_MODULE(_core, module) {
   noria::bindings::bind_python_bucket(module);
   noria::bindings::bind_weights(module);
   noria::bindings::bind_sync(module);
+  noria::bindings::bind_shards(module);
   noria::bindings::bind_following(module);
   noria::bindings::bind_adapters(module);
   noria::bindings::bind_resume(module);

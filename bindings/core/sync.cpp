@@ -9,9 +9,8 @@
 #include "noria/sync/pull.h"
 #include "noria/sync/update_slot.h"
 #include "noria/sync/verify.h"
-#include "noria/sync/weight_publisher.h"
 #include "options.h"
-#include "tensors.h"
+#include "publishers.h"
 
 namespace noria::bindings {
 namespace {
@@ -25,11 +24,33 @@ std::shared_ptr<Bucket> bucket_of(const BucketOrUrl& bucket) {
   return url != nullptr ? open_in_python(*url) : std::get<std::shared_ptr<Bucket>>(bucket);
 }
 
-struct HeldPublisher {
+class HeldPublisher {
+  // These outlive the publisher, whose thread reads them.
+  std::vector<PythonTensor> tensors_;
+  std::mutex mutex_;
+  std::map<Version, std::int64_t> steps_;
+
+  WeightPublisherOptions with_steps(WeightPublisherOptions options) {
+    options.step_of = [this](Version version) {
+      const std::lock_guard lock(mutex_);
+      return steps_.contains(version) ? std::optional(steps_.at(version)) : std::nullopt;
+    };
+    return options;
+  }
+
+ public:
   HeldPublisher(const BucketOrUrl& bucket, const std::vector<PythonTensor>& tensors,
                 const WeightPublisherOptions& options)
-      : tensors(tensors), publisher(bucket_of(bucket), views_of(tensors), options) {}
-  std::vector<PythonTensor> tensors;
+      : tensors_(tensors), publisher(bucket_of(bucket), views_of(tensors), with_steps(options)) {}
+
+  void publish(Version version, std::optional<std::int64_t> step) {
+    if (step) {
+      const std::lock_guard lock(mutex_);
+      steps_.emplace(version, *step);
+    }
+    publisher.publish(version);
+  }
+
   WeightPublisher publisher;
 };
 
@@ -79,30 +100,17 @@ class HeldFollower {
 void bind_publisher(nb::module_& module) {
   using Options = WeightPublisherOptions;
   bind_described<Options>(module, "WeightPublisherOptions");
-  nb::class_<HeldPublisher>(module, "WeightPublisher")
+  nb::class_<EncodedVersion>(module, "EncodedVersion")
+      .def_ro("version", &EncodedVersion::version)
+      .def_ro("name", &EncodedVersion::name)
+      .def_ro("changed", &EncodedVersion::changed)
+      .def_ro("density", &EncodedVersion::density)
+      .def_ro("bytes", &EncodedVersion::bytes)
+      .def_prop_ro("encode_s", [](const EncodedVersion& self) { return self.encode_time.count(); });
+  bind_publishing<HeldPublisher>(module, "WeightPublisher")
       .def(nb::init<const BucketOrUrl&, const std::vector<PythonTensor>&, const Options&>(), "bucket"_a,
            "tensors"_a.noconvert(), "options"_a, WithoutGil())
-      .def(
-          "begin_writes", [](HeldPublisher& self) { self.publisher.begin_writes(); }, WithoutGil())
-      .def(
-          "write",
-          [](HeldPublisher& self, std::size_t tensor, const Array<std::uint8_t>& values) {
-            self.publisher.write(tensor, 0, bytes_of(values));
-          },
-          "tensor"_a, "values"_a.noconvert(), WithoutGil())
-      .def(
-          "write_at",
-          [](HeldPublisher& self, std::size_t tensor, const Array<std::int64_t>& positions,
-             const Array<std::uint8_t>& values) {
-            self.publisher.write_at(tensor, {positions.data(), positions.size()}, bytes_of(values));
-          },
-          "tensor"_a, "positions"_a.noconvert(), "values"_a.noconvert(), WithoutGil())
-      .def(
-          "publish", [](HeldPublisher& self, Version version) { self.publisher.publish(version); }, "version"_a,
-          WithoutGil())
-      .def(
-          "flush", [](HeldPublisher& self) { self.publisher.flush(); }, WithoutGil())
-      .def_prop_ro("inherited", [](const HeldPublisher& self) { return self.publisher.inherited(); });
+      .def("publish", &HeldPublisher::publish, "version"_a, "step"_a = nb::none(), WithoutGil());
 }
 
 void bind_follower(nb::module_& module) {

@@ -25,11 +25,15 @@ inline MutableBytes bytes_of(const Array<std::uint8_t>& array) {
   return std::as_writable_bytes(std::span(array.data(), array.size()));
 }
 
-inline MutableTensorView view_of(const PythonTensor& tensor) {
-  const auto& [name, dtype, shape, data] = tensor;
+inline TensorSpec spec_of(const std::string& name, const std::string& dtype, const Shape& shape) {
   const std::optional<Dtype> known = parse_dtype(dtype);
   if (!known) throw BadInput("tensor {} has the unknown dtype {}", name, dtype);
-  return {{name, *known, shape}, bytes_of(data)};
+  return {name, *known, shape};
+}
+
+inline MutableTensorView view_of(const PythonTensor& tensor) {
+  const auto& [name, dtype, shape, data] = tensor;
+  return {spec_of(name, dtype, shape), bytes_of(data)};
 }
 
 inline std::vector<MutableTensorView> views_of(const std::vector<PythonTensor>& tensors) {

@@ -1,10 +1,10 @@
 """The cuts of well-known checkpoints. tests/interop compares them with what vLLM's loaders take."""
 
 import pytest
-
-from noria import BadInput
 from noria.sync.serving_split import serving_split
 from noria.sync.shards import Cut
+
+from noria import BadInput
 
 # Qwen3-30B-A3B.
 CONFIG = {"hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 4, "num_experts": 128}

@@ -177,8 +177,8 @@ def test_an_adapter_stored_as_the_docs_say_is_pulled_for_peft(tiny, tmp_path, bu
 
     path.write_bytes(b'{"run_id": "\xff"}')
     assert "malformed" in attempt("verify", bucket).out
-    path.write_text(json.dumps(manifest | {"format_version": 2}))
-    assert "format version 2" in fail(2, "pull", bucket, "-o", tmp_path / "newer")
+    path.write_text(json.dumps(manifest | {"format_version": 3}))
+    assert "format version 3" in fail(2, "pull", bucket, "-o", tmp_path / "newer")
     path.write_text(json.dumps(manifest | {"objects": [objects[0] | {"file": "../outside"}]}))
     assert "not a plain name" in fail(1, "pull", bucket, "-o", tmp_path / "outside")
 

@@ -4,6 +4,7 @@ import os
 import threading
 import weakref
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Self
 
 from noria import _core
@@ -11,11 +12,14 @@ from noria._core import BadInput
 from noria.store.buckets import open_bucket
 from noria.store.hub import model_folder
 from noria.sync import tensors
+from noria.sync.peers import Peers
+from noria.sync.shards import ServingSplit, Shard
 
 if TYPE_CHECKING:
     import torch
 
 _DEFAULTS = _core.WeightPublisherOptions()
+_Native = _core.WeightPublisher | _core.ShardPublisher
 
 
 class Publisher:
@@ -23,6 +27,9 @@ class Publisher:
 
     The last version is kept in a scratch file in TMPDIR, to compare the next one with. A tensor on a GPU has a second
     copy there too, so that only its changes cross to the host.
+
+    With DTensors or `Shard`s, every rank makes the same calls, and codes and uploads only what it holds. The ranks talk
+    to each other in the first call, and after that meet only in the bucket.
 
     Args:
         bucket: A folder, or an s3:// or hf:// URL.
@@ -32,6 +39,8 @@ class Publisher:
         keep_versions: The newest versions that pruning keeps. 0 keeps them all.
         anchor_interval: Versions between whole checkpoints. With 0, one comes when replaying would cost more.
         run_id: Give that of an earlier publisher to continue its run. Any other run in the bucket is refused.
+        serving_split: From a tensor's name and shape to the `Cut` by which serving workers hold it, or None if all do.
+        group: The torch.distributed group of the ranks. By default it is the world, if there are DTensors or `Shard`s.
     """
 
     def __init__(
@@ -43,11 +52,15 @@ class Publisher:
         keep_versions: int = _DEFAULTS.keep_versions,
         anchor_interval: int = _DEFAULTS.anchor_interval,
         run_id: str | None = None,
+        serving_split: ServingSplit | None = None,
+        group: torch.distributed.ProcessGroup | None = None,
     ) -> None:
         if min(keep_versions, anchor_interval) < 0:
             raise BadInput("keep_versions and anchor_interval must be 0 or more")
         self._bucket = open_bucket(os.fspath(bucket))
         self._dtype = dtype
+        self._serving_split = serving_split
+        self._group = group
         self._options = _core.WeightPublisherOptions()
         self._options.run_id = run_id or _core.random_id()
         self._options.keep_versions = keep_versions
@@ -55,30 +68,40 @@ class Publisher:
         if base is not None:
             self._options.base_folder = model_folder(os.fspath(base))
             self._options.base_model = os.path.abspath(base) if os.path.isdir(base) else os.fspath(base)
-        self._native: _core.WeightPublisher | None = None
-        self._layout: dict[str, tuple[int, str]] = {}
+        self._native: _Native | None = None
+        self._layout: dict[str, tuple[int, tensors.Part]] = {}
         self._on_device: dict[str, torch.Tensor] = {}
         self._version = 0
 
-    def publish(self, named_tensors: tensors.NamedTensors) -> int:
+    def publish(self, named_tensors: tensors.NamedTensors, version: int | None = None, step: int | None = None) -> int:
         """Reads the tensors and returns their version, which is then encoded and uploaded in the background.
 
         The first call gives every tensor of the model, and is version 0 of a new run. A later call may leave out those
-        that have not changed. When the bucket is slow, a version that is still waiting is merged into the next one.
+        that have not changed. When the bucket is slow, an unsharded version that is still waiting is merged into the
+        next one. `version` is by default the next number, and `step` goes into its manifest.
         """
+        if step is not None and step < 0:
+            raise BadInput(f"the step is {step}, and must be 0 or more")
+        held = tensors.Held(named_tensors)
         if self._native is None:
-            self._native = self._start(named_tensors)
+            self._native = self._start(held)
             weakref.finalize(self, _flush_dropped, self._native)
-            if self._native.inherited is None:
+            if self._native.inherited is None and not version:
                 return 0
-            self._version = self._native.inherited
+            self._version = self._native.inherited or 0
         else:
             self._native.begin_writes()
-            for name, tensor in self._cast(named_tensors):
-                self._write(self._native, name, tensor)
-        self._native.publish(self._version + 1)
-        self._version += 1
-        return self._version
+            for name, shard in self._cast(held):
+                self._write(self._native, name, shard)
+        version = self._version + 1 if version is None else version
+        self._native.publish(version, step)
+        self._version = version
+        return version
+
+    @property
+    def published(self) -> int | None:
+        """The newest version in the bucket. Of several ranks, only the first knows it."""
+        return None if self._native is None or self._native.published < 0 else self._native.published
 
     def flush(self) -> None:
         """Waits until the last version is in the bucket, or raises what went wrong in the background."""
@@ -91,26 +114,51 @@ class Publisher:
     def __exit__(self, *_: object) -> None:
         self.flush()
 
-    def _cast(self, named_tensors: tensors.NamedTensors) -> Iterator[tuple[str, torch.Tensor]]:
-        for name, tensor in tensors.each_tensor(named_tensors):
-            yield name, tensor.to(self._dtype) if self._dtype and tensor.is_floating_point() else tensor
+    def _cast(self, held: tensors.Held) -> Iterator[tuple[str, Shard]]:
+        for name, shard in held:
+            casts = self._dtype and shard.local.is_floating_point()
+            yield name, replace(shard, local=shard.local.to(self._dtype)) if casts else shard
 
-    def _start(self, named_tensors: tensors.NamedTensors) -> _core.WeightPublisher:
+    def _start(self, held: tensors.Held) -> _Native:
         copy = _core.ScratchWeights()
         self._layout, self._on_device = {}, {}
-        for name, tensor in self._cast(named_tensors):
-            copy.add(tensors.to_raw(name, tensor))
-            self._layout[name] = len(self._layout), tensors.describe(tensor)
-            if not tensors.is_on_host(tensor):
-                self._on_device[name] = tensors.bits(tensor).clone()
+        for name, shard in self._cast(held):
+            copy.add(tensors.to_raw(name, shard.local))
+            self._layout[name] = len(self._layout), tensors.to_part(name, shard)
+            if not tensors.is_on_host(shard.local):
+                self._on_device[name] = tensors.bits(shard.local).clone()
+        has_peers = held.sharded or self._group is not None
+        if has_peers or self._serving_split:
+            return self._start_sharded(copy, Peers(self._group, alone=not has_peers))
         if not self._layout:
             raise BadInput("there are no tensors to publish")
         return _core.WeightPublisher(self._bucket, copy.tensors(), self._options)
 
-    def _write(self, native: _core.WeightPublisher, name: str, tensor: torch.Tensor) -> None:
-        index, expected = self._layout.get(name, (-1, "absent"))
-        if tensors.describe(tensor) != expected:
-            raise BadInput(f"tensor {name} is {tensors.describe(tensor)}, but was {expected} when first published")
+    def _start_sharded(self, copy: _core.ScratchWeights, peers: Peers) -> _core.ShardPublisher:
+        ranks = peers.gather(lambda: [part for _, part in self._layout.values()])
+        shapes = {name: tuple(shape) for parts in ranks for name, _, shape, _ in parts}
+        if not shapes:
+            raise BadInput("there are no tensors to publish")
+        made = []
+
+        def greet() -> str:
+            cuts = {}
+            for name, shape in shapes.items():
+                if cut := self._serving_split and self._serving_split(name, shape):
+                    cuts[name] = cut.checked(name, shape)
+            made.append(_core.ShardPublisher(self._bucket, ranks, cuts, peers.rank, copy.tensors(), self._options))
+            return made[0].greeting()
+
+        greetings = peers.gather(greet)
+        made[0].start(greetings)
+        return made[0]
+
+    def _write(self, native: _Native, name: str, shard: Shard) -> None:
+        index, first = self._layout.get(name, (-1, None))
+        if (part := tensors.to_part(name, shard)) != first:
+            was = tensors.describe(first) if first else "absent"
+            raise BadInput(f"tensor {name} is {tensors.describe(part)}, but was {was} when first published")
+        tensor = shard.local
         # Taken out meanwhile, so that an interruption cannot leave it different from the copy on the host.
         previous = self._on_device.pop(name, None)
         current = tensors.bits(tensor)
@@ -126,7 +174,7 @@ class Publisher:
             self._on_device[name] = previous
 
 
-def _flush_dropped(native: _core.WeightPublisher) -> None:
+def _flush_dropped(native: _Native) -> None:
     # The garbage collector may have interrupted the very upload that a flush waits for.
     if _core.is_call_thread():
         threading.Thread(target=native.flush, daemon=False).start()

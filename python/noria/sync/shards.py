@@ -31,6 +31,13 @@ class Cut:
     dim: int | None = None
     index: int = 0
 
+    def checked(self, name: str, shape: Sequence[int]) -> tuple[int, int | None, int]:
+        """As the core takes it, which checks the rest."""
+        if self.parts < 1 or self.index < 0 or not -len(shape) <= (self.dim or 0) <= len(shape):
+            raise BadInput(f"tensor {name}, of shape {list(shape)}, cannot have {self}")
+        dim = self.dim + len(shape) if self.dim is not None and self.dim < 0 else self.dim
+        return (self.parts, dim, self.index) if self.parts > 1 else (1, None, self.index)
+
 
 # From a tensor's name and whole shape. None means that every worker holds all of it.
 ServingSplit: TypeAlias = Callable[[str, tuple[int, ...]], Cut | None]
@@ -45,6 +52,8 @@ def is_sharded(tensor: object) -> bool:
 def as_shard(name: str, tensor: Any) -> Shard:
     """What this process holds of a `Shard`, a DTensor or a plain tensor."""
     if isinstance(tensor, Shard):
+        if not tensor.local.dim() == len(tensor.shape) == len(tensor.offset):
+            raise BadInput(f"the local tensor, the shape and the offset of {name} differ in their dimensions")
         return Shard(tensor.local.detach(), tuple(tensor.shape), tuple(tensor.offset))
     if not is_sharded(tensor):
         return Shard(tensor.detach(), tuple(tensor.shape), (0,) * tensor.dim())

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from noria._core import BadInput
+from noria.sync.shards import Shard, as_shard, is_sharded
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
     from torch import Tensor
 
-NamedTensors: TypeAlias = "Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]"
+NamedTensors: TypeAlias = "Mapping[str, Tensor | Shard] | Iterable[tuple[str, Tensor | Shard]]"
 RawTensor: TypeAlias = "tuple[str, str, list[int], NDArray[np.uint8]]"
+# A name, a dtype, the whole shape, and the offset and size of a box.
+Part: TypeAlias = tuple[str, str, list[int], tuple[list[int], list[int]]]
+Positions: TypeAlias = "NDArray[np.int64]"
 
 _DTYPES = {
     "torch.bool": "BOOL",
@@ -38,27 +43,44 @@ _DTYPES = {
 }
 
 
-def each_tensor(named_tensors: NamedTensors) -> Iterator[tuple[str, Tensor]]:
-    """Leaves out a state dict's second name for a tied tensor, as a checkpoint and `named_parameters()` do."""
-    # A generator may fill one buffer again and again, so only in a mapping does the same address mean the same tensor.
-    is_mapping = isinstance(named_tensors, Mapping)
-    seen = set()
-    for name, tensor in named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors:
-        if str(tensor.dtype) not in _DTYPES:
-            raise BadInput(f"tensor {name} has the unsupported dtype {tensor.dtype}")
-        if is_mapping and tensor.numel() > 0:
-            if identity(tensor) in seen:
+class Held:
+    """Iterates over what this process holds of some tensors, and notes whether any was a DTensor or a `Shard`.
+
+    It leaves out a state dict's second name for a tied tensor, as a checkpoint and `named_parameters()` do, and
+    tensors that lie with other ranks.
+    """
+
+    def __init__(self, named_tensors: NamedTensors) -> None:
+        self._named = named_tensors
+        self.sharded = False
+
+    def __iter__(self) -> Iterator[tuple[str, Shard]]:
+        # A generator may fill one buffer again and again, so only in a mapping is the same address the same tensor.
+        is_mapping = isinstance(self._named, Mapping)
+        seen = set()
+        for name, tensor in self._named.items() if isinstance(self._named, Mapping) else self._named:
+            self.sharded |= is_sharded(tensor)
+            shard = as_shard(name, tensor)
+            if str(shard.local.dtype) not in _DTYPES:
+                raise BadInput(f"tensor {name} has the unsupported dtype {shard.local.dtype}")
+            if shard.local.numel() == 0 < math.prod(shard.shape) or identity(shard.local) in seen:
                 continue
-            seen.add(identity(tensor))
-        yield name, tensor.detach()
+            if is_mapping and shard.local.numel() > 0:
+                seen.add(identity(shard.local))
+            yield name, shard
+
+
+def to_part(name: str, shard: Shard) -> Part:
+    return name, _DTYPES[str(shard.local.dtype)], list(shard.shape), (list(shard.offset), list(shard.local.shape))
 
 
 def identity(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
-def describe(tensor: Tensor) -> str:
-    return f"{_DTYPES[str(tensor.dtype)]} {list(tensor.shape)}"
+def describe(part: Part) -> str:
+    _, dtype, shape, (offset, size) = part
+    return f"{dtype} {shape}" if size == shape else f"{size} at {offset} of {dtype} {shape}"
 
 
 def is_on_host(tensor: Tensor) -> bool:

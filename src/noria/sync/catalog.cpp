@@ -53,6 +53,7 @@ const Manifest& Catalog::read(const std::string& key) {
   if (const auto cached = manifests_.find(key); cached != manifests_.end()) return cached->second;
   const std::string origin = url_of(*bucket_, key);
   Manifest manifest = Manifest::parse(fetch_record(*bucket_, key), origin);
+  if (manifest.part) throw Corrupt("{} is a copy of {}", origin, manifest.receipt_key(*manifest.part));
   if (manifest.key() != key) throw Corrupt("{} is a copy of {}", origin, manifest.key());
   if (!run_id_) run_id_ = manifest.run_id;
   if (manifest.run_id != *run_id_)

@@ -3,50 +3,15 @@
 #include <algorithm>
 
 #include "noria/base/error.h"
-#include "noria/base/mapping.h"
 #include "noria/sync/objects.h"
 
 namespace noria {
-namespace {
 
-Safetensors fetch_safetensors(Bucket& bucket, const Manifest& manifest, const ObjectRef& object) {
-  const Mapping<Bytes> file = spool([&](const ByteSink& sink) { fetch_object(bucket, manifest, object, sink); });
-  return Safetensors::parse(file.bytes, url_of(bucket, manifest.key_of(object)), file.owner);
-}
-
-StartingPoint open_base(const Manifest& manifest, const std::filesystem::path& folder) {
-  const Checkpoint base = Checkpoint::open(folder);
-  std::vector<TensorView> tensors = base.tensors();
-  std::erase_if(
-      tensors, [&](const TensorView& tensor) { return std::ranges::count(manifest.omitted_tensors, tensor.name) > 0; });
-  return {base.shards(), Weights(tensors), read_model_files(folder)};
-}
-
-StartingPoint fetch_anchor(Bucket& bucket, const Manifest& manifest) {
-  const Safetensors file =
-      fetch_safetensors(bucket, manifest, *std::ranges::find(manifest.objects, kWeightsFile, &ObjectRef::file));
-  return {{file}, Weights(file.tensors()), fetch_files(bucket, manifest, kWeightsFile)};
-}
-
-}  // namespace
-
-StartingPoint fetch_starting_point(Bucket& bucket, const Manifest& manifest, const BaseResolver& resolve_base) {
-  const bool is_base = manifest.kind == ManifestKind::kBase;
-  const std::filesystem::path folder = is_base ? resolve_base(manifest.base_model) : "";
-  StartingPoint start = is_base ? open_base(manifest, folder) : fetch_anchor(bucket, manifest);
-  if (start.weights.hash() == manifest.id.weights_hash) return start;
-  if (is_base)
-    throw BadInput("the weights in {} are not those of the run's base model, {}", folder.string(), manifest.base_model);
-  throw Corrupt("the weights of {} do not have the hash that it names", url_of(bucket, manifest.key()));
-}
-
-Delta fetch_delta(Bucket& bucket, const Manifest& manifest) {
-  Delta delta(fetch_safetensors(bucket, manifest, manifest.objects.front()));
-  if (delta.header().base_hash != manifest.parent->weights_hash ||
-      delta.header().result_hash != manifest.id.weights_hash) {
-    throw Corrupt("{} is not the delta that its manifest describes", delta.origin());
-  }
-  return delta;
+BaseResolver local_base(const std::filesystem::path& folder) {
+  return [folder](const std::string& model) {
+    if (folder.empty()) throw BadInput("these weights are not those of the base model, {}", model);
+    return folder;
+  };
 }
 
 template <class Action>
@@ -79,6 +44,24 @@ const Manifest* ChainReader::usable(const std::string& key, const VersionId& id)
   return sound ? manifest : nullptr;
 }
 
+bool ChainReader::is_held(const Manifest& manifest, const Holding& holding) {
+  bool same = false;
+  attempt(manifest.key(), [&] {
+    const std::shared_ptr<const Selection> selection = selector_.select(catalog_.bucket(), manifest);
+    if (!selection) return;
+    const std::string layout = selection->layout_hash.hex();
+    if (!held_hashes_.contains(layout)) {
+      holding.check_fits(selection->layout);
+      std::vector<Hash> hashes;
+      hashes.reserve(selection->cells.size());
+      for (const ShardLayout::Cell& cell : selection->cells) hashes.push_back(holding.tiles_of(cell).hash());
+      held_hashes_[layout] = std::move(hashes);
+    }
+    same = held_hashes_[layout] == selection->hashes_in(manifest);
+  });
+  return same;
+}
+
 // Walks back from the target. Every starting point costs the same, so the first one met is the best of them; the walk
 // goes on past it while the caller's own weights may be nearer still.
 std::optional<ChainReader::Plan> ChainReader::plan(const VersionId& target, const std::optional<Held>& held) {
@@ -89,6 +72,7 @@ std::optional<ChainReader::Plan> ChainReader::plan(const VersionId& target, cons
     if (held && held->hash == id->weights_hash) return walked;
     const std::string extra_key = manifest_key(id->version, true);
     const Manifest* main = usable(manifest_key(id->version), *id);
+    if (main != nullptr && held && held->unidentified && is_held(*main, *held->unidentified)) return walked;
     const bool is_delta = main != nullptr && main->kind == ManifestKind::kDelta;
     const Manifest* start = is_delta ? nullptr : main;
     if (!from_start && start == nullptr && catalog_.lists(extra_key)) start = usable(extra_key, *id);
@@ -106,24 +90,29 @@ std::optional<ChainReader::Plan> ChainReader::plan(const VersionId& target, cons
 
 std::optional<Route> ChainReader::follow(const Plan& plan) {
   Route route;
+  const Manifest* newest = plan.deltas.empty() ? plan.start : plan.deltas.front();
+  if (newest == nullptr) return route;
+  const auto fetch_for = [&](const Manifest& manifest, const auto& action) {
+    return attempt(manifest.key(), [&] {
+      if (manifest.layout != newest->layout)
+        throw Corrupt("{} has another layout than {}", manifest.key(), newest->key());
+      route.selection = selector_.select(catalog_.bucket(), manifest);
+      action(catalog_.bucket(), manifest, route.selection.get());
+    });
+  };
+  const auto fetch_step = [&](Bucket& bucket, const Manifest& manifest, const Selection* selection) {
+    if (!deltas_.contains(manifest.key())) deltas_.emplace(manifest.key(), fetch_deltas(bucket, manifest, selection));
+  };
+  const auto fetch_start = [&](Bucket& bucket, const Manifest& manifest, const Selection* selection) {
+    route.begin_at(manifest, fetch_starting_point(bucket, manifest, selection, resolve_base_));
+  };
   // The deltas come first, since they are the cheaper way to learn that the route is broken.
-  for (auto step = plan.deltas.rbegin(); step != plan.deltas.rend(); ++step) {
-    const Manifest& manifest = **step;
-    const std::string key = manifest.key();
-    if (!deltas_.contains(key) &&
-        !attempt(key, [&] { deltas_.emplace(key, fetch_delta(catalog_.bucket(), manifest)); })) {
-      return std::nullopt;
-    }
-    route.deltas.push_back(deltas_.at(key));
-    route.bytes += manifest.object_bytes();
+  const std::vector<const Manifest*> steps(plan.deltas.rbegin(), plan.deltas.rend());
+  for (const Manifest* step : steps) {
+    if (!fetch_for(*step, fetch_step)) return std::nullopt;
   }
-  if (plan.start != nullptr) {
-    if (!attempt(plan.start->key(),
-                 [&] { route.start = fetch_starting_point(catalog_.bucket(), *plan.start, resolve_base_); })) {
-      return std::nullopt;
-    }
-    route.bytes += plan.start->object_bytes();
-  }
+  if (plan.start != nullptr && !fetch_for(*plan.start, fetch_start)) return std::nullopt;
+  for (const Manifest* step : steps) route.append(*step, deltas_.at(step->key()));
   return route;
 }
 

@@ -1,15 +1,12 @@
 #pragma once
 
 #include <exception>
-#include <filesystem>
-#include <functional>
 #include <map>
 #include <optional>
 #include <vector>
 
 #include "noria/sync/catalog.h"
-#include "noria/weights/checkpoint.h"
-#include "noria/weights/delta.h"
+#include "noria/sync/route.h"
 
 namespace noria {
 
@@ -19,38 +16,25 @@ constexpr std::uint64_t replay_cost(std::uint64_t delta_bytes, std::uint64_t wei
   return delta_bytes + weights_bytes / 64;
 }
 
-// Finds the local folder of a base model from the name in a manifest, or throws.
-using BaseResolver = std::function<std::filesystem::path(const std::string& model)>;
-
-// The mapped and verified weights of an anchor or of the base model.
-struct StartingPoint {
-  std::vector<Safetensors> shards;
-  Weights weights;
-  Files model_files;
-};
-
-// These throw NotFound or Corrupt, and BadInput for the wrong base model. Large objects go to scratch files.
-StartingPoint fetch_starting_point(Bucket& bucket, const Manifest& manifest, const BaseResolver& resolve_base);
-Delta fetch_delta(Bucket& bucket, const Manifest& manifest);
-
-// All that it takes to rebuild a version.
-struct Route {
-  // Absent if the deltas start from the caller's own weights.
-  std::optional<StartingPoint> start;
-  std::vector<Delta> deltas;
-  std::uint64_t bytes = 0;
-};
+// For a follower, which has its base model in this folder, or not at all if the path is empty.
+BaseResolver local_base(const std::filesystem::path& folder);
 
 // Finds and fetches routes. It remembers what it has fetched and what has failed, so it serves one attempt to catch up.
 class ChainReader {
  public:
   struct Held {
-    Hash hash;
+    std::optional<Hash> hash;
+    // Of the whole model.
     std::uint64_t bytes = 0;
+    // The weights themselves, if they may be a sharded version that the hash does not name.
+    const Holding* unidentified = nullptr;
   };
 
-  ChainReader(Catalog& catalog, BaseResolver resolve_base)
-      : catalog_(catalog), resolve_base_(std::move(resolve_base)) {}
+  // A selector that outlives it saves fetching a layout again, and can choose a part of the weights.
+  ChainReader(Catalog& catalog, BaseResolver resolve_base, Selector* selector = nullptr)
+      : catalog_(catalog),
+        resolve_base_(std::move(resolve_base)),
+        selector_(selector != nullptr ? *selector : own_selector_) {}
 
   // The cheapest route whose objects are all sound. If there is none, it throws what went wrong on the cheapest.
   Route fetch(const VersionId& target, const std::optional<Held>& held);
@@ -63,13 +47,18 @@ class ChainReader {
 
   std::optional<Plan> plan(const VersionId& target, const std::optional<Held>& held);
   std::optional<Route> follow(const Plan& plan);
+  bool is_held(const Manifest& manifest, const Holding& holding);
   const Manifest* usable(const std::string& key, const VersionId& id);
   template <class Action>
   bool attempt(const std::string& key, const Action& action);
 
   Catalog& catalog_;
   BaseResolver resolve_base_;
-  std::map<std::string, Delta> deltas_;
+  Selector own_selector_;
+  Selector& selector_;
+  // Of the held weights' cells, by layout.
+  std::map<std::string, std::vector<Hash>> held_hashes_;
+  std::map<std::string, std::vector<Delta>> deltas_;
   std::map<std::string, std::exception_ptr> failures_;
   std::exception_ptr obstacle_;
 };

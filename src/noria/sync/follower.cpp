@@ -123,6 +123,7 @@ struct Follower::State {
 
   Seconds start_afresh() {
     catalog = Catalog(bucket);
+    live_hash.reset();
     current = -1;
     behind = true;
     return poll_at = retry_at = scheduler.now();
@@ -139,16 +140,13 @@ struct Follower::State {
     const auto note = [&](const Error& error) {
       if (problem.text.empty()) problem = Problem(error);
     };
-    ChainReader chain(catalog, [this](const std::string& model) {
-      if (target.base_folder.empty()) throw BadInput("these weights are not those of the base model, {}", model);
-      return target.base_folder;
-    });
+    ChainReader chain(catalog, local_base(target.base_folder), &selector);
     for (auto key = catalog.keys().rbegin(); key != catalog.keys().rend(); ++key) {
       const Manifest* manifest = nullptr;
       try {
         manifest = &catalog.read(*key);
         if (manifest->id.version <= current) break;
-        manifest->id.weights_hash ? take_weights(manifest->id, chain) : take_adapter(*manifest);
+        manifest->id.weights_hash ? take_weights(*manifest, chain) : take_adapter(*manifest);
         break;
       } catch (const NotFound& error) {
         note(error);
@@ -174,17 +172,17 @@ struct Follower::State {
     arrive_at(manifest.id);
   }
 
-  void take_weights(const VersionId& id, ChainReader& chain) {
+  void take_weights(const Manifest& manifest, ChainReader& chain) {
     if (!target.on_weights) throw BadInput("the run in {} has full weights, not adapters", catalog.bucket().url());
-    if (!live_hash) live_hash = live.hash();
-    const Route route = chain.fetch(id, {{*live_hash, live.bytes()}});
+    const VersionId& id = manifest.id;
+    const Holding holding{live};
+    if (!live_hash && !manifest.layout) live_hash = live.hash();
+    const Route route = chain.fetch(id, {{live_hash, live.bytes(), live_hash ? nullptr : &holding}});
     WeightUpdate update{id.name, id.version, *id.weights_hash, route.bytes, {}};
-    if (route.start || !route.deltas.empty()) {
-      // If staging fails, the live weights themselves may be at fault, so the next attempt hashes them again.
-      const Hash before = *std::exchange(live_hash, std::nullopt);
-      update.patch = Patch::stage(live, route.start ? route.start->weights : live, route.deltas, update.weights_hash);
-      live_hash = before;
-    }
+    // If staging fails, the live weights themselves may be at fault, so the next attempt hashes them again.
+    const std::optional<Hash> before = std::exchange(live_hash, std::nullopt);
+    update.patch = Patch::stage(route.replays_on(holding));
+    live_hash = before;
     std::exception_ptr failure;
     try {
       target.on_weights(update);
@@ -227,6 +225,7 @@ struct Follower::State {
   // The task's.
   const LiveWeights live{target.weights};
   std::optional<Hash> live_hash;
+  Selector selector;
   Catalog catalog;
   Version current = -1;
   bool behind = false;

@@ -44,7 +44,7 @@ void Janitor::add(Manifest manifest, Contents contents) {
   for (auto older = waiting_.rbegin(); older != waiting_.rend(); ++older) {
     const ManifestKind kind = older->manifest.kind;
     if (kind == ManifestKind::kAdapter || (kind == ManifestKind::kDelta && ++deltas >= kMaxWaitingDeltas)) {
-      older->contents.reset();
+      if (!older->manifest.layout) older->contents.reset();
     }
   }
   waiting_.push_back({std::move(manifest), std::move(contents)});
@@ -64,6 +64,7 @@ Seconds Janitor::step() {
   std::deque<Written> batch = std::exchange(waiting_, {});
   lock.unlock();
   const std::size_t count = batch.size();
+  for (const Written& written : std::exchange(doubtful_, {})) attempt("reading back", [&] { read_back(written); });
   for (; !batch.empty(); batch.pop_front()) attempt("reading back", [&] { look_after(batch.front()); });
   if (count > 0) {
     attempt("pruning", [&] { pruner_.prune(); });
@@ -82,17 +83,26 @@ void Janitor::look_after(const Written& written) {
   const Manifest& manifest = written.manifest;
   pruner_.add(manifest);
   if (!newest_ || manifest.id.version > newest_->manifest.id.version) {
-    const bool is_large = manifest.kind == ManifestKind::kDelta || manifest.kind == ManifestKind::kAnchor;
+    const bool is_large =
+        !manifest.layout && (manifest.kind == ManifestKind::kDelta || manifest.kind == ManifestKind::kAnchor);
     newest_ = {manifest, is_large ? std::nullopt : written.contents};
     const Seconds now = scheduler_.now();
     audit_pause_ = std::max(kShortestAuditPause, kGapsBeforeAudit * (now - std::exchange(newest_at_, now)));
     audit_at_ = now + audit_pause_;
   }
-  if (!written.contents || manifest.id.version < pruner_.pruned_below()) return;
-  const bool sound = mend(written);
-  if (sound && manifest.kind == ManifestKind::kAnchor) pruner_.vouch_for(manifest);
   // A damaged anchor waits for the audit, or a bucket that damages everything would get one anchor after another.
-  if (!sound && manifest.kind == ManifestKind::kDelta) on_damage_();
+  if (!read_back(written) && manifest.kind == ManifestKind::kDelta && on_damage_) on_damage_();
+}
+
+// Returns false if it stays damaged.
+bool Janitor::read_back(const Written& written) {
+  const Manifest& manifest = written.manifest;
+  if (!written.contents || manifest.id.version < pruner_.pruned_below()) return true;
+  if (manifest.layout) doubtful_.push_back(written);
+  if (!mend(written)) return false;
+  if (manifest.layout) doubtful_.pop_back();
+  if (manifest.kind == ManifestKind::kAnchor) pruner_.vouch_for(manifest);
+  return true;
 }
 
 void Janitor::audit() {
@@ -100,29 +110,21 @@ void Janitor::audit() {
   if (!holds(*bucket_, kRunKey, bytes_of(serialize_claim(options_.run_id)))) return;
   if (newest_->contents) {
     mend(*newest_);
-  } else if (newest_->manifest.id.weights_hash && !is_reachable(newest_->manifest.id)) {
+  } else if (on_damage_ && newest_->manifest.id.weights_hash && !is_reachable(newest_->manifest.id)) {
     on_damage_();
   }
 }
 
+// In a sharded run, each rank looks after its own part.
 bool Janitor::mend(const Written& written) {
   const Manifest& manifest = written.manifest;
   const auto mend_object = [&](const ObjectRef& object) {
-    return mend(manifest.key_of(object), written.contents->at(object.file).bytes);
+    const auto content = written.contents->find(object.file);
+    return content == written.contents->end() ||
+           noria::mend(*bucket_, manifest.key_of(object), content->second.bytes, options_.check_ownership);
   };
-  return std::ranges::all_of(manifest.objects, mend_object) && mend(manifest.key(), bytes_of(manifest.serialize()));
-}
-
-bool Janitor::mend(const std::string& key, Bytes content) {
-  // The second look tells a bad copy from a bad read.
-  for (int look = 0; look < 2; ++look) {
-    if (holds(*bucket_, key, content)) return true;
-  }
-  if (options_.check_ownership) options_.check_ownership();
-  spdlog::warn("{} is missing or damaged, and is written again", url_of(*bucket_, key));
-  bucket_->remove(key);
-  static_cast<void>(bucket_->put(key, source_of(content)));
-  return holds(*bucket_, key, content);
+  return std::ranges::all_of(manifest.objects, mend_object) &&
+         noria::mend(*bucket_, manifest.key(), bytes_of(manifest.serialize()), options_.check_ownership);
 }
 
 // Fetches what a newcomer would.

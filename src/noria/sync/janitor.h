@@ -35,9 +35,9 @@ class Janitor {
 
   Seconds step();
   void look_after(const Written& written);
+  bool read_back(const Written& written);
   void audit();
   bool mend(const Written& written);
-  bool mend(const std::string& key, Bytes content);
   bool is_reachable(VersionId id);
 
   const std::shared_ptr<Bucket> bucket_;
@@ -47,8 +47,10 @@ class Janitor {
 
   // The task's.
   Pruner pruner_;
-  // With its contents, unless it is a version of the full weights.
+  // With its contents, unless they are the full weights or a delta of them.
   std::optional<Written> newest_;
+  // Sharded versions that have not read back sound. No anchor can be asked for in their place.
+  std::deque<Written> doubtful_;
   Seconds newest_at_;
   Seconds audit_pause_{};
   Seconds audit_at_ = kNever;

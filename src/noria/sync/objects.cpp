@@ -1,5 +1,7 @@
 #include "noria/sync/objects.h"
 
+#include <spdlog/spdlog.h>
+
 #include <atomic>
 #include <future>
 
@@ -10,10 +12,11 @@ namespace noria {
 std::string url_of(const Bucket& bucket, const std::string& key) { return fmt::format("{}/{}", bucket.url(), key); }
 
 std::string fetch_record(Bucket& bucket, const std::string& key) {
-  constexpr std::size_t kMaxBytes = 1 << 20;
   std::string text;
   bucket.get(key, [&](Bytes piece) {
-    if (text.size() + piece.size() > kMaxBytes) throw Corrupt("{} is over {} bytes", url_of(bucket, key), kMaxBytes);
+    if (text.size() + piece.size() > kMostRecordBytes) {
+      throw Corrupt("{} is over {} bytes", url_of(bucket, key), kMostRecordBytes);
+    }
     text += text_of(piece);
   });
   return text;
@@ -63,8 +66,22 @@ bool holds(Bucket& bucket, const std::string& key, Bytes content) {
   }
 }
 
+bool mend(Bucket& bucket, const std::string& key, Bytes content, const std::function<void()>& before_writing) {
+  // The second look tells a bad copy from a bad read.
+  for (int look = 0; look < 2; ++look) {
+    if (holds(bucket, key, content)) return true;
+  }
+  if (before_writing) before_writing();
+  spdlog::warn("{} is missing or damaged, and is written again", url_of(bucket, key));
+  bucket.remove(key);
+  static_cast<void>(bucket.put(key, source_of(content)));
+  return holds(bucket, key, content);
+}
+
 // These wait for the network, so they have threads of their own rather than those of parallel_for.
-void side_by_side(const Bucket& bucket, std::size_t count, const std::function<void(std::size_t)>& request) {
+void side_by_side(const Bucket& bucket, std::size_t count, const std::function<void(std::size_t)>& request,
+                  bool are_small) {
+  const std::size_t at_once = bucket.parallelism() * (are_small && bucket.parallelism() > 1 ? 8 : 1);
   std::atomic<std::size_t> next = 0;
   const auto work = [&] {
     try {
@@ -75,22 +92,19 @@ void side_by_side(const Bucket& bucket, std::size_t count, const std::function<v
     }
   };
   std::vector<std::future<void>> helpers;
-  while (helpers.size() + 1 < std::min(count, bucket.parallelism())) {
+  while (helpers.size() + 1 < std::min(count, at_once)) {
     helpers.push_back(std::async(std::launch::async, work));
   }
   work();
   for (std::future<void>& helper : helpers) helper.get();
 }
 
-Files fetch_files(Bucket& bucket, const Manifest& manifest, std::string_view except) {
+Files fetch_files(Bucket& bucket, const Manifest& manifest) {
   Files files;
-  for (const ObjectRef& object : manifest.objects) {
-    if (object.file != except) files.try_emplace(object.file);
-  }
+  for (const ObjectRef& object : manifest.objects) files.try_emplace(object.file);
   side_by_side(bucket, manifest.objects.size(), [&](std::size_t i) {
-    const auto file = files.find(manifest.objects[i].file);
-    if (file == files.end()) return;
-    fetch_object(bucket, manifest, manifest.objects[i], [&](Bytes piece) { file->second += text_of(piece); });
+    std::string& content = files.at(manifest.objects[i].file);
+    fetch_object(bucket, manifest, manifest.objects[i], [&](Bytes piece) { content += text_of(piece); });
   });
   return files;
 }

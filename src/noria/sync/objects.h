@@ -12,7 +12,8 @@ namespace noria {
 // For messages.
 std::string url_of(const Bucket& bucket, const std::string& key);
 
-// A manifest or a claim, which nothing else describes.
+inline constexpr std::size_t kMostRecordBytes = 1 << 25;
+// A manifest, a layout or a claim, whose size nothing else gives.
 std::string fetch_record(Bucket& bucket, const std::string& key);
 
 // What the sink has received is right only if this returns.
@@ -25,10 +26,15 @@ ObjectRef put_object(Bucket& bucket, const std::string& key, const std::string& 
 // Whether the object is there with just these bytes.
 bool holds(Bucket& bucket, const std::string& key, Bytes content);
 
-// Calls request(0) to request(count - 1), as many at once as suits the bucket, and rethrows the first exception.
-void side_by_side(const Bucket& bucket, std::size_t count, const std::function<void(std::size_t)>& request);
+// Reads an object back, and if it differs, calls `before_writing` and writes it again. Returns whether it is now sound.
+bool mend(Bucket& bucket, const std::string& key, Bytes content, const std::function<void()>& before_writing = {});
 
-// The manifest's objects in memory, without the one named `except`.
-Files fetch_files(Bucket& bucket, const Manifest& manifest, std::string_view except = {});
+// Calls request(0) to request(count - 1), as many at once as suits the bucket, and rethrows the first exception.
+// Requests that move little are bound by their round trips, so more of those go at once.
+void side_by_side(const Bucket& bucket, std::size_t count, const std::function<void(std::size_t)>& request,
+                  bool are_small = false);
+
+// The manifest's objects in memory.
+Files fetch_files(Bucket& bucket, const Manifest& manifest);
 
 }  // namespace noria

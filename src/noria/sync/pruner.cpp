@@ -18,6 +18,9 @@ void Pruner::add(const Manifest& manifest) {
   own_tag_ = manifest.id.publisher_tag();
   catalog_.remember(manifest);
   for (const ObjectRef& object : manifest.objects) objects_.insert(manifest.key_of(object));
+  for (const Section& section : manifest.sections) {
+    if (section.rank > 0) objects_.insert(manifest.receipt_key(section.rank));
+  }
 }
 
 void Pruner::vouch_for(const Manifest& anchor) {

@@ -5,7 +5,7 @@
 #include "noria/base/error.h"
 #include "noria/base/files.h"
 #include "noria/sync/objects.h"
-#include "noria/weights/replay.h"
+#include "noria/sync/rebuilt_weights.h"
 #include "noria/weights/rewrite.h"
 
 namespace noria {
@@ -20,15 +20,17 @@ const Manifest& find_version(Catalog& catalog, Version version) {
                  *version_of_key(catalog.keys().front()), *catalog.newest());
 }
 
-// Returns the files that belong beside the weights.
-Files write_weights(Route route, const VersionId& id, const std::filesystem::path& path) {
-  const Weights& start = route.start->weights;
-  for (const Delta& delta : route.deltas) delta.check_fits(start);
+void write_weights(const Route& route, const VersionId& id, const std::filesystem::path& path) {
+  const Metadata metadata = {{"format", "pt"}};
+  // A sharded version's chunks are not in a file's order, so it takes a detour through a scratch file.
+  if (route.selection) return save_safetensors(RebuiltWeights(route, id).tensors(), metadata, path);
+  const Weights& start = *route.start->whole;
+  const std::vector<Delta>& deltas = route.deltas.front();
+  for (const Delta& delta : deltas) delta.check_fits(start);
   const Hash result = rewrite_weights(
-      start, {{path, plan_safetensors(start.tensors(), {{"format", "pt"}})}},
-      [&](std::size_t chunk, const ByteSink& sink) { return replay_chunk(start, chunk, route.deltas, sink); });
+      start, {{path, plan_safetensors(start.tensors(), metadata)}},
+      [&](std::size_t chunk, const ByteSink& sink) { return replay_chunk(start, chunk, deltas, sink); });
   if (result != id.weights_hash) throw Corrupt("version {} does not replay to the hash that it names", id.version);
-  return std::move(route.start->model_files);
 }
 
 }  // namespace
@@ -56,8 +58,9 @@ VersionId pull(std::shared_ptr<Bucket> bucket, std::optional<Version> version, c
   const Manifest& manifest = find_version(catalog, version.value_or(*catalog.newest()));
   Files files;
   if (manifest.id.weights_hash) {
-    files = write_weights(ChainReader(catalog, resolve_base).fetch(manifest.id, {}), manifest.id,
-                          output.path() / kWeightsFile);
+    const Route route = ChainReader(catalog, resolve_base).fetch(manifest.id, {});
+    write_weights(route, manifest.id, output.path() / kWeightsFile);
+    files = route.start->model_files;
   } else if (manifest.kind == ManifestKind::kAdapter) {
     files = fetch_files(catalog.bucket(), manifest);
   } else {

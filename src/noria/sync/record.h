@@ -14,6 +14,8 @@ namespace noria::record {
 using nlohmann::json;
 
 inline constexpr std::uint64_t kFormatVersion = 1;
+// Far above any real object, and low enough that sums of sizes cannot overflow.
+inline constexpr std::uint64_t kMostObjectBytes = std::uint64_t{1} << 46;
 
 inline std::uint64_t read_count(const json& object, const char* key, std::uint64_t limit) {
   const json& value = object.at(key);
@@ -37,12 +39,10 @@ inline std::string read_name(const json& value) {
 }
 
 inline std::vector<ObjectRef> read_objects(const json& list) {
-  // Far above any real object, and low enough that sums of sizes cannot overflow.
-  constexpr std::uint64_t kMaxBytes = std::uint64_t{1} << 46;
   std::vector<ObjectRef> objects;
   for (const json& object : list.get_ref<const json::array_t&>()) {
     objects.push_back(
-        {read_name(object.at("file")), read_count(object, "size", kMaxBytes), read_hash(object.at("hash"))});
+        {read_name(object.at("file")), read_count(object, "size", kMostObjectBytes), read_hash(object.at("hash"))});
   }
   return objects;
 }

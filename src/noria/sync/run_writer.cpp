@@ -46,14 +46,13 @@ void RunWriter::claim() {
   if (const std::optional<Manifest> newest = newest_readable(catalog)) {
     check_owner(newest->run_id);
     inherited_ = newest->id;
+    inherited_layout_ = newest->layout;
   }
   const std::string claim = serialize_claim(options_.run_id);
   if (!bucket_->put(kRunKey, source_of(bytes_of(claim)))) {
     check_owner(parse_claim(fetch_record(*bucket_, kRunKey), url_of(*bucket_, kRunKey)));
   }
 }
-
-std::string RunWriter::name_for(Version version) const { return fmt::format("v{}-{}", version, tag_); }
 
 // A key that is taken may be this very write, repeated after its acknowledgement was lost. Other content is damage if
 // the key can only be this publisher's.
@@ -69,6 +68,7 @@ void RunWriter::write(Manifest manifest, Contents contents) {
   manifest.run_id = options_.run_id;
   manifest.base_model = options_.base_model;
   if (options_.step_of) manifest.step = options_.step_of(manifest.id.version);
+  const std::size_t uploaded = manifest.objects.size();
   for (const auto& [file, content] : contents) manifest.objects.push_back({file, content.bytes.size(), {}});
   const auto check_ownership = [&] {
     if (options_.check_ownership) options_.check_ownership();
@@ -77,7 +77,7 @@ void RunWriter::write(Manifest manifest, Contents contents) {
   const bool is_slow = manifest.kind == ManifestKind::kAnchor;
   side_by_side(*bucket_, contents.size() + (is_slow ? 0 : 1), [&](std::size_t i) {
     if (i == contents.size()) return check_ownership();
-    ObjectRef& object = manifest.objects[i];
+    ObjectRef& object = manifest.objects[uploaded + i];
     const Bytes content = contents.at(object.file).bytes;
     object.hash = hash_bytes(content);
     create(manifest.key_of(object), content, true);

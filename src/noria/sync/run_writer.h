@@ -18,10 +18,13 @@ class RunWriter {
 
   // The newest readable version that an earlier publisher of this run left.
   const std::optional<VersionId>& inherited() const { return inherited_; }
+  // Its layout, if it is sharded.
+  const std::optional<Hash>& inherited_layout() const { return inherited_layout_; }
+  const std::string& tag() const { return tag_; }
   // No other publisher, of this run or another, gives the same name.
-  std::string name_for(Version version) const;
-  // Writes the objects, then the manifest with their sizes and hashes and the run's fields filled in. Writing a version
-  // again replaces what is damaged of it.
+  std::string name_for(Version version) const { return version_name(version, tag_); }
+  // Writes the objects, then the manifest with their sizes and hashes and the run's fields filled in. Objects that the
+  // manifest lists already must be in the bucket. Writing a version again replaces what is damaged of it.
   void write(Manifest manifest, Contents contents);
   // The newest version in the bucket, or -1.
   Version published() const { return published_; }
@@ -53,6 +56,7 @@ class RunWriter {
   std::stop_source stop_;
   const std::shared_ptr<Bucket> bucket_;
   std::optional<VersionId> inherited_;
+  std::optional<Hash> inherited_layout_;
   std::atomic<Version> published_ = -1;
   Janitor janitor_;
 };

@@ -4,8 +4,7 @@
 
 #include "noria/base/error.h"
 #include "noria/sync/objects.h"
-#include "noria/weights/patch.h"
-#include "noria/weights/scratch_weights.h"
+#include "noria/sync/rebuilt_weights.h"
 
 namespace noria {
 namespace {
@@ -28,7 +27,8 @@ class Verifier {
 
  private:
   void check_delta(const Manifest& manifest) {
-    const Delta delta = fetch_delta(catalog_.bucket(), manifest);
+    Route route = empty_route(manifest);
+    route.append(manifest, fetch_deltas(catalog_.bucket(), manifest, route.selection.get()));
     if (!replayed_ || replayed_->weights_hash != manifest.parent->weights_hash) {
       // Pruning keeps the delta that leads to the oldest anchor, for replicas that are one version behind it.
       if (!replayed_ && catalog_.lists(manifest_key(manifest.id.version, true)) &&
@@ -37,7 +37,10 @@ class Verifier {
       }
       go_back_to(*manifest.parent, manifest.id);
     }
-    apply({&delta, 1}, manifest.id);
+    // A failure leaves the copy worthless.
+    replayed_.reset();
+    copy_->advance(route, manifest.id);
+    replayed_ = manifest.id;
   }
 
   // A resumed trainer's first delta can branch off before the last version of the trainer that it has fenced off.
@@ -45,7 +48,7 @@ class Verifier {
     std::optional<Route> route;
     try {
       if (child.publisher_tag() != parent.publisher_tag() || (replayed_ && replayed_->version > parent.version)) {
-        route = ChainReader(catalog_, resolve_base_).fetch(parent, {});
+        route = ChainReader(catalog_, resolve_base_, &selector_).fetch(parent, {});
       }
     } catch (const Retryable&) {
       throw;
@@ -53,35 +56,35 @@ class Verifier {
       spdlog::debug("version {} cannot be rebuilt: {}", parent.version, error.what());
     }
     if (!route) throw NotFound("it cannot be replayed without its parent, version {}", parent.version);
-    copy(route->start->weights);
-    apply(route->deltas, parent);
+    rebuild(*route, parent);
   }
 
-  void copy(const Weights& weights) {
+  Route empty_route(const Manifest& manifest) {
+    Route route;
+    route.selection = selector_.select(catalog_.bucket(), manifest);
+    return route;
+  }
+
+  void rebuild(const Route& route, const VersionId& id) {
     replayed_.reset();
-    copy_.emplace();
-    for (const TensorView& tensor : weights.tensors()) copy_->add(tensor);
-  }
-
-  void apply(std::span<const Delta> deltas, const VersionId& result) {
-    const LiveWeights weights(copy_->tensors());
-    if (!deltas.empty()) Patch::stage(weights, weights, deltas, *result.weights_hash).commit();
-    replayed_ = result;
+    copy_.emplace(route, id);
+    replayed_ = id;
   }
 
   void check_starting_point(const Manifest& manifest) {
-    const StartingPoint start = fetch_starting_point(catalog_.bucket(), manifest, resolve_base_);
+    Route route = empty_route(manifest);
+    route.begin_at(manifest, fetch_starting_point(catalog_.bucket(), manifest, route.selection.get(), resolve_base_));
     if (replayed_ && replayed_->version == manifest.id.version) {
       if (replayed_ != manifest.id) throw Corrupt("it does not agree with the delta of the same version");
       return;
     }
-    copy(start.weights);
-    replayed_ = manifest.id;
+    rebuild(route, manifest.id);
   }
 
   Catalog& catalog_;
   const BaseResolver& resolve_base_;
-  std::optional<ScratchWeights> copy_;
+  Selector selector_;
+  std::optional<RebuiltWeights> copy_;
   std::optional<VersionId> replayed_;  // What the copy holds.
 };
 

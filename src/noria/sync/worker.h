@@ -44,9 +44,13 @@ class Worker {
     return job;
   }
 
-  void wait_idle() {
+  void wait_idle() { wait_for_fewer_than(1); }
+
+  // Counts the running job too.
+  void wait_for_fewer_than(std::size_t jobs) {
     std::unique_lock lock(mutex_);
-    if (!scheduler_.wait(lock, changed_, timeout_, [&] { return failure_ || (waiting_.empty() && !busy_); })) {
+    if (!scheduler_.wait(lock, changed_, timeout_,
+                         [&] { return failure_ || waiting_.size() + (busy_ ? 1 : 0) < jobs; })) {
       throw Error("timed out after {} s while {}", std::chrono::duration<double>(timeout_).count(), activity_);
     }
     if (failure_) std::rethrow_exception(failure_);

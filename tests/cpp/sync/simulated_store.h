@@ -45,12 +45,13 @@ class Faults {
   bool strikes(Fault fault, double weight = 1) {
     if (ended_ || !enabled_[fault] || uniform(0, 1) > rate_ * weight) return false;
     ++counts_[fault];
-    left_damage_ = left_damage_ || fault < kLate;
+    struck_.set(fault);
     return true;
   }
 
   void end() { ended_ = true; }
-  bool left_damage() const { return left_damage_; }
+  bool has_struck(Fault fault) const { return struck_[fault]; }
+  bool left_damage() const { return struck_ != struck_ >> kLate << kLate; }
   std::size_t below(std::size_t limit) { return random_() % limit; }
   double uniform(double low, double high) { return std::uniform_real_distribution(low, high)(random_); }
 
@@ -63,9 +64,9 @@ class Faults {
   std::mt19937 random_;
   FaultCounts& counts_;
   std::bitset<kFaultKinds> enabled_;
+  std::bitset<kFaultKinds> struck_;
   double rate_ = 0;
   bool ended_ = false;
-  bool left_damage_ = false;
 };
 
 // The objects, and the writes that are still on their way.

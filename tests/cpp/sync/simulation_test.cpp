@@ -1,29 +1,13 @@
 // The real publishers and followers under seeded faults, on simulated time.
 
-#include <fmt/format.h>
-#include <gtest/gtest.h>
-#include <spdlog/spdlog.h>
-#include <unistd.h>
-
-#include "noria/base/parallel.h"
 #include "noria/sync/adapter_publisher.h"
 #include "noria/sync/follower.h"
 #include "noria/sync/verify.h"
 #include "noria/sync/weight_publisher.h"
-#include "simulated_store.h"
-#include "support/random_weights.h"
-#include "support/temp_dir.h"
+#include "schedules.h"
 
 namespace noria::testing {
 namespace {
-
-#if defined(__SANITIZE_THREAD__) || defined(__SANITIZE_ADDRESS__)
-constexpr unsigned kSchedulesPerKind = 100;  // These builds are many times slower.
-#else
-constexpr unsigned kSchedulesPerKind = 1000;
-#endif
-constexpr Seconds kTimeWithFaults{16};
-constexpr Seconds kTimeToConverge{600};
 
 RandomWeights base_model() { return RandomWeights({{"a", Dtype::kBF16, {24, 16}}, {"b", Dtype::kF32, {3}}}, 1); }
 
@@ -194,33 +178,11 @@ class Simulation {
   std::unique_ptr<Trainer> trainer_;
 };
 
-// Scratch files on a disk would take half of the time.
-class ScratchInMemory {
- public:
-  ScratchInMemory() {
-    if (access("/dev/shm", W_OK) == 0) setenv("TMPDIR", "/dev/shm", 1);
-  }
-  ~ScratchInMemory() { setenv("TMPDIR", usual_.c_str(), 1); }
-
- private:
-  std::filesystem::path usual_ = std::filesystem::temp_directory_path();
-};
-
 void simulate(bool full) {
-  const ScratchInMemory scratch;
-  spdlog::set_level(spdlog::level::off);
-  const std::size_t threads = thread_count();
-  set_thread_count(1);
-  const TempDir base;
-  save_safetensors(base_model().live().tensors(), {}, base / "model.safetensors");
-  FaultCounts counts{};
-  for (unsigned seed = 1; seed <= kSchedulesPerKind && !::testing::Test::HasFailure(); ++seed) {
-    SCOPED_TRACE(fmt::format("seed {}", seed));
-    Simulation(seed, full, base.path(), counts).run();
-  }
-  set_thread_count(threads);
-  fmt::print("faults of each kind: {}\n", fmt::join(counts, " "));
-  EXPECT_GE(std::ranges::min(counts), kSchedulesPerKind / 10);
+  run_schedules(base_model(), kSchedulesPerKind,
+                [&](unsigned seed, const std::filesystem::path& base, FaultCounts& counts) {
+                  Simulation(seed, full, base, counts).run();
+                });
 }
 
 TEST(Simulation, AdaptersAreNeverWrongAndAlwaysConverge) { simulate(false); }
