@@ -31,6 +31,11 @@ std::pair<std::size_t, std::size_t> weights_size(const Path& path) {
   return {elements, bytes};
 }
 
+void sleep_until_signalled(Seconds time) {
+  const nb::gil_scoped_acquire gil;
+  nb::module_::import_("time").attr("sleep")(time.count());
+}
+
 void bind_lease(nb::module_& module) {
   nb::class_<LeaseRequest>(module, "LeaseRequest")
       .def(nb::init<>())
@@ -41,7 +46,13 @@ void bind_lease(nb::module_& module) {
       .def_rw("settings", &LeaseRequest::settings)
       .def_rw("max_staleness", &LeaseRequest::max_staleness);
   nb::class_<Lease>(module, "Lease")
-      .def(nb::init<std::shared_ptr<Bucket>, const LeaseRequest&>(), "bucket"_a, "request"_a, WithoutGil())
+      .def(
+          "__init__",
+          [](Lease* self, const std::shared_ptr<Bucket>& bucket, LeaseRequest request) {
+            request.pause = &sleep_until_signalled;
+            new (self) Lease(bucket, request);
+          },
+          "bucket"_a, "request"_a, WithoutGil())
       .def_static("check_request", &Lease::check_request, "bucket"_a, "request"_a, WithoutGil())
       .def_static("settings_of", &Lease::settings_of, "bucket"_a, WithoutGil())
       .def_prop_ro("bucket", &Lease::bucket)

@@ -3,6 +3,7 @@
 #include <spdlog/spdlog.h>
 
 #include <atomic>
+#include <mutex>
 
 #include "noria/resume/results.h"
 #include "noria/resume/retention.h"
@@ -72,6 +73,7 @@ struct CheckpointWriter::State {
   }
 
   std::vector<CheckpointId> protected_before(const Progress& progress) const {
+    const std::lock_guard lock(retention_mutex);
     return progress.sound_step ? retention.protect(*progress.sound_step) : std::vector<CheckpointId>();
   }
 
@@ -80,7 +82,10 @@ struct CheckpointWriter::State {
     const CheckpointId id = write(*lease->bucket(), logs, request);
     saved_step = id.step;
     const std::vector<CheckpointId> earlier = protected_before(request.progress);
-    retention.add(id);
+    {
+      const std::lock_guard lock(retention_mutex);
+      retention.add(id);
+    }
     try {
       prune(id, {earlier.begin(), earlier.end()});
     } catch (const Error& error) {
@@ -101,13 +106,26 @@ struct CheckpointWriter::State {
     }
     // A successor may be reading the older ones.
     lease->check();
-    retention.keep_only(prune_checkpoints(bucket, newest, options.save_total_limit, kept));
+    const std::vector<CheckpointId> remaining = prune_checkpoints(bucket, newest, options.save_total_limit, kept);
+    const std::lock_guard lock(retention_mutex);
+    retention.keep_only(remaining);
+  }
+
+  bool bucket_is_silent() const {
+    try {
+      lease->check_within(options.suspicious_silence);
+      return false;
+    } catch (const Retryable&) {
+      return true;
+    }
   }
 
   const std::shared_ptr<Lease> lease;
   const CheckpointOptions options;
-  std::int64_t uploads = 0;
+  std::atomic<std::int64_t> uploads = 0;
   std::atomic<std::int64_t> saved_step = -1;
+  // The fallback may be written during an upload.
+  mutable std::mutex retention_mutex;
   Retention retention;
   LogUploader logs;
   Worker<Request> uploader;
@@ -134,16 +152,29 @@ void CheckpointWriter::wait_for_copy() { state_->copier.wait_idle(); }
 void CheckpointWriter::save(const Progress& progress, const ByteSource& state, Bucket& fallback) {
   wait_for_copy();
   state_->drop_waiting();
-  state_->uploader.wait_idle();
-  if (saved_step() == progress.step) return;
+  if (saved_step() == progress.step) return state_->uploader.wait_idle();
   const State::Request request{progress, state};
-  const State::Request job = State::copy(request).value_or(request);
-  try {
-    state_->upload(job);
-  } catch (const std::exception& error) {
-    if (state_->lease->lost()) throw;
+  std::optional<State::Request> job;
+  const auto copied = [&]() -> const State::Request& {
+    return job ? *job : job.emplace(State::copy(request).value_or(request));
+  };
+  bool is_in_fallback = false;
+  const auto write_fallback = [&] {
     LogUploader logs;
-    state_->write(fallback, logs, job);
+    if (!is_in_fallback) state_->write(fallback, logs, copied());
+    is_in_fallback = true;
+  };
+  try {
+    if (state_->bucket_is_silent()) {
+      warn_on_failure(progress.step, write_fallback);
+      state_->lease->check();
+    }
+    state_->uploader.wait_idle();
+    if (saved_step() != progress.step) state_->upload(copied());
+  } catch (const std::exception& error) {
+    if (dynamic_cast<const Retryable*>(&error) != nullptr) state_->lease->give_up();
+    if (state_->lease->lost()) throw;
+    write_fallback();
     throw Error("the checkpoint of step {} is only in {}, where --resume will find it: {}", progress.step,
                 fallback.url(), error.what());
   }

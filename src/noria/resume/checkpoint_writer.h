@@ -18,6 +18,8 @@ struct CheckpointOptions {
   std::size_t save_total_limit = 2;
   // Files that every checkpoint carries, as far as they are written by then. They may only grow.
   std::vector<std::filesystem::path> logs{};
+  // A bucket that is silent for so long may be dead, and a scheduler allows a job little time after SIGTERM.
+  Seconds suspicious_silence{5};
 };
 BOOST_DESCRIBE_STRUCT(CheckpointOptions, (), (save_steps, save_total_limit, logs))
 
@@ -35,7 +37,8 @@ class CheckpointWriter {
   void start(Progress progress, ByteSource state);
   void wait_for_copy();
   // Returns when this step's checkpoint is in the bucket. If that fails other than by a lost lease, the checkpoint is
-  // written to `fallback` before the failure is thrown.
+  // written to `fallback` before the failure is thrown. That comes first if the bucket is silent. One that has run out
+  // of patience is given up, for every user of the lease.
   void save(const Progress& progress, const ByteSource& state, Bucket& fallback);
   // The step of the last checkpoint that this object has finished, or -1.
   std::int64_t saved_step() const;

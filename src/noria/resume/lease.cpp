@@ -1,11 +1,16 @@
 #include "noria/resume/lease.h"
 
+#include <spdlog/spdlog.h>
+
 #include <algorithm>
 #include <charconv>
 #include <optional>
+#include <thread>
 
 #include "noria/base/random_id.h"
 #include "noria/resume/results.h"
+#include "noria/store/mounts.h"
+#include "noria/store/retries.h"
 #include "noria/sync/catalog.h"
 #include "noria/sync/objects.h"
 #include "noria/sync/record.h"
@@ -95,21 +100,31 @@ std::optional<std::map<std::string, std::string>> Lease::settings_of(Bucket& buc
   return generation == 0 ? std::nullopt : std::optional(read_holder(bucket, generation).settings);
 }
 
-Lease::Lease(std::shared_ptr<Bucket> bucket, const LeaseRequest& request) : bucket_(std::move(bucket)) {
+Lease::Lease(const std::shared_ptr<Bucket>& bucket, const LeaseRequest& request)
+    : bucket_(stoppable(bucket, stop_.get_token())) {
+  const Seconds lag = store::mount_lag(bucket_->url());
   const std::optional<Holder> before = predecessor(*bucket_, request);
   run_id_ = before ? before->run_id : random_id();
   generation_ = before ? before->generation + 1 : 1;
   const int staleness = std::max(request.max_staleness, before ? before->max_staleness : 0);
   // The tag tells this write, repeated after its acknowledgement was lost, from a rival's.
-  const std::string text =
-      record::serialize({{"run_id", run_id_},
-                         {"identity", request.identity},
-                         {"settings", before && !before->settings.empty() ? before->settings : request.settings},
-                         {"max_staleness", staleness},
-                         {"tag", random_id()}});
+  record_ = record::serialize({{"run_id", run_id_},
+                               {"identity", request.identity},
+                               {"settings", before && !before->settings.empty() ? before->settings : request.settings},
+                               {"max_staleness", staleness},
+                               {"tag", random_id()}});
   const std::string key = key_of(generation_);
-  if (!bucket_->put(key, source_of(bytes_of(text))) && fetch_record(*bucket_, key) != text) {
+  if (!bucket_->put(key, source_of(bytes_of(record_))) && fetch_record(*bucket_, key) != record_) {
     throw Error("another trainer has just started on {}", bucket_->url());
+  }
+  if (lag > Seconds(0)) {
+    // Another trainer may write until it sees this record, and its last write is seen here as much later again.
+    spdlog::warn(
+        "waiting {:g} s for other machines to see this trainer through the mount at {}; a bucket's URL "
+        "needs no wait",
+        2 * lag.count(), bucket_->url());
+    request.pause ? request.pause(2 * lag) : std::this_thread::sleep_for(2 * lag);
+    check();
   }
   if (!before) return;
 
@@ -126,13 +141,31 @@ Lease::Lease(std::shared_ptr<Bucket> bucket, const LeaseRequest& request) : buck
   first_version_ = newest() + 2 * lead * before->generation;
 }
 
-void Lease::check() {
-  if (!lost_ && fetch_if_there(*bucket_, key_of(generation_ + 1))) lost_ = true;
+void Lease::check() { check_at(*bucket_); }
+
+void Lease::check_within(Seconds patience) {
+  std::stop_source deadline;
+  const std::jthread timer([&](const std::stop_token& done) {
+    if (store::pause(patience, done)) deadline.request_stop();
+  });
+  try {
+    check_at(*stoppable(bucket_, deadline.get_token()));
+  } catch (const Error& error) {
+    if (lost_ || !deadline.stop_requested()) throw;
+    throw Retryable("no answer within {:g} s: {}", patience.count(), error.what());
+  }
+}
+
+void Lease::check_at(Bucket& bucket) {
+  // Without a conditional create, two trainers can both write one record. The later write has the run.
+  if (!was_read_back_ && fetch_if_there(bucket, key_of(generation_)).value_or(record_) != record_) lost_ = true;
+  was_read_back_ = true;
+  if (!lost_ && fetch_if_there(bucket, key_of(generation_ + 1))) lost_ = true;
   if (lost_) throw Error("another trainer has taken over the run in {}", bucket_->url());
 }
 
 bool Lease::discard_run() {
-  if (generation_ > 1 || fetch_if_there(*bucket_, key_of(2))) return false;
+  if (generation_ > 1 || lost_ || fetch_if_there(*bucket_, key_of(2))) return false;
   for (const char* folder : {kManifestFolder, kObjectFolder}) {
     for (const std::string& key : bucket_->list(folder)) {
       if (version_of_key(key)) bucket_->remove(key);

@@ -67,7 +67,7 @@ rollout::Batch Loop::wait_for_batch() {
     give_up_if_stopped();
     if (batch) return std::move(*batch);
     try {
-      state_.lease().check();
+      state_.lease().check_within(kSuspiciousWait);
     } catch (const Retryable& error) {
       spdlog::debug("cannot tell whether another trainer has taken over: {}", error.what());
     }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <fstream>
+#include <future>
 #include <numeric>
 #include <random>
 
@@ -122,6 +123,123 @@ TEST_F(Resume, OfTwoTrainersThatStartTogetherOneWins) {
   }
   EXPECT_EQ(winners, 1);
   EXPECT_EQ(losers, 1);
+}
+
+// Each of two machines has a folder of its own, and sees the other's files only once the mount has caught up.
+class LaggingMount : public Resume {
+ protected:
+  LaggingMount() { setenv("NORIA_MOUNT_LAG_S", "30", 1); }     // NOLINT(concurrency-mt-unsafe)
+  ~LaggingMount() override { unsetenv("NORIA_MOUNT_LAG_S"); }  // NOLINT(concurrency-mt-unsafe)
+
+  void pass(const char* from, const char* to) {
+    using std::filesystem::copy_options;
+    std::filesystem::copy(dir / from, dir / to, copy_options::recursive | copy_options::overwrite_existing);
+  }
+
+  const LeaseRequest at_once{.resume = true, .pause = [](Seconds) {}};
+};
+
+TEST_F(LaggingMount, ASuccessorStartsPastAllThatItsPredecessorWroteBeforeSeeingIt) {
+  const auto publisher = publisher_of(take(at_once));
+  Version version = 0;
+  const auto publish = [&] {
+    publisher->publish(++version, {{"file", "old"}});
+    publisher->flush();
+  };
+  publish();
+  pass("bucket", "mount");
+  const auto meanwhile = [&](Seconds time) {
+    EXPECT_EQ(time, Seconds(2 * 30));
+    for (int i = 0; i < 5; ++i) publish();
+    pass("mount", "bucket");
+    EXPECT_THAT(publish, Fails<Error>("taken over"));
+    pass("bucket", "mount");
+  };
+  EXPECT_GT(Lease(mount, {.resume = true, .pause = meanwhile}).first_version(), 6);
+}
+
+TEST_F(LaggingMount, OfTwoTrainersThatWriteOneRecordTheOverwrittenOneLeaves) {
+  std::optional<Lease> later;
+  const auto meanwhile = [&](Seconds) {
+    later.emplace(mount, at_once);
+    pass("mount", "bucket");
+  };
+  EXPECT_THAT([&] { take({.pause = meanwhile}); }, Fails<Error>("taken over"));
+  EXPECT_NO_THROW(later.value().check());
+}
+
+// While it is down its calls wait, as those of a bucket on the network do, until they are stopped or out of patience.
+class NetworkBucket final : public Bucket {
+ public:
+  struct Line {
+    std::atomic<bool> is_down = false;
+    // So many calls may run out of patience.
+    std::atomic<int> timeouts = 0;
+    std::atomic<int> waiting = 0;
+  };
+
+  NetworkBucket(std::shared_ptr<Bucket> real, Line& line, std::stop_token stop = {})
+      : real_(std::move(real)), line_(line), stop_(std::move(stop)) {}
+
+  std::string url() const override { return "net://bucket"; }
+  bool put(const std::string& key, const ByteSource& content) override { return reach(false).put(key, content); }
+  void get(const std::string& key, const ByteSink& sink) override { reach(true).get(key, sink); }
+  std::vector<std::string> list(const std::string& folder) override { return reach(false).list(folder); }
+  void remove(const std::string& key) override { reach(false).remove(key); }
+  std::shared_ptr<Bucket> stopped_by(const std::stop_token& stop) override {
+    return std::make_shared<NetworkBucket>(real_, line_, stop);
+  }
+
+ private:
+  Bucket& reach(bool may_time_out) {
+    const auto times_out = [&] { return may_time_out && line_.timeouts > 0; };
+    ++line_.waiting;
+    testing::wait_until([&] { return !line_.is_down || stop_.stop_requested() || times_out(); });
+    --line_.waiting;
+    if (stop_.stop_requested()) throw Error("stopped trying");
+    if (!line_.is_down) return *real_;
+    --line_.timeouts;
+    throw Retryable("gave up");
+  }
+
+  std::shared_ptr<Bucket> real_;
+  Line& line_;
+  std::stop_token stop_;
+};
+
+class Outage : public Resume {
+ protected:
+  // The bucket goes down during an upload, and the last checkpoint reaches the fallback while that still waits.
+  std::future<void> save_during_an_outage() {
+    bucket->stall = "checkpoints/";
+    writer.start({.step = 1}, state_of(1));
+    testing::wait_until([&] { return bucket->stalled == 1; });
+    line.is_down = true;
+    bucket->stall = nullptr;
+    auto saving = std::async(std::launch::async, [&] { save(writer, 2); });
+    testing::wait_until([&] { return !list_checkpoints(*mount).empty() && line.waiting == 2; });
+    return saving;
+  }
+
+  NetworkBucket::Line line;
+  std::shared_ptr<Lease> lease = std::make_shared<Lease>(std::make_shared<NetworkBucket>(bucket, line), LeaseRequest{});
+  CheckpointWriter writer{lease, {.suspicious_silence = Seconds(0.01)}};
+};
+
+TEST_F(Outage, ADeadBucketIsWaitedForOnceAndCostsNoCheckpoint) {
+  std::future<void> saving = save_during_an_outage();
+  line.timeouts = 1;
+  EXPECT_THAT([&] { saving.get(); }, Fails<Error>(mount->url(), "gave up"));
+  EXPECT_EQ(newest_state(), "state 2");
+  testing::wait_until([&] { return line.waiting == 0; });
+  EXPECT_THAT([&] { lease->discard_run(); }, Fails<Error>("stopped trying"));
+}
+
+TEST_F(Outage, ABucketThatReturnsInTimeStillGetsTheCheckpoint) {
+  std::future<void> saving = save_during_an_outage();
+  line.is_down = false;
+  saving.get();
+  EXPECT_THAT(saved_steps(), ElementsAre(1, 2));
 }
 
 TEST_F(Resume, ADiscardedRunLeavesOnlyOtherPeoplesFiles) {

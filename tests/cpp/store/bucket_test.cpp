@@ -5,6 +5,7 @@
 
 #include "noria/base/error.h"
 #include "noria/base/files.h"
+#include "noria/store/mounts.h"
 #include "support/temp_dir.h"
 #include "support/throws.h"
 
@@ -89,6 +90,19 @@ TEST_F(BucketTest, RefusesBadPlacesWithoutQuotingTheUrl) {
   write_file(dir / "file", "x");
   EXPECT_THAT([&] { open_bucket(dir / "file/below")->check_writable(); }, Fails<BadInput>("is a file"));
   EXPECT_THAT([&] { open_bucket(dir / "file"); }, Fails<BadInput>("not a folder"));
+}
+
+TEST(Mounts, OnlyAFolderOnHfMountLags) {
+  const testing::TempDir dir;
+  write_file(dir / "table",
+             "1 0 8:1 / / rw - ext4 /dev/sda1 rw\n"
+             "2 1 0:9 / /no\\040such/lora rw,nosuid shared:300 - fuse.hf-mount hf rw,user_id=0\n"
+             "3 1 0:8 / /no\\040such/plain rw - fuse hf-mount rw\n"
+             "4 2 0:7 / /no\\040such/lora/scratch rw - tmpfs tmpfs rw\n");
+  for (const char* folder : {"/no such/lora", "/no such/lora/runs/first", "/no such/plain/run"})
+    EXPECT_EQ(store::mount_lag(folder, dir / "table"), Seconds(60)) << folder;
+  for (const char* folder : {"/no such", "/no such/lora-2", "/no such/lora/scratch/run", "s3://runs/first"})
+    EXPECT_EQ(store::mount_lag(folder, dir / "table"), Seconds(0)) << folder;
 }
 
 }  // namespace
