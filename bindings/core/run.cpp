@@ -116,6 +116,7 @@ void bind_run(nb::module_& module) {
            "log"_a, "options"_a, nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>())
       .def("run_until", &Loop::run_until, "steps"_a, WithoutGil())
       .def("log_evaluation", &Loop::log_evaluation, "record"_a, WithoutGil())
+      .def("take_idle_s", &Loop::take_idle_s)
       .def("skip_prompt", &Loop::skip_prompt, "prompt"_a)
       .def("take_steps", &Loop::take_steps);
   destroy_without_gil<Trainer>();

@@ -4,7 +4,7 @@ import itertools
 import math
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -20,6 +20,7 @@ from noria.store.versions import Fetched, fetch_weights
 from noria.task.evaluation import Results, answer_held_out, mean_of_scored
 from noria.task.inputs import Inputs
 from noria.task.reward_hooks import TrainerState
+from noria.task.rewards import Reward
 from noria.task.scoring import Scorer
 
 # So many answers, at that temperature, to each held-out prompt of the inputs.
@@ -35,7 +36,7 @@ def evaluate_version(
 
 @contextmanager
 def serving(
-    inputs: Inputs, version: int | None, step: int | None, trainer_state: Any = None
+    inputs: Inputs, version: int | None, step: int | None, trainer_state: Any = None, teacher: Sequence[Reward] = ()
 ) -> Iterator[tuple[Fetched, Answer]]:
     """By default the newest. Version 0 is the base model and step 0 the run's start, and neither needs a bucket."""
     with ExitStack() as resources:
@@ -63,7 +64,7 @@ def serving(
         options.start_version = served
         rollout = _core.Rollout(options)
         resources.callback(rollout.stop)
-        scorer = resources.enter_context(closing(Scorer(inputs.rewards, config.reward_timeout)))
+        scorer = resources.enter_context(closing(Scorer([*inputs.rewards, *teacher], config.reward_timeout)))
         # An evaluation outside a run is as at the run's end.
         scorer.state = trainer_state or TrainerState(config.max_steps, config.max_steps)
 

@@ -83,17 +83,18 @@ class Feed:
             else:
                 self._rollout.add_prompt(number, tokens)
 
-    def score(self, patience_s: float, on_scored: OnScored) -> None:
-        """Starts on one group, and lets the async rewards work. It waits only if there is nothing to do."""
+    def score(self, patience_s: float, on_scored: OnScored) -> bool:
+        """Starts on one group, if it can, and lets the async rewards work. It waits only if there is nothing to do."""
         patience = timedelta(seconds=0 if self.scorer.busy else patience_s)
         group, self._next = self._next or (None if self.scorer.full else self._rollout.take_unscored(patience)), None
         if group and self.pauses():
             self._next = group
             time.sleep(_PAUSE_S)
-            return
+            return False
         if group:
             self._submit(group, on_scored)
         self.scorer.advance(0 if group else patience_s)
+        return group is not None
 
     def _submit(self, group: _core.UnscoredGroup, on_scored: OnScored) -> None:
         example = self._inputs.prompts[group.prompt_id]

@@ -81,8 +81,13 @@ class RunFolder:
     def logged_bytes(self) -> int:
         return self.metrics.stat().st_size if self.metrics.exists() else 0
 
-    def has_evaluation(self, step: int) -> bool:
-        return self._last_record("perf/eval_s").get("step") == step
+    def last_evaluated_step(self) -> int | None:
+        return self._last_record("perf/eval_s").get("step")
+
+    def record_of(self, step: int) -> dict[str, Any]:
+        """What that step has logged. Empty if the log has lost it."""
+        with self.metrics.open("rb") as lines:
+            return next((record for record in map(json.loads, lines) if record["step"] == step), {})
 
     def read_ledger(self, ledger: Ledger) -> None:
         """Sets it to the token ledger of the last step in the log, if there is one."""
@@ -117,9 +122,13 @@ class RunFolder:
             new.rename(self.weights)
             return True
 
+    def scratch(self) -> tempfile.TemporaryDirectory[str]:
+        """For weights, on the run's own disk."""
+        return tempfile.TemporaryDirectory(prefix=".weights-", dir=self.path)
+
     @contextmanager
     def _prepared(self, write: WriteWeights, facts: Mapping[str, Any]) -> Iterator[Path]:
-        with tempfile.TemporaryDirectory(prefix=".weights-", dir=self.path) as scratch:
+        with self.scratch() as scratch:
             write(new := Path(scratch, "new"))
             (new / _DESCRIPTION).write_text(
                 json.dumps({"format_version": 1, **facts}, indent=2) + "\n", encoding="utf-8"

@@ -5,15 +5,28 @@ import functools
 import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
 from noria import _core
-from noria.run.folder import describe_weights
+from noria.run.folder import WriteWeights, describe_weights
 from noria.run.start import Start
 
 
+@dataclass(frozen=True)
+class Weights:
+    """Of a step that the trainer may have left behind."""
+
+    step: int
+    version: int
+    write: WriteWeights
+
+
 class Results:
-    """Call it between steps. Uploads happen in the background. Only a failure to save the final weights is raised."""
+    """Only `offer` with its own weights may be called during a step.
+
+    Uploads happen in the background. Only a failure to save the final weights is raised.
+    """
 
     def __init__(self, start: Start, state: _core.RunState, say: Callable[[str], None]) -> None:
         self._folder, self._state, self._say = start.folder, state, say
@@ -26,14 +39,15 @@ class Results:
         self._stored = _core.list_results(state.lease.bucket) if state.lease.generation > 1 else []
         self.best = self._inherit_best()
 
-    def offer(self, reward: float) -> None:
-        """The held-out reward of the trainer's present weights."""
+    def offer(self, reward: float, weights: Weights | None = None) -> None:
+        """The held-out reward of these weights, by default the trainer's present ones."""
         if math.isnan(reward) or (self.best and self.best.reward is not None and reward <= self.best.reward):
             return
         self._wait()
-        result = self._result("best", reward)
+        weights = weights or self._present()
+        result = self._result("best", weights, reward)
         try:
-            self._folder.keep_best(result, self._save)
+            self._folder.keep_best(result, functools.partial(self._save, weights))
         except (_core.Error, OSError) as error:
             self._say(f"the weights of step {result.step} are the best so far, but cannot be kept: {error}")
             return
@@ -43,8 +57,9 @@ class Results:
     def finish(self) -> None:
         """The trainer's present weights are those of a run's last step."""
         self._wait()
-        result = self._result("final")
-        is_new = self._folder.keep_final(result.step, self._save)
+        weights = self._present()
+        result = self._result("final", weights)
+        is_new = self._folder.keep_final(result.step, functools.partial(self._save, weights))
         inherited = self._state.version == self._state.lease.first_version
         if (is_new and not inherited) or all((each.kind, each.step) != ("final", result.step) for each in self._stored):
             self._upload(self._folder.weights, result)
@@ -54,14 +69,16 @@ class Results:
         for folder, result in list(self._not_uploaded.items()):
             self._write(folder, result)
 
-    def _save(self, folder: Path) -> None:
-        self._state.trainer.save(folder)
+    def _present(self) -> Weights:
+        return Weights(self._state.trainer.steps, self._state.version, self._state.trainer.save)
+
+    def _save(self, weights: Weights, folder: Path) -> None:
+        weights.write(folder)
         if self._tokenizer is not None:
             self._tokenizer.save_pretrained(folder)
 
-    def _result(self, kind: str, reward: float | None = None) -> _core.Result:
-        state = self._state
-        return _core.Result(kind, state.lease.generation, state.trainer.steps, state.version, reward, self._evaluation)
+    def _result(self, kind: str, weights: Weights, reward: float | None = None) -> _core.Result:
+        return _core.Result(kind, self._state.lease.generation, weights.step, weights.version, reward, self._evaluation)
 
     def _inherit_best(self) -> _core.Result | None:
         """The bucket's, unless an earlier trainer got no further than this folder with a better one."""

@@ -2,8 +2,9 @@
 
 import functools
 import itertools
+import shutil
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TypeVar
@@ -18,13 +19,14 @@ from noria.monitor.monitor import Monitor
 from noria.run import signals
 from noria.run.feed import Feed
 from noria.run.folder import RunFolder
-from noria.run.results import Results
+from noria.run.late_evaluations import LateEvaluations
+from noria.run.results import Results, Weights
 from noria.run.resume import take_charge
 from noria.run.start import Start
-from noria.run.stops import evaluation_is_due, stops
+from noria.run.stops import evaluation_is_due, last_step_beside, stops
 from noria.run.supervised import SupervisedRun
 from noria.store.buckets import open_bucket
-from noria.task.evaluation import Evaluation, answer_held_out
+from noria.task.evaluation import Evaluation, answer_held_out, temperature_of
 from noria.task.evaluation import Results as Answered
 from noria.task.inputs import Inputs
 from noria.task.teaching import teacher_rewards
@@ -72,10 +74,15 @@ class Run:
         config = inputs.config
         self._inputs, self._folder, self._state, self._monitor = inputs, folder, state, monitor
         self._results, self._step = results, state.trainer.steps
+        self._latest: dict[str, float] = {}
         # Before the replicas, which take the memory that is left.
         self._teacher = teacher and resources.enter_context(teacher)
         for note in inputs.fit_to(teacher.context, of_teacher=True) if teacher and teacher.context else []:
             display.say(note)
+        taught = teacher_rewards(teacher.logprobs, inputs) if teacher else []
+        log = _core.MetricsLog(folder.metrics)
+        self._late = LateEvaluations(inputs, folder, results, monitor, log, taught, display.say)
+        self._late.catch_up(self._step)
         self._fleet = resources.enter_context(Fleet(config, inputs.model, torchrun.local_ranks()))
         for note in [*self._fleet.notes, *inputs.fit_to(self._fleet.context)]:
             display.say(note)
@@ -91,14 +98,14 @@ class Run:
         options.route_width = state.trainer.route_width
         folder.read_ledger(options.start_ledger)
         self._rollout = _core.Rollout(options)
-        self._loop = _core.Loop(state, self._rollout, _core.MetricsLog(folder.metrics), options)
-        taught = teacher_rewards(teacher.logprobs, inputs) if teacher else []
+        self._loop = _core.Loop(state, self._rollout, log, options)
         self._feed = Feed(
             inputs, self._rollout, state.prompts(), self._loop.skip_prompt, display.say, self._save_while_stuck, taught
         )
         self._feed.reach_step(self._step)
         resources.callback(self._feed.close)
-        self._worker = resources.enter_context(ThreadPoolExecutor(1, "trainer"))
+        # One thread takes the steps, and the other waits for held-out answers.
+        self._worker = resources.enter_context(ThreadPoolExecutor(2, "trainer"))
         # Unwinding stops the rollout first, which is what lets the worker return.
         resources.callback(self._rollout.stop)
 
@@ -111,20 +118,31 @@ class Run:
             if step == config.max_steps:
                 self._results.finish()
             if self._inputs.held_out:
-                self._evaluate()
+                last = last_step_beside(config, step)
+                self._evaluate_and_train(last) if last > step else self._evaluate()
 
     def answer(self, inputs: Inputs, samples: int, temperature: float) -> Answered:
         """The present weights' answers to the held-out prompts of these inputs. Call it between steps."""
-        version, rounds = self._state.version, itertools.count()
+        return self._answer(inputs, samples, temperature, self._state.version, False)
+
+    def _answer(self, inputs: Inputs, samples: int, temperature: float, version: int, is_training: bool) -> Answered:
+        rounds = itertools.count()
 
         def generate(asks: list[_core.Ask]) -> list[_core.Answer]:
             work = functools.partial(self._rollout.generate, asks, version, temperature, next(rounds))
-            return self._in_background(work)
+            return self._in_background(work, self._serve_trainer if is_training else None)
 
-        return answer_held_out(inputs, generate, self._feed.scorer, self._tend_fleet, samples)
+        def heartbeat() -> None:
+            self._tend_fleet()
+            while is_training and self._serve_trainer(0):
+                pass
 
-    def _in_background(self, work: Callable[[], _T], meanwhile: Callable[[], None] | None = None) -> _T:
-        future = self._worker.submit(work)
+        return answer_held_out(inputs, generate, self._feed.scorer, heartbeat, samples)
+
+    def _in_background(self, work: Callable[[], _T], meanwhile: Callable[[], object] | None = None) -> _T:
+        return self._wait_for(self._worker.submit(work), meanwhile)
+
+    def _wait_for(self, future: Future[_T], meanwhile: Callable[[], object] | None) -> _T:
         while not future.done():
             self._tend_fleet()
             if meanwhile:
@@ -149,19 +167,46 @@ class Run:
             self._on_step(step)
 
     def _on_step(self, step: _core.Step) -> None:
-        self._step = step.number
+        self._step, self._latest = step.number, step.metrics
         self._feed.reach_step(step.number, step.metrics)
         self._monitor.step(step.number, step.metrics)
 
-    def _serve_trainer(self) -> None:
+    def _serve_trainer(self, patience_s: float = _TICK_S) -> bool:
+        """Returns whether there was a group to score."""
         self._take_steps()
         self._feed.add_prompts()
-        self._feed.score(_TICK_S, functools.partial(self._monitor.scored, self._step))
+        return self._feed.score(patience_s, functools.partial(self._monitor.scored, self._step))
 
     def _evaluate(self) -> None:
-        # A KL is a mean over samples, which greedy answers are not.
-        temperature = self._inputs.config.temperature if self._inputs.is_judged_by_teacher else 0.0
-        evaluation = Evaluation(self._step, self._state.version, self.answer(self._inputs, 1, temperature))
+        answered = self.answer(self._inputs, 1, temperature_of(self._inputs))
+        evaluation = Evaluation(self._step, self._state.version, answered)
         self._results.offer(evaluation.reward)
         self._folder.add_answers(evaluation.records())
         self._monitor.evaluation(evaluation, self._loop.log_evaluation(evaluation.metrics()))
+
+    def _evaluate_and_train(self, last: int) -> None:
+        """Evaluates the present weights while the trainer goes on, at most to step `last`."""
+        step, version, time = self._step, self._state.version, self._latest["time"]
+        with ExitStack() as scratch:
+            try:
+                copy = Path(scratch.enter_context(self._folder.scratch()), "copy")
+                self._state.trainer.save(copy)
+            except (_core.Error, OSError):
+                # With no room for a copy, the trainer's own weights have to stay as they are.
+                return self._evaluate()
+            # A replica that is behind goes straight to the newest version, and would pass over this one.
+            self._in_background(functools.partial(self._rollout.generate, [], version, 0), self._serve_trainer)
+            idle_s = self._loop.take_idle_s()
+            training = self._worker.submit(self._loop.run_until, last)
+            answered: Answered | None
+            try:
+                answered = self._answer(self._inputs, 1, temperature_of(self._inputs), version, True)
+            except _core.NotFound:
+                # So does one that has been started again.
+                self._wait_for(training, self._serve_trainer)
+                answered = self._late.answer_apart(step, version)
+            idle_s += self._loop.take_idle_s() if training.done() else 0
+            if answered:
+                weights = Weights(step, version, functools.partial(shutil.copytree, copy))
+                self._late.record(answered, weights, time, idle_s)
+        self._wait_for(training, self._serve_trainer)

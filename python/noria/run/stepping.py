@@ -33,7 +33,6 @@ class SteppedRun(Run):
     def __init__(self, trainer_state: Any, *parts: Any) -> None:
         super().__init__(*parts)
         self._scored: dict[int, tuple[Answers, Scores]] = {}
-        self._latest: dict[str, float] = {}
         self._feed.trainer_state, self._feed.scored = trainer_state, self._scored
         self._feed.reach_step(self._step)
 
@@ -64,10 +63,6 @@ class SteppedRun(Run):
         """After it the weights are those of the last whole step, however `step` has ended."""
         self._rollout.stop()
         self._worker.shutdown()
-
-    def _on_step(self, step: _core.Step) -> None:
-        self._latest = step.metrics
-        super()._on_step(step)
 
 
 @contextlib.contextmanager

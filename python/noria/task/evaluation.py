@@ -1,5 +1,6 @@
 """One version's answers to the held-out prompts, and their scores."""
 
+import functools
 import itertools
 import math
 import statistics
@@ -15,15 +16,25 @@ from noria.task.rewards import Answers, Sampled
 from noria.task.scoring import Scorer, Scores
 
 Results = list[tuple[Answers, Scores]]
+_Score = Callable[[list[Answers]], list[Scores]]
 _MAX_OPEN_EPISODES = 256
+
+
+def temperature_of(inputs: Inputs) -> float:
+    """For a run's evaluations. A KL is a mean over samples, which greedy answers are not."""
+    return inputs.config.temperature if inputs.is_judged_by_teacher else 0.0
 
 
 def answer_held_out(
     inputs: Inputs, generate: Generate, scorer: Scorer, heartbeat: Callable[[], None], samples: int = 1
 ) -> Results:
-    """`samples` answers to each prompt. Episodes that fail are left out, and so is a prompt with no other."""
+    """`samples` answers to each prompt. Episodes that fail are left out, and so is a prompt with no other.
+
+    The rewards see the scorer's present `state`, even if `heartbeat` lets training go on.
+    """
+    score = functools.partial(scorer.score_all, state=scorer.state, meanwhile=heartbeat)
     if inputs.episodes:
-        return list(_play(inputs, inputs.episodes, generate, scorer, heartbeat, samples))
+        return list(_play(inputs, inputs.episodes, generate, score, heartbeat, samples))
     asks = [Ask(tokens, inputs.config.max_completion_length) for _, tokens in inputs.held_out for _ in range(samples)]
     generated, answers = iter(generate(asks)), []
     for example, prompt in inputs.held_out:
@@ -31,11 +42,11 @@ def answer_held_out(
         tokens, logprobs = [answer.tokens for answer in own], [answer.logprobs for answer in own]
         sampled = Sampled(prompt, tokens, logprobs) if inputs.is_judged_by_teacher else None
         answers.append(replace(inputs.answers(example, tokens), sampled=sampled))
-    return list(zip(answers, scorer.score_all(answers), strict=True))
+    return list(zip(answers, score(answers), strict=True))
 
 
 def _play(
-    inputs: Inputs, setup: EpisodeSetup, generate: Generate, scorer: Scorer, heartbeat: Callable[[], None], samples: int
+    inputs: Inputs, setup: EpisodeSetup, generate: Generate, score: _Score, heartbeat: Callable[[], None], samples: int
 ) -> Iterator[tuple[Answers, Scores]]:
     at_once = max(1, min(_MAX_OPEN_EPISODES, inputs.config.queue_maxsize) // samples)
     scored: set[str] = set()
@@ -46,7 +57,7 @@ def _play(
         failures = {episode.part: episode.failure for episode in reversed(episodes) if episode.failure} | failures
         groups = [inputs.answers_in(e, episodes[i * samples : (i + 1) * samples]) for i, e in enumerate(examples)]
         answers = [group for group in groups if group.tokens]
-        yield from zip(answers, scorer.score_all(answers), strict=True)
+        yield from zip(answers, score(answers), strict=True)
         scored |= {group.example.part for group in answers}
         for episode in episodes:
             episode.release()

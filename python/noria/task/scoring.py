@@ -55,6 +55,8 @@ class Scores:
 class _Group:
     answers: Answers
     deliver: Callable[[Scores], None]
+    # In place of the scorer's.
+    state: TrainerState | None = None
     results: dict[str, list[float]] = field(default_factory=dict)
     logs: list[RewardLog] = field(default_factory=list)
 
@@ -102,9 +104,9 @@ class Scorer:
     def full(self) -> bool:
         return len(self._open) >= _MAX_OPEN_GROUPS
 
-    def submit(self, answers: Answers, deliver: Callable[[Scores], None]) -> None:
+    def submit(self, answers: Answers, deliver: Callable[[Scores], None], state: TrainerState | None = None) -> None:
         """Delivers at once, or from `advance` if a reward is async or has to be tried again."""
-        group = _Group(answers, deliver)
+        group = _Group(answers, deliver, state)
         self._open.add(group)
         for reward in self._rewards_of(group):
             self._start(_Call(group, reward))
@@ -123,15 +125,19 @@ class Scorer:
                 self._start(call)
                 self._deliver_if_scored(call.group)
 
-    def score_all(self, groups: Sequence[Answers]) -> list[Scores]:
-        """Waits for these. Throws Error if the rewards have yet to score any completion at all."""
+    def score_all(
+        self, groups: Sequence[Answers], state: TrainerState | None = None, meanwhile: Callable[[], None] = lambda: None
+    ) -> list[Scores]:
+        """Waits for these. What `meanwhile` submits goes first. Throws Error if no completion has ever been scored."""
         scores: dict[int, Scores] = {}
-        for index, answers in enumerate(groups):
-            while self.full:
-                self.advance(_TICK_S)
-            self.submit(answers, functools.partial(scores.__setitem__, index))
+        submitted = 0
         while len(scores) < len(groups):
-            self.advance(_TICK_S)
+            meanwhile()
+            if submitted < len(groups) and not self.full:
+                self.submit(groups[submitted], functools.partial(scores.__setitem__, submitted), state)
+                submitted += 1
+            else:
+                self.advance(_TICK_S)
         if groups and not self._has_scored:
             raise Error(scores[0].failure or self.explain_silence(groups[0], scores[0], len(groups)))
         return [scores[index] for index in range(len(groups))]
@@ -151,8 +157,9 @@ class Scorer:
         return [reward for reward in self._rewards if reward.part == group.answers.example.part]
 
     def _start(self, call: _Call) -> None:
+        state = call.group.state or self.state
         try:
-            result = self._runner.call(functools.partial(call.reward, call.group.answers, self.state, call.log))
+            result = self._runner.call(functools.partial(call.reward, call.group.answers, state, call.log))
         except CallFailed as failed:
             self._fail(call, failed.__cause__ or failed)
             return

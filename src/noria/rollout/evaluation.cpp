@@ -36,6 +36,7 @@ std::optional<Target> Evaluation::target(const ServedVersions& served, Seconds n
     throw NotFound("cannot evaluate version {}, which is not served: {}", version_, served.describe());
   auto offered = served.exactly(version_, now);
   watchdog_.await_version(version_, offered, served, now);
+  was_served_ = was_served_ || offered;
   return offered;
 }
 

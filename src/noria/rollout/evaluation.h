@@ -16,7 +16,7 @@ class Evaluation {
   Evaluation(const Options& options, std::vector<Ask> asks, Version version, double temperature, std::size_t turn = 0);
 
   Version version() const { return version_; }
-  bool done() const { return attempts_.empty(); }
+  bool done() const { return was_served_ && attempts_.empty(); }
   std::vector<Answer> take_answers() { return std::move(answers_); }
 
   // These throw when the version is out of reach, or a prompt is refused or out of retries.
@@ -33,6 +33,7 @@ class Evaluation {
   Attempts attempts_;
   Watchdog watchdog_;
   std::vector<Answer> answers_;
+  bool was_served_ = false;
 };
 
 }  // namespace noria::rollout

@@ -34,12 +34,15 @@ int sockets_for_requests() { return std::max(1, static_cast<int>(net::free_descr
 struct Failure {
   std::string message;
   bool bad_input = false;
+  bool not_found = false;
 
   static Failure of(const std::exception& error) {
-    return {error.what(), dynamic_cast<const BadInput*>(&error) != nullptr};
+    return {error.what(), dynamic_cast<const BadInput*>(&error) != nullptr,
+            dynamic_cast<const NotFound*>(&error) != nullptr};
   }
   [[noreturn]] void raise() const {
     if (bad_input) throw BadInput("{}", message);
+    if (not_found) throw NotFound("{}", message);
     throw Error("{}", message);
   }
 };
@@ -251,8 +254,8 @@ class Rollout::Impl {
   }
 
   void advance_evaluation(const std::shared_ptr<EvaluationJob>& job, Seconds now) {
+    const std::optional<Target> target = job->evaluation.done() ? std::nullopt : job->evaluation.target(served_, now);
     if (job->evaluation.done()) return finish(*job, std::nullopt);
-    const std::optional<Target> target = job->evaluation.target(served_, now);
     if (!target) return;
     while (has_free_socket()) {
       const std::optional<Task> task = job->evaluation.next_task(pipeline_.limit().for_fleet(), now);

@@ -51,8 +51,9 @@ class Rollout final : public BatchSource {
   // The trainer's weights are now this version. Call it before publishing them and before the next next_batch().
   void set_version(Version version) override;
 
-  // One answer to each ask, in order, from exactly this version, which it waits for. It opens up to
-  // max_inflight_tasks requests of its own and stays out of the ledger. Throws rather than omit a prompt.
+  // One answer to each ask, in order, from exactly this version, which it waits for even with no asks. It opens up to
+  // max_inflight_tasks requests of its own and stays out of the ledger. Throws rather than omit a prompt, and NotFound
+  // if the server has gone past the version.
   // While it waits it calls `heartbeat` ten times a second on the caller's thread, which may throw to give up.
   // Calls with different values of `turn` sample independently.
   std::vector<Answer> generate(std::vector<Ask> asks, Version version, double temperature,

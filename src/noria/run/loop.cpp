@@ -136,6 +136,11 @@ metrics::Record Loop::log_evaluation(metrics::Record record) {
   return record;
 }
 
+double Loop::take_idle_s() {
+  metrics::Record unused;
+  return lap(unused);
+}
+
 double Loop::lap(metrics::Record& record) {
   const double now = record["time"] = state_.elapsed_s();
   return now - std::exchange(lap_start_s_, now);

@@ -32,6 +32,8 @@ class Loop {
   void run_until(std::int64_t steps);
   // Logs an evaluation that has taken all the time since the last step, and returns it with its times.
   metrics::Record log_evaluation(metrics::Record record);
+  // The seconds since the last step, which then count for no step. Call it while no step is running.
+  double take_idle_s();
 
   // Counts a prompt as used up without training on it. Any thread may call it.
   void skip_prompt(std::int64_t prompt);

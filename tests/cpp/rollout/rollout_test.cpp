@@ -225,7 +225,8 @@ TEST_F(RolloutTest, GenerateWaitsForExactlyItsVersionOutsideTheLedger) {
   EXPECT_THAT(generate({{1}, {2}, {3}}, 2, publish), AllOf(::testing::SizeIs(3), Each(ElementsAre(7, 7, 2))));
   EXPECT_EQ(rollout_->ledger().generated, 0);
   EXPECT_TRUE(generate({}, 2).empty());
-  EXPECT_THAT([&] { generate({{1}}, 1); }, ThrowsMessage<Error>(HasSubstr("version 1, which is not served")));
+  EXPECT_THROW(generate({}, 1), NotFound);
+  EXPECT_THAT([&] { generate({{1}}, 1); }, ThrowsMessage<NotFound>(HasSubstr("version 1, which is not served")));
 }
 
 TEST_F(RolloutTest, GenerateKeepsThePromptsOrder) {
