@@ -38,8 +38,9 @@ test: build
 	ctest --test-dir build/dev --output-on-failure --parallel $(JOBS)
 	$(BIN)/pytest --numprocesses $(TEST_JOBS) --dist loadfile
 
-chaos: install
+chaos: build
 	scripts/seaweedfs.sh
+	NORIA_SCHEDULES=100000 build/dev/sync_test --gtest_brief=1 --gtest_filter='Simulation.Sharded*'
 	HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python tests/python/chaos.py
 
 # Against a real vLLM, in an environment of its own.
@@ -142,7 +143,7 @@ fuzz:
 
 bench: bench-train bench-serve bench-memory
 
-bench-all: bench bench-learners bench-delta bench-sync bench-router bench-doctor
+bench-all: bench bench-learners bench-delta bench-sync bench-shards bench-router bench-doctor
 
 bench-learners: install
 	$(BIN)/python benchmarks/learners_vs_trl.py
@@ -189,6 +190,11 @@ bench-gpu: install
 bench-sync: install
 	scripts/seaweedfs.sh
 	$(BIN)/python benchmarks/sync_latency.py
+
+.PHONY: bench-shards
+bench-shards: install
+	scripts/seaweedfs.sh
+	$(BIN)/python benchmarks/shards.py
 
 bench-router: build/vllm-router/bin/vllm-router | install
 	scripts/system-packages.sh bench

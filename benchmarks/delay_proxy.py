@@ -10,11 +10,17 @@ from collections.abc import Callable
 class DelayProxy:
     """Adds half of `round_trip_s` each way, and a whole one to a new connection. It does not limit the bandwidth.
 
-    `on_request` sees what clients send, as it arrives and before the delay.
+    `on_request` sees what clients send, as it arrives and before the delay, and `on_answer` what they get.
     """
 
-    def __init__(self, port: int, round_trip_s: float, on_request: Callable[[bytes], None] = lambda _: None) -> None:
-        self._port, self._round_trip_s, self._on_request = port, round_trip_s, on_request
+    def __init__(
+        self,
+        port: int,
+        round_trip_s: float,
+        on_request: Callable[[bytes], None] = lambda _: None,
+        on_answer: Callable[[bytes], None] = lambda _: None,
+    ) -> None:
+        self._port, self._round_trip_s, self._on_request, self._on_answer = port, round_trip_s, on_request, on_answer
         self._loop = asyncio.new_event_loop()
         server = self._loop.run_until_complete(asyncio.start_server(self._serve, "127.0.0.1", 0, limit=1 << 20))
         self.url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
@@ -26,7 +32,7 @@ class DelayProxy:
             server_in, server_out = await asyncio.open_connection("127.0.0.1", self._port, limit=1 << 20)
             await asyncio.gather(
                 self._carry(client_in, server_out, connected_at, self._on_request),
-                self._carry(server_in, client_out, 0, lambda _: None),
+                self._carry(server_in, client_out, 0, self._on_answer),
             )
 
     async def _carry(

@@ -84,16 +84,19 @@ Seconds PartCollector::step() {
 Seconds PartCollector::advance(Pending& pending) {
   const Manifest& own = *pending.receipts[0];
   if (own.is_extra_anchor() && !parents_.contains(own.id.version)) return kNever;
-  if (!pending.since) pending.since = scheduler_.now();
+  const bool is_first_look = !pending.since;
+  if (is_first_look) pending.since = scheduler_.now();
   std::vector<std::uint32_t> missing;
   for (std::uint32_t rank = 1; rank < ranks_; ++rank) {
     if (!pending.receipts[rank]) missing.push_back(rank);
   }
+  const auto fetch = [&](std::size_t i) {
+    if (!pending.receipts[missing[i]]) pending.receipts[missing[i]] = fetch_receipt(*bucket_, own, missing[i]);
+  };
   try {
-    // The first one that is missing ends the round.
-    side_by_side(
-        *bucket_, missing.size(),
-        [&](std::size_t i) { pending.receipts[missing[i]] = fetch_receipt(*bucket_, own, missing[i]); }, true);
+    // The first one that is missing ends a look, so waiting costs one request each time.
+    if (!is_first_look && !missing.empty()) fetch(0);
+    side_by_side(*bucket_, missing.size(), fetch, true);
   } catch (const Retryable&) {
     throw;
   } catch (const Error& error) {

@@ -58,11 +58,16 @@ void ChangeLog::Page::undo(std::size_t offset, MutableBytes part, std::size_t wo
     return;
   }
   const std::size_t first = offset / word_bytes;
-  const auto begin = std::ranges::lower_bound(entries, first, {}, offset_of);
-  const auto end = std::ranges::lower_bound(entries, first + part.size() / word_bytes, {}, offset_of);
+  const std::size_t end = first + part.size() / word_bytes;
+  // A tile's rows each come here, so the search has no branch to mispredict.
+  const std::uint32_t* entry = entries.data();
+  for (std::size_t count = entries.size(); count > 1; count -= count / 2) {
+    entry += static_cast<std::size_t>(offset_of(entry[count / 2 - 1]) < first) * (count / 2);
+  }
   with_word_type({.bytes = word_bytes}, [&]<class Word>(Word) {
-    for (const std::uint32_t entry : std::span(begin, end))
-      store_word(part, offset_of(entry) - first, static_cast<Word>(entry));
+    for (; entry != entries.data() + entries.size() && offset_of(*entry) < end; ++entry) {
+      if (offset_of(*entry) >= first) store_word(part, offset_of(*entry) - first, static_cast<Word>(*entry));
+    }
   });
 }
 
