@@ -38,10 +38,11 @@ test: build
 	ctest --test-dir build/dev --output-on-failure --parallel $(JOBS)
 	$(BIN)/pytest --numprocesses $(TEST_JOBS) --dist loadfile
 
+KILLS ?= 200
 chaos: build
 	scripts/seaweedfs.sh
 	NORIA_SCHEDULES=100000 build/dev/sync_test --gtest_brief=1 --gtest_filter='Simulation.Sharded*'
-	HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python tests/python/chaos.py
+	HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python tests/python/chaos.py --kills $(KILLS)
 
 # Against a real vLLM, in an environment of its own.
 interop: install

@@ -19,6 +19,7 @@ void bind_following(nb::module_& module);
 void bind_adapters(nb::module_& module);
 void bind_resume(nb::module_& module);
 void bind_learner(nb::module_& module);
+void bind_learner_shards(nb::module_& module);
 void bind_run(nb::module_& module);
 
 }  // namespace noria::bindings

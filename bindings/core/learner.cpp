@@ -5,8 +5,10 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/variant.h>
 
+#include "hold.h"
 #include "noria/run/group_words.h"
 #include "noria/run/packing.h"
+#include "noria/run/shards.h"
 #include "noria/run/update_rules.h"
 #include "tensors.h"
 
@@ -14,14 +16,6 @@ namespace noria::bindings {
 namespace {
 
 using namespace nb::literals;
-
-// Python objects that C++ holds, and may let go of on any thread.
-std::shared_ptr<const void> hold(nb::object object) {
-  return {object.release().ptr(), [](PyObject* held) {
-            const nb::gil_scoped_acquire gil;
-            nb::handle(held).dec_ref();
-          }};
-}
 
 // Calls the Python subclass's methods of the same names.
 class PythonLearner final : public run::Learner {
@@ -67,6 +61,11 @@ class PythonLearner final : public run::Learner {
   std::vector<MutableTensorView> weights() override {
     const nb::gil_scoped_acquire gil;
     return views_of(nb::cast<std::vector<PythonTensor>>(method("weights")(), false));
+  }
+
+  run::Shards* shards() override {
+    const nb::gil_scoped_acquire gil;
+    return nb::cast<run::Shards*>(method("shards")());
   }
 
   run::LearnerState state() override {

@@ -20,5 +20,6 @@ NB_MODULE(_core, module) {
   noria::bindings::bind_adapters(module);
   noria::bindings::bind_resume(module);
   noria::bindings::bind_learner(module);
+  noria::bindings::bind_learner_shards(module);
   noria::bindings::bind_run(module);
 }

@@ -96,6 +96,7 @@ void bind_checkpoints(nb::module_& module) {
                      for (const auto& [file, tail] : self.logs) files.insert(file);
                      return files;
                    })
+      .def("verify_state", &Snapshot::verify_state, WithoutGil())
       .def("write_log", &write_log, "file"_a, "path"_a, WithoutGil())
       .def(
           "verify_log", [](const Snapshot& self, const std::string& file) { self.read_log(file, [](Bytes) {}); },
@@ -104,9 +105,16 @@ void bind_checkpoints(nb::module_& module) {
       .def_ro("generation", &CheckpointId::generation)
       .def_ro("step", &CheckpointId::step);
   module.def("list_checkpoints", &list_checkpoints, "bucket"_a, WithoutGil());
-  module.def("read_checkpoint", &read_checkpoint, "bucket"_a, "id"_a, "with_state"_a = true, WithoutGil());
-  module.def("read_newest_checkpoint", &read_newest_checkpoint, "buckets"_a, "with_state"_a = true,
-             "step"_a = nb::none(), WithoutGil());
+  module.def(
+      "read_checkpoint",
+      [](const std::shared_ptr<Bucket>& bucket, CheckpointId id) { return read_checkpoint(bucket, id, false); },
+      "bucket"_a, "id"_a, WithoutGil(), "Without its state.");
+  module.def(
+      "read_newest_checkpoint",
+      [](const std::vector<std::shared_ptr<Bucket>>& buckets, bool with_state) {
+        return read_newest_checkpoint(buckets, with_state);
+      },
+      "buckets"_a, "with_state"_a = true, WithoutGil());
 }
 
 void bind_results(nb::module_& module) {

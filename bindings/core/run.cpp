@@ -1,5 +1,6 @@
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -52,6 +53,7 @@ void bind_trainer(nb::module_& module) {
       .def(nb::init<run::Learner&, std::filesystem::path>(), "learner"_a, "base_folder"_a, nb::keep_alive<1, 2>())
       .def_prop_ro("learner", &Trainer::learner, nb::rv_policy::reference)
       .def_prop_ro("steps", &Trainer::steps)
+      .def_prop_ro("is_sharded", [](const Trainer& self) { return self.shards() != nullptr; })
       .def_prop_ro("route_width", [](Trainer& self) { return self.learner().route_width(); })
       .def(
           "compute_gradients",
@@ -90,6 +92,7 @@ void bind_trainer(nb::module_& module) {
 
 void bind_run(nb::module_& module) {
   bind_trainer(module);
+  module.def("read_checkpoint_for", &run::read_checkpoint_for, "trainer"_a, "buckets"_a, "step"_a.none(), WithoutGil());
   nb::class_<RunState>(module, "RunState")
       .def(nb::init<Trainer&, std::shared_ptr<resume::Lease>, const resume::Snapshot*, WeightPublisherOptions,
                     resume::CheckpointOptions, bool>(),

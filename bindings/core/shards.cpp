@@ -149,6 +149,8 @@ void bind_shards(nb::module_& module) {
             self.publisher.publish(version, step);
           },
           "version"_a, "step"_a.none(), WithoutGil());
+  // A run's options ask its lease's bucket, which the publisher cannot stop.
+  destroy_without_gil<Publisher>();
 
   using Follower = HeldShardFollower;
   nb::class_<Follower>(module, "ShardFollower")

@@ -17,16 +17,20 @@ def _rank(work, environment, result):
         result.send(error)
 
 
+def rank_environment(rank, count, port):
+    variables = {"WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count, "RANK": rank, "LOCAL_RANK": rank, "MASTER_PORT": port}
+    variables |= {"MASTER_ADDR": "127.0.0.1", "TORCHELASTIC_RUN_ID": "test", "GLOO_SOCKET_IFNAME": "lo"}
+    return {key: str(value) for key, value in variables.items()}
+
+
 class Ranks(contextlib.ExitStack):
     """Starts a process for each piece of work with torchrun's variables, but without an agent to end them."""
 
     def __init__(self, works):
         super().__init__()
-        common = {"WORLD_SIZE": len(works), "LOCAL_WORLD_SIZE": len(works), "TORCHELASTIC_RUN_ID": "test"}
-        common |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "GLOO_SOCKET_IFNAME": "lo"}
-        self.processes, self._results = [], []
+        self.processes, self._results, port = [], [], free_port()
         for rank, work in enumerate(works):
-            environment = {key: str(value) for key, value in (common | {"RANK": rank, "LOCAL_RANK": rank}).items()}
+            environment = rank_environment(rank, len(works), port)
             result, sender = PROCESSES.Pipe(duplex=False)
             process = PROCESSES.Process(target=_rank, args=(work, environment, sender))
             process.start()

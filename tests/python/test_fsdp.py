@@ -10,12 +10,14 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+from commands import succeed
 from families import change_config, load_family, make_family, quantize_to_fp8
 from learners import assert_all_same, make_learner, tensors_of, train
 from noria.models.checkpoint_layout import open_checkpoint
 from rank_processes import Ranks
 from runs import ROWS, lower_half, read_metrics, settings
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
+from states import joined_state
 from tiny import load, make_adapter, make_model
 from torch.distributed.tensor import DTensor
 from trainers import BATCH, make_groups
@@ -195,7 +197,7 @@ def test_a_replica_follows_four_ranks_and_two_resume_the_run(tmp_path):
         run = functools.partial(noria.train, config, dataset=ROWS, reward_funcs=lower_half, resume=True)
         with Ranks([run] * count) as ranks:
             assert [ranks.result(rank) for rank in range(count)] == [out / "model"] * count
-        states.append(load_file(max(out.glob("bucket/checkpoints/*/state.safetensors"))))
+        states.append(joined_state(out / "bucket"))
 
     records = read_metrics(out)
     assert [record["batch/ranks"] for record in records] == [4] * 4 + [2] * 2
@@ -204,6 +206,8 @@ def test_a_replica_follows_four_ranks_and_two_resume_the_run(tmp_path):
         assert record["ratio"] == pytest.approx(1, abs=1e-4)
         assert record["kl"] < 1e-8
     assert_all_same(*states)
+    assert len(list(out.glob("bucket/checkpoints/*/state-0000?-of-00004.safetensors"))) == 4
+    succeed("verify", out / "bucket")
     base, result = open_checkpoint(model), open_checkpoint(out / "model")
     assert {name: (x.dtype, x.shape) for name, x in result.items()} == {n: (x.dtype, x.shape) for n, x in base.items()}
     assert_same_bits({"head": result["lm_head.weight"]}, {"head": states[0]["lm_head.weight"].bfloat16()})

@@ -129,7 +129,9 @@ def test_a_run_learns_across_five_machines(site, use_peft, learning_rate):
 
 
 def test_a_run_survives_the_death_of_each_of_its_parts(tiny, tmp_path):
+    victims = ["router", "trainer", "replica", "s3"]
     # A server of its own, since it is killed too.
     with S3Server(tmp_path / "s3") as s3:
-        kills = chaos.survive(tmp_path / "run", tiny, s3, ["router", "trainer", "replica", "s3"], 1, use_peft=False)
-    assert sorted(kills) == sorted(chaos.VICTIMS)
+        setup = chaos.Setup(use_peft=False, trainers=(("native", 1),), starts_replicas=True)
+        kills, _ = chaos.survive(tmp_path / "run", tiny, s3, setup, victims, 1)
+    assert sorted(kills) == sorted(victims)

@@ -12,10 +12,13 @@ import torch
 import trl
 from clients import replica, routed
 from commands import succeed
+from noria.models.checkpoint_layout import open_checkpoint
 from noria.report.progress import Progress
 from noria.report.run_log import read_run
 from noria.trl import WeightTransfer
+from safetensors.torch import load_file
 from tiny import assert_same, load, logprobs, make_model
+from weights import assert_same_bits
 
 import noria
 
@@ -79,7 +82,7 @@ def test_full_weights_reach_the_replicas_before_trl_counts_them(tiny, tmp_path):
         assert_all_serve(router, load(tmp_path / "trained"), min_version=9)
 
 
-def test_two_fsdp2_ranks_publish_once_in_the_checkpoints_type(tmp_path):
+def test_two_fsdp2_ranks_publish_in_the_checkpoints_type_and_norias_trainer_gathers_nothing(tmp_path):
     base = make_model(tmp_path / "base", "qwen2", torch.bfloat16)
     expected = load(base)
     with torch.no_grad():
@@ -87,8 +90,12 @@ def test_two_fsdp2_ranks_publish_once_in_the_checkpoints_type(tmp_path):
             parameter.copy_(parameter.mul(1.125).mul(1.25).bfloat16())
     with routed(base, bucket=str(tmp_path / "bucket")) as router:
         run("trl_ranks.py", base, router.url, tmp_path)
-        assert router.versions() == {3: "base"}
-        assert_all_serve(router, expected)
+        assert router.versions() == {5: "base"}
+        for version in (3, 5):
+            succeed("pull", tmp_path / "bucket", "--version", version, "-o", tmp_path / str(version))
+        assert_all_serve(router, load(tmp_path / "5"))
+    assert_same_bits(open_checkpoint(tmp_path / "3"), expected.bfloat16().named_parameters())
+    assert_same_bits(open_checkpoint(tmp_path / "5"), load_file(tmp_path / "gathered.safetensors"))
     assert json.loads((tmp_path / "bucket/manifests/0000000000.json").read_text())["kind"] == "base"
 
 

@@ -42,6 +42,7 @@ def _check_checkpoints(bucket: _core.Bucket) -> list[int]:
         outcome = "ok"
         try:
             snapshot = _core.read_checkpoint(bucket, checkpoint)
+            snapshot.verify_state()
             for log in snapshot.logs:
                 snapshot.verify_log(log)
         except (Corrupt, NotFound) as error:

@@ -118,6 +118,11 @@ class _Replicas(_Section):
     replica_engine: Literal["auto", "builtin", "transformers", "vllm"] = "auto"
     """The [engine](serving.md#engines) of the started replicas: `builtin`, `transformers` or `vllm`. `auto` is vLLM on
     a GPU where it is [installed](vllm.md#installing), else the built-in one if it can serve the model."""
+    replica_tensor_parallel_size: Count | None = None
+    """Tells a [sharded trainer](models.md#sharding) how many workers each vLLM server has, so that each fetches only
+    its part of a version. The default is the `--tensor-parallel-size` in `launch.replica_args`, or else 1."""
+    replica_expert_parallel: bool | None = None
+    """The same for `--enable-expert-parallel`."""
     kv_cache_gib: PositiveFloat | None = _SERVE.kv_cache_gib
     """For each started replica; by default [what the machine leaves](serving.md#memory)."""
     allow_quantized_replicas: bool = False

@@ -9,6 +9,7 @@ from typing import Any
 
 from safetensors import safe_open
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
@@ -42,6 +43,11 @@ class TensorGroup:
     converter: Any = None
     # Of each stored tensor, its name as the converter sees it and the pattern that this matches.
     sources: list[tuple[str, str]] = field(default_factory=list)
+
+
+class _KeepingViews(TorchFunctionMode):  # type: ignore[misc]
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0] if function is Tensor.contiguous else function(*args, **(kwargs or {}))
 
 
 class CheckpointLayout:
@@ -88,6 +94,16 @@ class CheckpointLayout:
         """The group's tensors with the checkpoint's names, shapes and types. They need not be contiguous."""
         values = self._reverse(group, live) if group.converter else [live[group.live[0]]] * len(group.stored)
         return {name: value.to(self._stored[name].dtype) for name, value in zip(group.stored, values, strict=True)}
+
+    def stored_views(self, group: TensorGroup, live: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """As `to_stored`, but in the live type, and sharing the live tensors' memory wherever strides can say it."""
+        if group.converter is None:
+            return dict.fromkeys(group.stored, live[group.live[0]])
+        with _KeepingViews():
+            return dict(zip(group.stored, self._reverse(group, live), strict=True))
+
+    def stored_dtype(self, name: str) -> Any:
+        return self._stored[name].dtype
 
     def check_reversible(self) -> None:
         """Raises BadInput unless `to_stored` works for every group."""

@@ -43,7 +43,7 @@ def _restore(
 ) -> _core.RunState:
     config, model, folder = start.inputs.config, start.inputs.model, start.folder
     resumes = lease.generation > 1
-    checkpoint = _core.read_newest_checkpoint([lease.bucket, rescue], step=start.from_step) if resumes else None
+    checkpoint = _core.read_checkpoint_for(trainer, [lease.bucket, rescue], start.from_step) if resumes else None
     folder.create(config, lease.run_id, {reward.name: reward.weight for reward in start.inputs.rewards})
     for damage in folder.rewind(checkpoint, lease.generation):
         display.say(damage)
@@ -86,7 +86,8 @@ def _save_on_the_way_out(folder: RunFolder, state: _core.RunState, rescue: _core
         display.say(f"saved step {step} to the bucket; --resume continues from there")
     except (_core.Error, OSError, RuntimeError) as error:
         display.say(f"not saved to the bucket: {error}")
-    if state.lease.lost:
+    # A sharded state may be far more than this machine has room for.
+    if state.lease.lost or state.trainer.is_sharded:
         return
     try:
         state.trainer.save_checkpoint(folder.checkpoint(step))

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import statistics
 import time
@@ -13,6 +14,7 @@ from noria._core import Error, Retryable
 from noria.fleet.calls import Endpoint
 from noria.store.hub import model_folder
 from noria.sync import Publisher, tensors
+from noria.sync.shards import Shard, as_shard, is_sharded
 
 if TYPE_CHECKING:
     import torch
@@ -21,7 +23,7 @@ _POLL_S = 0.05
 
 
 class WeightTransfer:
-    """A `weight_transfer` that publishes deltas. Make it on every rank: TRL calls it on the main process alone.
+    """A `weight_transfer` that publishes deltas. Make it on every rank.
 
     Args:
         bucket: What the replicas follow.
@@ -29,7 +31,7 @@ class WeightTransfer:
         base: The Hub id or folder of the model that the replicas started with.
         dtype: Floating-point tensors are cast to this. By default each gets the type that it has in the base's files.
         timeout: Seconds that the replicas may take to come up, or to serve a version once it is in the bucket.
-        **publishing: `keep_versions`, `anchor_interval` and `run_id`, as for `noria.Publisher`.
+        **publishing: `keep_versions`, `anchor_interval`, `run_id` and `serving_split`, as for `noria.Publisher`.
     """
 
     def __init__(
@@ -50,10 +52,7 @@ class WeightTransfer:
         self._pauses_generation = True
 
     def init_weight_transfer(self) -> None:
-        self._publisher = self._publisher or Publisher(self._bucket, base=self._base, **self._publishing)
-        files = model_folder(os.fspath(self._base)).glob("model*.safetensors")
-        layout = [tensor for file in files for tensor in _core.tensor_layout(file)]
-        self._stored = {name: tensors.torch_dtype(dtype) for name, dtype, *_ in layout}
+        self._open()
         deadline = time.monotonic() + self._server.timeout_s
         while True:
             try:
@@ -79,8 +78,14 @@ class WeightTransfer:
             # A replica says 0 before it has seen any bucket, and TRL counts from 1.
             self._version = self._version or self._publisher.publish(())
         finally:
-            # Under FSDP2 each tensor is a collective, in which the other ranks are waiting for this one.
+            # Under FSDP2 a tensor may take a collective, in which the other ranks are waiting for this one.
             deque(named_tensors, maxlen=0)
+
+    def _send_own_shards(self, iterator: Iterable[tuple[str, torch.Tensor]]) -> None:
+        """What the other ranks do while the main process sends DTensors. They never talk to the replicas."""
+        publisher = self._open()
+        self.send_weights(iterator)
+        publisher.flush()
 
     def resume(self) -> None:
         """Returns once every replica that is up serves the weights last sent."""
@@ -101,12 +106,23 @@ class WeightTransfer:
             with contextlib.suppress(Retryable):
                 self._serve_nothing_before(0)
 
+    def _open(self) -> Publisher:
+        if not self._publisher:
+            files = model_folder(os.fspath(self._base)).glob("model*.safetensors")
+            layout = [tensor for file in files for tensor in _core.tensor_layout(file)]
+            self._stored = {name: tensors.torch_dtype(dtype) for name, dtype, *_ in layout}
+            self._publisher = Publisher(self._bucket, base=self._base, **self._publishing)
+        return self._publisher
+
     def _serve_nothing_before(self, version: int) -> None:
         """TRL's requests name no version, so the router must keep them from a replica that restarts."""
         self._server.post("/noria/nudge", version=version, min_version=version)
 
-    def _on_host(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        """Given tensors on a device, the publisher would keep a whole unsharded model there."""
+    def _on_host(self, name: str, tensor: torch.Tensor) -> torch.Tensor | Shard:
+        """Given tensors on a device, the publisher would keep a second copy there."""
+        if is_sharded(tensor):
+            own = as_shard(name, tensor)
+            return dataclasses.replace(own, local=self._on_host(name, own.local))
         if tensor.is_floating_point():
             tensor = tensor.to(self._dtype or self._stored.get(name) or statistics.mode(self._stored.values()))
         return tensor.cpu()

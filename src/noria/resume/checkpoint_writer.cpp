@@ -30,20 +30,24 @@ struct CheckpointWriter::State {
   struct Request {
     Progress progress;
     ByteSource state;
+    std::optional<HeldParts> parts{};
+    // Otherwise it reads the trainer's own tensors.
+    bool is_copy = false;
   };
 
-  State(std::shared_ptr<Lease> lease, CheckpointOptions options, const Snapshot* resumed)
+  State(std::shared_ptr<Lease> lease, CheckpointOptions options, const Snapshot* resumed, PartSource parts)
       : lease(std::move(lease)),
         options(std::move(options)),
+        copy_parts(std::move(parts)),
         retention(resumed),
         uploader("uploading a checkpoint", kPatience,
                  [this](const Request& job) { warn_on_failure(job.progress.step, [&] { upload(job); }); }),
         copier("copying a checkpoint", kPatience, [this](const Request& request) {
           warn_on_failure(request.progress.step, [&] {
             drop_waiting();
-            const std::optional<Request> copied = copy(request);
-            uploader.push(copied.value_or(request));
-            if (!copied) uploader.wait_idle();
+            const Request job = copy(request);
+            uploader.push(job);
+            if (!job.is_copy) uploader.wait_idle();
           });
         }) {}
 
@@ -51,13 +55,18 @@ struct CheckpointWriter::State {
     uploader.take_back([](const Request&) { return true; });
   }
 
-  static std::optional<Request> copy(const Request& request) {
+  Request copy(Request request) const {
+    if (copy_parts) {
+      request.is_copy = request.parts.emplace(copy_parts()).is_copy;
+      return request;
+    }
     try {
-      return Request{request.progress, [file = spool(request.state)](const ByteSink& sink) { sink(file.bytes); }};
+      request.state = [file = spool(request.state)](const ByteSink& sink) { sink(file.bytes); };
+      request.is_copy = true;
     } catch (const NoScratchSpace& error) {
       spdlog::warn("training waits for the checkpoint's upload: {}", error.what());
-      return std::nullopt;
     }
+    return request;
   }
 
   CheckpointId write(Bucket& bucket, LogUploader& uploaded, const Request& request) {
@@ -68,9 +77,17 @@ struct CheckpointWriter::State {
     for (const std::filesystem::path& log : options.logs) {
       if (std::filesystem::exists(log)) tails[log.filename()] = uploaded.upload(bucket, log);
     }
-    write_checkpoint(bucket, id, progress, request.state, tails);
+    if (request.parts) {
+      const auto upload = [&](const std::string& folder) { return request.parts->upload(folder, keeps_only_one()); };
+      write_sharded_checkpoint(bucket, id, progress, upload, tails);
+    } else {
+      write_checkpoint(bucket, id, progress, request.state, tails);
+    }
     return id;
   }
+
+  // It is then read back, or one damaged upload would leave the run with no checkpoint.
+  bool keeps_only_one() const { return options.save_total_limit == 1; }
 
   std::vector<CheckpointId> protected_before(const Progress& progress) const {
     const std::lock_guard lock(retention_mutex);
@@ -95,8 +112,10 @@ struct CheckpointWriter::State {
 
   void prune(CheckpointId newest, std::set<CheckpointId> kept) {
     Bucket& bucket = *lease->bucket();
-    // Otherwise one damaged upload would leave the run with no checkpoint.
-    if (options.save_total_limit == 1) read_checkpoint(lease->bucket(), newest);
+    if (keeps_only_one()) {
+      const Snapshot stored = read_checkpoint(lease->bucket(), newest, false);
+      if (!copy_parts) stored.verify_state();
+    }
     if (const std::optional<CheckpointId> resumed = retention.resumed()) kept.insert(*resumed);
     for (const Result& result : list_results(bucket)) {
       if (!result.reward) continue;
@@ -122,6 +141,7 @@ struct CheckpointWriter::State {
 
   const std::shared_ptr<Lease> lease;
   const CheckpointOptions options;
+  const PartSource copy_parts;
   std::atomic<std::int64_t> uploads = 0;
   std::atomic<std::int64_t> saved_step = -1;
   // The fallback may be written during an upload.
@@ -132,8 +152,9 @@ struct CheckpointWriter::State {
   Worker<Request> copier;
 };
 
-CheckpointWriter::CheckpointWriter(std::shared_ptr<Lease> lease, CheckpointOptions options, const Snapshot* resumed)
-    : state_(std::make_unique<State>(std::move(lease), std::move(options), resumed)) {
+CheckpointWriter::CheckpointWriter(std::shared_ptr<Lease> lease, CheckpointOptions options, const Snapshot* resumed,
+                                   PartSource parts)
+    : state_(std::make_unique<State>(std::move(lease), std::move(options), resumed, std::move(parts))) {
   if (state_->lease->generation() > 1) state_->lease->bucket()->discard_unfinished(kCheckpointFolder);
 }
 
@@ -156,12 +177,16 @@ void CheckpointWriter::save(const Progress& progress, const ByteSource& state, B
   const State::Request request{progress, state};
   std::optional<State::Request> job;
   const auto copied = [&]() -> const State::Request& {
-    return job ? *job : job.emplace(State::copy(request).value_or(request));
+    return job ? *job : job.emplace(state_->copy(request));
   };
   bool is_in_fallback = false;
   const auto write_fallback = [&] {
+    if (is_in_fallback) return;
     LogUploader logs;
-    if (!is_in_fallback) state_->write(fallback, logs, copied());
+    // The other ranks cannot reach this machine's folder.
+    State::Request whole = copied();
+    whole.parts.reset();
+    state_->write(fallback, logs, whole);
     is_in_fallback = true;
   };
   try {

@@ -8,6 +8,7 @@
 
 #include "noria/resume/checkpoints.h"
 #include "noria/resume/lease.h"
+#include "noria/resume/state_parts.h"
 
 namespace noria::resume {
 
@@ -27,7 +28,9 @@ BOOST_DESCRIBE_STRUCT(CheckpointOptions, (), (save_steps, save_total_limit, logs
 // neither. Without scratch space the first thread uploads, and the trainer waits. Call it from one thread at a time.
 class CheckpointWriter {
  public:
-  CheckpointWriter(std::shared_ptr<Lease> lease, CheckpointOptions options, const Snapshot* resumed = nullptr);
+  // With `parts` the trainer's ranks copy and upload the state, and a `state` below is read only for a fallback.
+  CheckpointWriter(std::shared_ptr<Lease> lease, CheckpointOptions options, const Snapshot* resumed = nullptr,
+                   PartSource parts = {});
   // Finishes the upload in progress and drops one that waits.
   ~CheckpointWriter();
 

@@ -6,6 +6,7 @@
 #include <charconv>
 #include <ranges>
 
+#include "noria/resume/state_parts.h"
 #include "noria/sync/objects.h"
 #include "noria/sync/record.h"
 
@@ -15,15 +16,13 @@ namespace {
 using record::json;
 
 constexpr std::string_view kFolder = kCheckpointFolder;
-constexpr std::uint64_t kCheckpointFormat = 2;
+constexpr std::uint64_t kCheckpointFormat = 3;
 // A file of its own, because the ledger can outgrow a record.
 constexpr const char* kProgressFile = "progress.json";
 
 std::string record_key(CheckpointId id) { return fmt::format("{}/{}.json", kFolder, id.name()); }
 
-std::string file_key(CheckpointId id, const std::string& file) {
-  return fmt::format("{}/{}/{}", kFolder, id.name(), file);
-}
+std::string file_key(CheckpointId id, const std::string& file) { return fmt::format("{}/{}", id.folder(), file); }
 
 // Empty for a foreign key.
 std::optional<CheckpointId> id_of(const std::string& key) {
@@ -73,9 +72,45 @@ Progress read_progress(const json& fields) {
   return progress;
 }
 
+// `fields` are the record's, beside those of the files.
+void write_files_and_record(Bucket& bucket, CheckpointId id, const Progress& progress, std::vector<ObjectRef> objects,
+                            const Logs& logs, json fields) {
+  const auto put = [&](const std::string& file, std::string_view content) {
+    objects.push_back(put_object(bucket, file_key(id, file), file, source_of(bytes_of(content))));
+  };
+  put(kProgressFile, serialize(progress));
+  json segments = json::object();
+  for (const auto& [file, tail] : logs) {
+    put(file, tail.bytes);
+    if (tail.last_segment) segments[file] = tail.last_segment->hex();
+  }
+  fields.update({{"objects", record::write_objects(objects)}, {"log_segments", segments}});
+  put_object(bucket, record_key(id), "", source_of(bytes_of(record::serialize(fields, kCheckpointFormat))));
+}
+
+Mapping<Bytes> fetch_state(const Snapshot& snapshot) {
+  const ObjectRef& first = snapshot.state_files.front();
+  if (first.file == kStateFile) {
+    return spool(
+        [&](const ByteSink& sink) { fetch_object(*snapshot.bucket, file_key(snapshot.id, first.file), first, sink); });
+  }
+  std::vector<Safetensors> parts;
+  parts.reserve(snapshot.state_files.size());
+  for (const ObjectRef& part : snapshot.state_files) {
+    parts.push_back(fetch_part(*snapshot.bucket, snapshot.id.folder(), part));
+  }
+  return join_parts(parts);
+}
+
 }  // namespace
 
 std::string CheckpointId::name() const { return fmt::format("{:06}-{:010}-{}", generation, step, serial); }
+
+std::string CheckpointId::folder() const { return fmt::format("{}/{}", kFolder, name()); }
+
+void Snapshot::verify_state() const {
+  for (const ObjectRef& object : state_files) fetch_object(*bucket, file_key(id, object.file), object, [](Bytes) {});
+}
 
 void Snapshot::read_log(const std::string& file, const ByteSink& sink) const {
   const auto& [last_segment, tail] = logs.at(file);
@@ -90,53 +125,58 @@ void Snapshot::read_log(const std::string& file, const ByteSink& sink) const {
 
 void write_checkpoint(Bucket& bucket, CheckpointId id, const Progress& progress, const ByteSource& state,
                       const Logs& logs) {
-  std::vector<ObjectRef> objects;
-  const auto put = [&](const std::string& file, const ByteSource& content) {
-    objects.push_back(put_object(bucket, file_key(id, file), file, content));
-  };
-  put(kProgressFile, source_of(bytes_of(serialize(progress))));
-  put(kStateFile, state);
-  json segments = json::object();
-  for (const auto& [file, tail] : logs) {
-    put(file, source_of(bytes_of(tail.bytes)));
-    if (tail.last_segment) segments[file] = tail.last_segment->hex();
-  }
-  const json fields{{"objects", record::write_objects(objects)}, {"log_segments", segments}};
-  put_object(bucket, record_key(id), "", source_of(bytes_of(record::serialize(fields, kCheckpointFormat))));
+  const ObjectRef whole = put_object(bucket, file_key(id, kStateFile), kStateFile, state);
+  write_files_and_record(bucket, id, progress, {whole}, logs, json::object());
+}
+
+void write_sharded_checkpoint(Bucket& bucket, CheckpointId id, const Progress& progress, const StateUpload& parts,
+                              const Logs& logs) {
+  const std::vector<ObjectRef> stored = parts(id.folder());
+  write_files_and_record(bucket, id, progress, stored, logs, {{"state_parts", stored.size()}});
 }
 
 std::vector<CheckpointId> list_checkpoints(Bucket& bucket) { return finished_among(bucket.list(std::string(kFolder))); }
 
-Snapshot read_checkpoint(const std::shared_ptr<Bucket>& bucket, CheckpointId id, bool with_state) {
+Snapshot read_checkpoint(const std::shared_ptr<Bucket>& bucket, CheckpointId id, bool with_state,
+                         const PartLoader& load_parts) {
   const std::string origin = url_of(*bucket, record_key(id));
-  Snapshot snapshot{id, {}, {}, {}, bucket};
+  Snapshot snapshot{id, {}, {}, {}, {}, bucket};
+  std::size_t parts = 0;
   const auto read_record = [&](const json& fields) {
     for (const auto& [file, hash] : fields.value("log_segments", std::map<std::string, std::string>())) {
       snapshot.logs[record::read_name(file)].last_segment = record::read_hash(hash);
     }
+    if (fields.contains("state_parts")) parts = record::read_count(fields, "state_parts", fields.at("objects").size());
     return record::read_objects(fields.at("objects"));
   };
-  const std::vector<ObjectRef> objects =
+  std::vector<ObjectRef> objects =
       record::parse(fetch_record(*bucket, record_key(id)), origin, read_record, kCheckpointFormat);
-  for (const char* file : {kProgressFile, kStateFile}) {
+  const auto take = [&](const std::string& file) {
     if (std::ranges::count(objects, file, &ObjectRef::file) != 1) throw Corrupt("{} does not name {}", origin, file);
+    const auto found = std::ranges::find(objects, file, &ObjectRef::file);
+    ObjectRef object = *found;
+    objects.erase(found);
+    return object;
+  };
+  const auto fetch_text = [&](const ObjectRef& object) {
+    std::string text;
+    fetch_object(*bucket, file_key(id, object.file), object, [&](Bytes piece) { text += text_of(piece); });
+    return text;
+  };
+  if (parts == 0) snapshot.state_files.push_back(take(kStateFile));
+  for (std::size_t i = 0; i < parts; ++i) snapshot.state_files.push_back(take(part_file(i, parts)));
+  snapshot.progress = record::parse(fetch_text(take(kProgressFile)), origin, read_progress, kCheckpointFormat);
+  for (const ObjectRef& log : objects) snapshot.logs[log.file].bytes = fetch_text(log);
+  if (with_state && parts > 0 && load_parts) {
+    load_parts(snapshot);
+  } else if (with_state) {
+    snapshot.state = fetch_state(snapshot);
   }
-  std::string progress;
-  for (const ObjectRef& object : objects) {
-    const auto fetch = [&](const ByteSink& sink) { fetch_object(*bucket, file_key(id, object.file), object, sink); };
-    if (object.file != kStateFile) {
-      std::string& text = object.file == kProgressFile ? progress : snapshot.logs[object.file].bytes;
-      fetch([&](Bytes piece) { text += text_of(piece); });
-    } else if (with_state) {
-      snapshot.state = spool(fetch);
-    }
-  }
-  snapshot.progress = record::parse(progress, origin, read_progress, kCheckpointFormat);
   return snapshot;
 }
 
 std::optional<Snapshot> read_newest_checkpoint(const std::vector<std::shared_ptr<Bucket>>& buckets, bool with_state,
-                                               std::optional<std::int64_t> step) {
+                                               std::optional<std::int64_t> step, const PartLoader& load_parts) {
   std::multimap<CheckpointId, std::shared_ptr<Bucket>, std::greater<>> candidates;
   for (const std::shared_ptr<Bucket>& bucket : buckets) {
     for (const CheckpointId id : list_checkpoints(*bucket)) {
@@ -146,7 +186,7 @@ std::optional<Snapshot> read_newest_checkpoint(const std::vector<std::shared_ptr
   std::string problem;
   for (const auto& [id, bucket] : candidates) {
     try {
-      return read_checkpoint(bucket, id, with_state);
+      return read_checkpoint(bucket, id, with_state, load_parts);
     } catch (const NotFound& error) {
       problem = error.what();
     } catch (const Corrupt& error) {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -19,7 +20,7 @@
 namespace noria::resume {
 
 inline constexpr const char* kCheckpointFolder = "checkpoints";
-// The trainer's tensors.
+// The trainer's tensors, unless they are stored in parts.
 inline constexpr const char* kStateFile = "state.safetensors";
 
 // A later trainer's checkpoint is newer whatever its step, because its history has replaced the earlier one's.
@@ -30,6 +31,8 @@ struct CheckpointId {
   std::int64_t serial = 0;
 
   std::string name() const;
+  // That of its files.
+  std::string folder() const;
   auto operator<=>(const CheckpointId&) const = default;
 };
 
@@ -53,29 +56,43 @@ using Logs = std::map<std::string, LogUploader::Tail>;
 struct Snapshot {
   CheckpointId id;
   Progress progress;
+  // The whole state, if it has been asked for and no PartLoader has taken it.
   Mapping<Bytes> state;
+  // kStateFile, or each rank's part in order.
+  std::vector<ObjectRef> state_files;
   Logs logs;
   // It has the logs' segments.
   std::shared_ptr<Bucket> bucket;
 
   // The whole of one log. Throws as read_log_segments() does, once it has streamed all that comes after the damage.
   void read_log(const std::string& file, const ByteSink& sink) const;
+  // Checks the state's hashes, and keeps nothing. Throws NotFound or Corrupt.
+  void verify_state() const;
 };
+
+// Stores the state's files under this folder.
+using StateUpload = std::function<std::vector<ObjectRef>(const std::string& folder)>;
+// Takes a state that is stored in parts straight from the bucket. Throws NotFound or Corrupt.
+using PartLoader = std::function<void(const Snapshot&)>;
 
 // The logs' segments must be in the bucket.
 void write_checkpoint(Bucket& bucket, CheckpointId id, const Progress& progress, const ByteSource& state,
                       const Logs& logs);
+void write_sharded_checkpoint(Bucket& bucket, CheckpointId id, const Progress& progress, const StateUpload& parts,
+                              const Logs& logs);
 
 // The finished ones, oldest first.
 std::vector<CheckpointId> list_checkpoints(Bucket& bucket);
 
 // Downloads the state into a scratch file, and checks every hash. Throws NotFound or Corrupt.
-Snapshot read_checkpoint(const std::shared_ptr<Bucket>& bucket, CheckpointId id, bool with_state = true);
+Snapshot read_checkpoint(const std::shared_ptr<Bucket>& bucket, CheckpointId id, bool with_state = true,
+                         const PartLoader& load_parts = {});
 
 // The newest checkpoint in any of these buckets that can be read, with a warning for each newer one that cannot.
 // With `step`, only that step's count. Nothing if there is none at all. Throws Corrupt if there are only damaged ones.
 std::optional<Snapshot> read_newest_checkpoint(const std::vector<std::shared_ptr<Bucket>>& buckets,
-                                               bool with_state = true, std::optional<std::int64_t> step = std::nullopt);
+                                               bool with_state = true, std::optional<std::int64_t> step = std::nullopt,
+                                               const PartLoader& load_parts = {});
 
 // Keeps `newest` and the `keep` - 1 before it, or every one if `keep` is 0, and those in `also`. The files of
 // unfinished checkpoints before `newest` go in either case. Returns the finished ones that stay.

@@ -12,6 +12,8 @@
 
 namespace noria::run {
 
+class Shards;
+
 // Changes Learner::weights(), whose tensors it knows by their places. Threads may write parts that do not overlap.
 class WeightWriter {
  public:
@@ -30,7 +32,7 @@ struct LearnerState {
   std::shared_ptr<const void> owner;
 };
 
-// The arithmetic of a run. It knows nothing of buckets or replicas. For one thread at a time, except where noted.
+// The arithmetic of a run. Only its shards() know of buckets. For one thread at a time, except where noted.
 // With several ranks, this is rank 0's, and it is used as if it were alone.
 class Learner {
  public:
@@ -58,6 +60,9 @@ class Learner {
   // If it does not, the tensors of the model's checkpoint as they are now, in host memory that lasts as long as the
   // learner. They are exactly the weights of its forward pass.
   virtual std::vector<MutableTensorView> weights() = 0;
+  // Null unless each rank holds only a part of those weights. Then weights() and state() gather a copy, which lasts
+  // until the next update, and update() takes no writer.
+  virtual Shards* shards() { return nullptr; }
 
   // Another thread may call it during anything but update().
   virtual LearnerState state() = 0;

@@ -3,9 +3,30 @@
 #include <algorithm>
 
 #include "noria/run/nudger.h"
+#include "noria/run/shards.h"
 #include "noria/run/trainer.h"
 
 namespace noria::run {
+namespace {
+
+resume::PartSource part_source(Shards* shards) {
+  if (shards == nullptr) return {};
+  return [shards] { return shards->copy_state(); };
+}
+
+}  // namespace
+
+std::optional<resume::Snapshot> read_checkpoint_for(Trainer& trainer,
+                                                    const std::vector<std::shared_ptr<Bucket>>& buckets,
+                                                    std::optional<std::int64_t> step) {
+  resume::PartLoader load_parts;
+  if (Shards* const shards = trainer.shards()) {
+    load_parts = [shards](const resume::Snapshot& found) {
+      shards->restore(found.progress.step, found.bucket->url(), found.id.folder(), found.state_files);
+    };
+  }
+  return resume::read_newest_checkpoint(buckets, true, step, load_parts);
+}
 
 // The step of each recent version. Any thread may call it.
 class RunState::VersionSteps {
@@ -35,11 +56,12 @@ RunState::RunState(Trainer& trainer, std::shared_ptr<resume::Lease> lease, const
       lease_(std::move(lease)),
       nudger_(std::make_shared<Nudger>()),
       version_steps_(std::make_shared<VersionSteps>()),
-      writer_(std::in_place, lease_, std::move(checkpointing), checkpoint),
+      writer_(std::in_place, lease_, std::move(checkpointing), checkpoint, part_source(trainer.shards())),
       version_(std::max<Version>(lease_->first_version(), starts_from_base ? 0 : 1)) {
   if (checkpoint) {
     const resume::Progress& progress = checkpoint->progress;
-    trainer_.restore(Safetensors::parse(checkpoint->state.bytes, "the checkpoint's state"));
+    const bool is_restored = checkpoint->state.bytes.empty() && trainer_.steps() == progress.step;
+    if (!is_restored) trainer_.restore(Safetensors::parse(checkpoint->state.bytes, "the checkpoint's state"));
     inherited_s_ = progress.elapsed_s;
     prompts_ = progress.prompts;
     rewards_ = RewardWatch(progress.peak_reward);

@@ -8,6 +8,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "noria/base/time.h"
 #include "noria/resume/checkpoint_writer.h"
@@ -18,6 +19,12 @@ namespace noria::run {
 
 class Nudger;
 class Trainer;
+
+// As resume::read_newest_checkpoint(). If both the checkpoint and the trainer are sharded, each rank fetches and
+// restores its own rows here and now, and the result has no state.
+std::optional<resume::Snapshot> read_checkpoint_for(Trainer& trainer,
+                                                    const std::vector<std::shared_ptr<Bucket>>& buckets,
+                                                    std::optional<std::int64_t> step);
 
 // The run as the trainer that holds its lease has it: where that took over, how far it has come, and its checkpoints.
 // The trainer must outlive it. For one thread at a time, except where noted.

@@ -5,6 +5,7 @@
 #include "noria/base/error.h"
 #include "noria/base/files.h"
 #include "noria/base/time.h"
+#include "noria/run/shards.h"
 
 namespace noria::run {
 namespace {
@@ -22,14 +23,10 @@ class PublishingWriter final : public WeightWriter {
   WeightPublisher& publisher_;
 };
 
-Metadata state_metadata(std::int64_t steps) {
-  return {{"format", "pt"}, {"noria_optimizer_version", "1"}, {"step", std::to_string(steps)}};
-}
-
 }  // namespace
 
 Trainer::Trainer(Learner& learner, std::filesystem::path base_folder)
-    : learner_(learner), base_folder_(std::move(base_folder)) {}
+    : learner_(learner), shards_(learner.shards()), base_folder_(std::move(base_folder)) {}
 
 metrics::Record Trainer::compute_gradients(std::span<const rollout::Group> groups,
                                            const std::function<void()>& between) {
@@ -65,13 +62,13 @@ void Trainer::save_checkpoint(const std::filesystem::path& folder) {
   const auto partial = folder.parent_path() / fmt::format(".{}.partial", folder.filename().string());
   std::filesystem::remove_all(partial);
   save(partial);
-  save_safetensors(moments.tensors, state_metadata(steps()), partial / "optimizer.safetensors");
+  save_safetensors(moments.tensors, resume::state_metadata(steps()), partial / "optimizer.safetensors");
   std::filesystem::remove_all(folder);
   std::filesystem::rename(partial, folder);
 }
 
 void Trainer::write_state(const ByteSink& sink) {
-  write_safetensors(learner_.state().tensors, state_metadata(steps()), sink);
+  write_safetensors(learner_.state().tensors, resume::state_metadata(steps()), sink);
 }
 
 void Trainer::restore(const Safetensors& state) {
@@ -88,12 +85,15 @@ void Trainer::connect(const std::shared_ptr<Bucket>& bucket, WeightPublisherOpti
   options.base_folder = base_folder_;
   if (learner_.trains_adapter()) {
     adapters_.emplace(bucket, options);
+  } else if (shards_ != nullptr) {
+    shards_->connect(bucket->url(), options);
   } else {
     deltas_.emplace(bucket, learner_.weights(), options);
   }
 }
 
 void Trainer::publish(Version version) {
+  if (shards_ != nullptr) return shards_->publish(version);
   if (deltas_) {
     deltas_->publish(version);
     return;
@@ -105,6 +105,7 @@ void Trainer::publish(Version version) {
 }
 
 metrics::Record Trainer::published_size() {
+  if (shards_ != nullptr) return shards_->published_size();
   if (!deltas_) return {{"sync/bytes", adapter_bytes_}};
   const EncodedVersion encoded = deltas_->encoded();
   return {{"sync/bytes", static_cast<double>(encoded.bytes)},
@@ -112,9 +113,13 @@ metrics::Record Trainer::published_size() {
           {"sync/density", encoded.density}};
 }
 
-void Trainer::flush() { deltas_ ? deltas_->flush() : adapters_.value().flush(); }
+void Trainer::flush() {
+  if (shards_ != nullptr) return shards_->flush();
+  deltas_ ? deltas_->flush() : adapters_.value().flush();
+}
 
 void Trainer::disconnect() {
+  if (shards_ != nullptr) shards_->disconnect();
   adapters_.reset();
   deltas_.reset();
 }

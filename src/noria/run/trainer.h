@@ -17,6 +17,7 @@ class Trainer {
   Trainer(Learner& learner, std::filesystem::path base_folder);
 
   Learner& learner() const { return learner_; }
+  Shards* shards() const { return shards_; }
   std::int64_t steps() const { return learner_.steps(); }
 
   // The learner's, with their times.
@@ -46,6 +47,7 @@ class Trainer {
 
  private:
   Learner& learner_;
+  Shards* shards_;
   std::filesystem::path base_folder_;
   std::optional<AdapterPublisher> adapters_;
   std::optional<WeightPublisher> deltas_;

@@ -63,7 +63,7 @@ def assemble(files: ModelFiles, config: Config, device: torch.device, ranks: Ran
     if base and starts_empty:
         base.fill()
 
-    tensors = adapter.load(dtype) if adapter else full.make_masters(ranks.rank == 0) if full else []
+    tensors = adapter.load(dtype) if adapter else full.make_masters(keep_host_copy=not ranks.group) if full else []
     trainables = Trainables(tensors, ranks, keep_start=config.beta != 0)
     abilities = probe(network, description.max_positions)
     network.release()

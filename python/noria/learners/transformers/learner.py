@@ -14,8 +14,9 @@ from noria.config.settings import Config
 from noria.learners.transformers.assembly import assemble
 from noria.learners.transformers.optimizer import Optimizer
 from noria.learners.transformers.plan import Planner
-from noria.learners.transformers.ranks import Order, Ranks
+from noria.learners.transformers.ranks import Order, Ranks, on_device
 from noria.learners.transformers.sharding import gathered
+from noria.learners.transformers.shards import Shards
 from noria.learners.transformers.step import Step, sum_logprobs
 from noria.store.hub import ModelFiles
 from noria.sync.tensors import RawTensor
@@ -35,6 +36,9 @@ class TransformersLearner(_core.Learner):
             self._parts = parts = assemble(files, config, self._device, self._ranks)
         self._planner = Planner(parts.network, parts.abilities, config, self._ranks.rank, self._ranks.count)
         self._optimizer = Optimizer(parts.trainables, trainer_options(config).optimizer, self._ranks)
+        self._shards: Shards | None = None
+        if parts.full and self._ranks.group:
+            self._shards = Shards(parts, self._optimizer, self._ranks, config, files.folder, self._device)
         if not parts.abilities.shares_prefixes and self._ranks.rank == 0:
             _logger.info("this model's layers cannot share a prefix, so each sample computes its own prompt")
         self._ranks.start_greeting()
@@ -74,7 +78,16 @@ class TransformersLearner(_core.Learner):
         return self._parts.adapter.files() if self._parts.adapter else {}
 
     def weights(self) -> list[RawTensor]:
-        return self._parts.full.host_copy() if self._parts.full else []
+        if not self._shards:
+            return self._parts.full.host_copy() if self._parts.full else []
+        with self._order(Order.WEIGHTS):
+            outcome = self._shards.weights.gather()
+        if isinstance(outcome, _core.Error):
+            raise outcome
+        return outcome
+
+    def shards(self) -> Shards | None:
+        return self._shards
 
     def state(self) -> list[RawTensor]:
         # Rank 0 has all of an adapter's state, and so can save it even after another rank has died.
@@ -113,10 +126,16 @@ class TransformersLearner(_core.Learner):
                         self.update()
                 elif order == Order.STATE:
                     self.state()
+                elif order == Order.WEIGHTS:
+                    self.weights()
+                elif order == Order.TASK and self._shards:
+                    self._shards.tasks.follow()
                 elif order == Order.GRADIENTS:
                     self.gradients()
                 elif order == Order.RESTORE:
                     self.restore(0, [])
+        if self._shards:
+            self._shards.disconnect()
 
     def dismiss(self) -> None:
         with self._order(Order.LEAVE):
@@ -131,6 +150,8 @@ class TransformersLearner(_core.Learner):
         self._parts.trainables.refresh()
         if self._parts.full:
             self._parts.full.write(writer)
+        if self._shards:
+            self._shards.weights.forget_gathered()
 
     def _check_vocabulary(self, batch: _core.Batch) -> None:
         size = self._parts.network.config.vocab_size
@@ -146,5 +167,4 @@ class TransformersLearner(_core.Learner):
             yield
 
     def _on_device(self) -> contextlib.AbstractContextManager[object]:
-        """The current GPU is a setting of each thread, and the run calls from several."""
-        return torch.cuda.device(self._device) if self._device.type == "cuda" else contextlib.nullcontext()
+        return on_device(self._device)

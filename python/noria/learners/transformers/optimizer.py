@@ -59,7 +59,7 @@ class Optimizer:
     def gather(self) -> list[RawTensor]:
         """On rank 0's host."""
         state = []
-        for name, each, part in self._parts():
+        for name, each, part in self.parts():
             whole = gathered(each.live, part)
             if self._ranks.rank == 0:
                 state.append(to_raw(name, whole))
@@ -68,7 +68,7 @@ class Optimizer:
     def check(self, state: Sequence[RawTensor]) -> None:
         """Raises Corrupt unless it has exactly the tensors of `gather`."""
         found = {name: (dtype, list(shape)) for name, dtype, shape, _ in state}
-        expected = {name: ("F32", list(each.live.shape)) for name, each, _ in self._parts()}
+        expected = {name: ("F32", list(each.live.shape)) for name, each, _ in self.parts()}
         if len(state) != len(expected):
             raise _core.Corrupt(f"the checkpoint has {len(state)} tensors, and this trainer {len(expected)}")
         for name, form in expected.items():
@@ -78,14 +78,19 @@ class Optimizer:
     def scatter(self, steps: int, state: Sequence[RawTensor]) -> None:
         """Every rank calls it, and rank 0's arguments count."""
         arrays = {name: array for name, _, _, array in state}
-        for name, each, part in self._parts():
+        for name, each, part in self.parts():
             whole = torch.empty(each.live.shape, dtype=torch.float32)
             if self._ranks.rank == 0:
                 whole.view(-1).numpy().view("uint8")[:] = arrays[name]
             part.copy_(own_part(each.live, self._ranks.broadcast(whole)))
-        self.steps, self._guard = self._ranks.from_leader(steps), self._new_guard()
+        self.go_on_from(self._ranks.from_leader(steps))
 
-    def _parts(self) -> Iterator[tuple[str, Trained, Tensor]]:
+    def go_on_from(self, steps: int) -> None:
+        """Once the `parts` have been overwritten."""
+        self.steps, self._guard = steps, self._new_guard()
+
+    def parts(self) -> Iterator[tuple[str, Trained, Tensor]]:
+        """Each tensor of the state: its name, what it belongs to, and this rank's memory of it."""
         for each in self._means:
             yield each.name, each, each.master
             yield f"{each.name}.exp_avg", each, self._means[each]

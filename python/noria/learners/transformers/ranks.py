@@ -23,7 +23,14 @@ class Order(enum.IntEnum):
     STATE = enum.auto()
     GRADIENTS = enum.auto()
     RESTORE = enum.auto()
+    WEIGHTS = enum.auto()
+    TASK = enum.auto()
     LEAVE = enum.auto()
+
+
+def on_device(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """The current GPU is a setting of each thread, and a rank has several threads."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
 class Ranks:
@@ -97,6 +104,12 @@ class Ranks:
         if self.group:
             dist.broadcast_object_list(box, group=self.group, group_src=0, device=torch.device("cpu"))
         return box[0]
+
+    def objects_from_each(self, value: Any) -> list[Any]:
+        values = [value] * self.count
+        if self.group:
+            dist.all_gather_object(values, value, self.group)
+        return values
 
     def from_each(self, values: list[float]) -> Tensor:
         """A row for each rank."""

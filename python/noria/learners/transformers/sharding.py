@@ -55,8 +55,14 @@ def own_part(weight: Tensor, values: Tensor) -> Tensor:
     """Of values for the whole of `weight`, those that go with `local(weight)`."""
     if not is_sharded(weight):
         return values
-    rows, rank = _rows(weight), weight.device_mesh.get_local_rank()
-    return values[rank * rows : (rank + 1) * rows]
+    rows = rows_of(len(weight), weight.device_mesh.get_local_rank(), weight.device_mesh.size())
+    return values[rows.start : rows.stop]
+
+
+def rows_of(count: int, rank: int, ranks: int) -> range:
+    """Which of so many rows a rank holds. The last ranks may hold none."""
+    each = -(-count // ranks)
+    return range(min(rank * each, count), min((rank + 1) * each, count))
 
 
 def gathered(weight: Tensor, part: Tensor) -> Tensor:
@@ -75,4 +81,4 @@ def gathered(weight: Tensor, part: Tensor) -> Tensor:
 
 
 def _rows(weight: Tensor) -> int:
-    return int(-(-len(weight) // weight.device_mesh.size()))
+    return len(rows_of(len(weight), 0, weight.device_mesh.size()))
