@@ -1,12 +1,9 @@
 """A real vLLM on the CPU. `make interop` installs it and runs these."""
 
-import contextlib
 import json
 import os
 import shutil
-import signal
 import subprocess
-from pathlib import Path
 
 import conftest  # noqa: F401 (it turns telemetry off)
 import psutil
@@ -15,77 +12,20 @@ import torch
 import xxhash
 from clients import Client, server_process
 from commands import succeed
-from ports import free_port
 from runs import ROWS, lower_half, read_metrics, settings
 from tiny import assert_same, load, logprobs, make_model
+from vllm_servers import BIN, PROMPT, environment, fingerprint, follower, nudge_every_tensor, vllm, written  # noqa: F401
 from waiting import wait_until
 
 import noria
 
 pytestmark = pytest.mark.timeout(1800)
 
-BIN = Path(__file__).parents[2] / "build/interop/bin"
-SMALL = ["--kv-cache-memory-bytes=200000000", "--enforce-eager", "--max-num-seqs=64", "--host=127.0.0.1"]
-# More than one block of the CPU's prefix cache.
-PROMPT = [3 + i * 7 % 250 for i in range(300)]
-
-
-@pytest.fixture(autouse=True)
-def environment(monkeypatch):
-    # Without bytecode each of vLLM's processes takes a minute to start.
-    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
-    for name, value in {
-        "PATH": f"{BIN}:{os.environ['PATH']}",
-        "VLLM_NO_USAGE_STATS": "1",
-        "DO_NOT_TRACK": "1",
-        "HF_HUB_OFFLINE": "1",
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "VLLM_HOST_IP": "127.0.0.1",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-        "OMP_NUM_THREADS": "1",
-        "OMP_WAIT_POLICY": "PASSIVE",
-        "TORCH_COMPILE_DISABLE": "1",
-    }.items():
-        monkeypatch.setenv(name, value)
-
 
 def tiny_model(folder, architecture="llama", dtype=torch.float32, **sizes):
     """vLLM's attention needs heads of at least 32, and Qwen2 derives their size from the model's width."""
     width = 128 if architecture == "qwen2" else 64
     return make_model(folder, architecture, dtype, hidden_size=width, head_dim=32, intermediate_size=128, **sizes)
-
-
-@contextlib.contextmanager
-def vllm(log, *command, key=None, **environment):
-    port = free_port()
-    arguments = [BIN / command[0], *map(str, command[1:]), *SMALL]
-    arguments.insert(3, f"--port={port}")
-    with (
-        log.open("w") as output,
-        subprocess.Popen(
-            arguments, stdout=output, stderr=output, env=os.environ | environment, start_new_session=True
-        ) as process,
-    ):
-        server = Client(f"http://127.0.0.1:{port}", key)
-        server.process = process
-
-        def is_up():
-            assert process.poll() is None, log.read_text()[-5000:]
-            with contextlib.suppress(OSError):
-                return server.get("/v1/models")
-
-        try:
-            wait_until(is_up, 900, pause_s=0.5)
-            yield server
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-
-
-def follower(folder, model, *flags, **options):
-    command = ["noria", "serve", model, "--engine=vllm", f"--bucket={folder / 'bucket'}", *flags]
-    return vllm(folder / "follower.log", *command, **options)
 
 
 def train(model, folder, rows=ROWS[:60], **changes):
@@ -194,30 +134,14 @@ def test_a_run_with_top_p_and_top_k_replays_the_sampling_masks(tmp_path):
     assert [record["ratio"] for record in read_metrics(tmp_path)] == pytest.approx([1] * 4, abs=1e-4)
 
 
-def nudge_every_tensor(model, step):
-    """A hundredth of each, and its first and last element."""
-    generator = torch.Generator().manual_seed(step)
-    for parameter in model.parameters():
-        flat = parameter.data.view(-1)
-        chosen = torch.rand(len(flat), generator=generator) < 0.01
-        chosen[[0, -1]] = True
-        flat[chosen] += 0.25 * torch.randn(int(chosen.sum()), generator=generator).to(flat.dtype)
-
-
-def fingerprint(server):
-    """Exact comparisons need the same arithmetic, so nothing may come from the cache."""
-    choice = server.choice(PROMPT, temperature=0, logprobs=5, prompt_logprobs=1, cache_salt="fresh")
-    return choice["token_ids"], choice["logprobs"], choice["prompt_logprobs"]
-
-
 @pytest.mark.parametrize(
     ("architecture", "backend", "shards", "dtype", "slots", "method"),
     [
-        ("qwen2", "vllm", 2, torch.bfloat16, 0, "noria_patch"),
+        ("qwen2", "vllm", 2, torch.bfloat16, 0, "writing"),
         # Later releases run these two through transformers by default.
-        ("qwen2", "transformers", 2, torch.bfloat16, 0, "noria_patch"),
-        ("llama", "transformers", 1, torch.bfloat16, 0, "noria_patch"),
-        ("llama", "vllm", 2, torch.float32, 2, "noria_load"),
+        ("qwen2", "transformers", 2, torch.bfloat16, 0, "writing"),
+        ("llama", "transformers", 1, torch.bfloat16, 0, "writing"),
+        ("llama", "vllm", 2, torch.float32, 2, "loading every weight"),
     ],
 )
 def test_after_a_chain_of_deltas_the_shards_equal_a_fresh_load(
@@ -241,7 +165,7 @@ def test_after_a_chain_of_deltas_the_shards_equal_a_fresh_load(
             return router.finish(router.begin(PROMPT, max_tokens=1))["usage"]["prompt_tokens_details"]["cached_tokens"]
 
         def publish(step):
-            nudge_every_tensor(model, step)
+            nudge_every_tensor(model.parameters(), step)
             assert publisher.publish(model.named_parameters()) == step
             wait_until(lambda: step in server.versions(), 300, pause_s=0.1)
 
@@ -274,11 +198,13 @@ def test_after_a_chain_of_deltas_the_shards_equal_a_fresh_load(
         publish(8)
         assert cached_without_salt() == 0
         followed = fingerprint(router)
+        if method == "writing":
+            assert 0 < max(written(server)) < 0.02 * model.num_parameters()
 
     log = (tmp_path / "follower.log").read_text()
-    assert log.count(f"({method})") >= 6 and "Could not write the changes" not in log
+    assert log.count(f" s, {method}") == 8
     assert ("TransformersForCausalLM" in log) == (backend == "transformers")
-    assert ("will load every weight, because it has slots" in log) == (method == "noria_load")
+    assert ("will load every weight, because it has slots" in log) == (method == "loading every weight")
     succeed("pull", tmp_path / "bucket", "-o", tmp_path / "pulled")
     flags += ["--logprobs-mode=processed_logprobs", *(["--enable-lora", f"--max-loras={slots}"] if slots else [])]
     with vllm(tmp_path / "fresh.log", "vllm", "serve", tmp_path / "pulled", *flags) as fresh:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,7 +13,7 @@ from noria.store.buckets import open_bucket
 from noria.sync import tensors
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Tensor, dtype
 
 Wanted = Mapping[str, tuple[Sequence[int], Sequence[int]] | None]
 
@@ -37,6 +37,12 @@ def newest(bucket: _core.Bucket) -> tuple[int, str, bool] | None:
     """The newest version, its name, and whether it is sharded."""
     manifest = _core.find_manifest(bucket)
     return manifest and (manifest.version, manifest.name, manifest.is_sharded)
+
+
+def tensors_of(bucket: str | os.PathLike[str], version: int) -> dict[str, tuple[Sequence[int], dtype]]:
+    """The shape and type of each tensor of a sharded version."""
+    parts = _core.ShardFollower(open_bucket(os.fspath(bucket)), None).covering(version, None)
+    return {name: (shape, tensors.torch_dtype(kind)) for name, kind, shape, _ in parts}
 
 
 class HeldShares:
@@ -90,6 +96,14 @@ class HeldShares:
         self._unknown.clear()
         self._has_committed = True
         return changes
+
+    def held(self) -> Iterator[Changes]:
+        """Every box, as the last commit has left it."""
+        import torch
+
+        for (name, kind, shape, (offset, size)), copy in zip(self._parts, self._copies, strict=True):
+            values = torch.from_numpy(copy[3]).view(tensors.torch_dtype(kind)).view(size)
+            yield Changes(name, tuple(shape), None, values, tuple(offset))
 
     def stop(self) -> None:
         """Makes a `stage` on another thread give up on the network."""

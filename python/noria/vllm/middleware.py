@@ -84,7 +84,8 @@ class Middleware:
     def _server_info(self, config: object) -> dict[str, Any]:
         """vLLM's own route also lists the machine's packages, which takes seconds, and fails where there is no pip."""
         settings = pydantic.TypeAdapter(type(config)).dump_python(config, mode="json", fallback=str)
-        return {"vllm_config": settings, "vllm_env": {}, "system_env": {}, "follower": self._following.status()}
+        own = {"follower": self._following.status(), "last_update": self._following.last_update}
+        return {"vllm_config": settings, "vllm_env": {}, "system_env": {}, **own}
 
     def _add_versions(self, listing: dict[str, Any]) -> None:
         adapters = self._following.adapters

@@ -33,7 +33,7 @@ class Mirror:
         ]
 
     def write_changes(self, positions: Mapping[str, Any], file: IO[bytes]) -> None:
-        """As `WorkerExtension.noria_patch` reads them."""
+        """As `Receiver.prepare_from_mirror` reads them."""
         import torch
 
         changes: dict[str, Any] = dict.fromkeys(positions)

@@ -1,98 +1,74 @@
-"""What runs in vLLM's worker processes. vLLM's own loaders do the fusing, sharding and packing."""
+"""What the server calls in vLLM's worker processes. They compute nothing during a call, so long work gets a thread."""
 
 import logging
 import os
 import threading
 import time
-from collections.abc import Iterator
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-_logger = logging.getLogger("vllm.noria")
+from noria._core import BadInput, Error
 
-# Their loaders only copy slices, and nothing is derived from their weights. These are the checkpoint's names: the class
-# that runs them depends on vLLM's release and on --model-impl.
-_PLAIN_MODELS = {"LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM"}
+_logger = logging.getLogger("vllm.noria")
 
 
 class WorkerExtension:
     """vLLM mixes this into its worker class, and the middleware calls it through `collective_rpc`."""
 
-    def noria_attach(self: Any, server_pid: int) -> dict[str, str | None]:
-        """Ties the worker's life to the server's, and says what keeps it from taking only the changed values."""
-        if Path(f"/proc/{server_pid}").exists():
-            threading.Thread(target=_end_with, args=[server_pid], daemon=True).start()
-        return {"reloads_because": _why_not_sparse(self.get_model(), self.vllm_config)}
+    def noria_attach(self: Any, server_pid: int, server_identity: str) -> bool:
+        """Says whether the worker is on the server's machine, and if so ties its life to the server's."""
+        is_local = process_identity(server_pid) == server_identity
+        if is_local:
+            threading.Thread(target=_end_with, args=[server_pid, server_identity], daemon=True).start()
+        return is_local
 
-    def noria_load(self: Any, weights_path: str) -> None:
-        self.reload_weights(weights_iterator=_tensors(weights_path))
-        _repack_head(self.get_model())
+    def noria_begin(self: Any, job: str, *arguments: Any) -> None:
+        """Starts a method of `Receiver` in the background. The one before must have ended."""
+        outcome: Future[dict[str, Any]] = Future()
+        self._noria_outcome = outcome
 
-    def noria_patch(self: Any, weights_path: str, changes_path: str) -> None:
-        """The changes name a tensor's positions and values, or have no positions if it is to be taken whole."""
-        try:
-            _patch(self.get_model(), self.device, weights_path, changes_path)
-            _repack_head(self.get_model())
-        except Exception:
-            _logger.exception("Could not write the changes alone, so every weight is loaded.")
-            self.noria_load(weights_path)
+        def work() -> None:
+            try:
+                outcome.set_result({"result": getattr(_receiver(self), job)(*arguments)})
+            except Exception as error:
+                if not isinstance(error, Error | OSError):
+                    _logger.exception("The job %s has failed.", job)
+                outcome.set_result({"error": str(error) or repr(error), "incompatible": isinstance(error, BadInput)})
 
+        threading.Thread(target=work, daemon=True).start()
 
-def _why_not_sparse(model: Any, config: Any) -> str | None:
-    architectures = config.model_config.architectures
-    if not architectures or not _PLAIN_MODELS.issuperset(architectures):
-        return f"the model is a {', '.join(architectures)}"
-    if config.quant_config:
-        return "its weights are quantized"
-    if config.lora_config:
-        return "it has slots for adapters (--max-loras 0 turns them off)"
-    # A backend that repacks a weight leaves an empty tensor in its place.
-    if not all(parameter.numel() for parameter in model.parameters()):
-        return "its backend has repacked the weights"
-    return None
+    def noria_outcome(self: Any) -> dict[str, Any] | None:
+        """None while the job runs."""
+        return self._noria_outcome.result() if self._noria_outcome.done() else None
 
-
-def _repack_head(model: Any) -> None:
-    """The CPU backend multiplies by a packed copy of the head. vLLM leaves that stale if the head is tied."""
-    from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
-
-    for module in model.modules():
-        if isinstance(module, ParallelLMHead) and hasattr(module, "cpu_linear"):
-            module.quant_method.process_weights_after_loading(module)
+    def noria_write(self: Any) -> dict[str, Any]:
+        started, cpu_started = time.monotonic(), time.thread_time()
+        changes = _receiver(self).weights.write()
+        times = {"write_s": time.monotonic() - started, "cpu_s": time.thread_time() - cpu_started}
+        return {"changes": changes, **times, **_receiver(self).figures}
 
 
-def _tensors(path: str) -> Iterator[tuple[str, Any]]:
-    from safetensors import safe_open
-
-    with safe_open(path, "pt") as file:
-        # In this order a layer's parts come together, so vLLM holds few unfinished layers.
-        for name in sorted(file.keys()):
-            yield name, file.get_tensor(name)
-
-
-def _patch(model: Any, device: Any, weights_path: str, changes_path: str) -> None:
-    import torch
-    from safetensors import safe_open
-    from vllm.model_executor.model_loader.checkpoint_weight_patch import (
-        CheckpointWeightPatch,
-        load_checkpoint_weight_patches,
-    )
-
-    with safe_open(weights_path, "pt") as weights:
-        for name, change in torch.load(changes_path, mmap=True, weights_only=True).items():
-            positions, values = (part.to(device) for part in change) if change else (None, weights.get_tensor(name))
-            shape = tuple(weights.get_slice(name).get_shape())
-            patch = CheckpointWeightPatch(name, shape, values.dtype, values.flatten(), positions)
-            load_checkpoint_weight_patches(model, [patch], validate_unique_indices=False)
-
-
-def _end_with(pid: int) -> None:
-    """vLLM's engine outlives a server that is killed, and would keep the device's memory."""
-    import psutil
-
-    server = psutil.Process(pid)
+def process_identity(pid: int) -> str | None:
+    """Unlike the number, it is no other process's, here or on another machine. None once the process has ended."""
     try:
-        while server.is_running() and server.status() != psutil.STATUS_ZOMBIE:
-            time.sleep(1)
-    finally:
-        os._exit(1)
+        state, *fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    except OSError:
+        return None
+    return None if state == "Z" else f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {fields[18]}"
+
+
+def _receiver(worker: Any) -> Any:
+    # It needs torch, which the command that starts vLLM does not.
+    from noria.vllm.receiver import Receiver
+
+    if not hasattr(worker, "_noria_receiver"):
+        worker._noria_receiver = Receiver(worker)
+    return worker._noria_receiver
+
+
+def _end_with(pid: int, identity: str) -> None:
+    """vLLM's engine outlives a server that is killed, and would keep the device's memory."""
+    while process_identity(pid) == identity:
+        time.sleep(1)
+    os._exit(1)
