@@ -83,10 +83,10 @@ build/kit/ready: tests/kit/host.txt tests/kit/carried.txt | .venv/ready
 package-test: wheel
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) scripts/package-test.sh
 
-# Jobs that install Noria from the wheel or the source that a launch ships.
+# Jobs that install Noria from the wheel or the source that a launch ships, and whole deployments.
 launch-test: install wheel
 	scripts/seaweedfs.sh
-	$(BIN)/pytest tests/install/test_launch_install.py
+	$(BIN)/pytest tests/install/test_launch_install.py tests/install/test_launch_deployments.py
 
 root-test: install wheel gpu-kit
 	scripts/system-packages.sh roots

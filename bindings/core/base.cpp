@@ -3,6 +3,7 @@
 #include <spdlog/spdlog.h>
 
 #include "areas.h"
+#include "noria/base/cores.h"
 #include "noria/base/error.h"
 #include "noria/base/parallel.h"
 
@@ -22,6 +23,7 @@ void bind_base(nb::module_& module) {
   module.def(
       "set_log_level", [](const std::string& level) { spdlog::set_level(spdlog::level::from_str(level)); },
       nb::arg("level"), "One of debug, info, warning, error and off.");
+  module.def("available_cores", &available_cores, "Those that this process may use, within a container's quota.");
   module.def("set_thread_count", &set_thread_count, nb::arg("count"), "Threads for the core's parallel loops.");
 }
 

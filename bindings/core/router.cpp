@@ -20,6 +20,8 @@ void bind_router(nb::module_& module) {
       .def_rw("port", &Options::port)
       .def_rw("api_key", &Options::api_key)
       .def_rw("upstream_token", &Options::upstream_token)
+      .def_rw("upstream_key", &Options::upstream_key)
+      .def_rw("heartbeat_interval", &Options::heartbeat_interval)
       .def_rw("hf_token", &Options::hf_token)
       .def_rw("allowed_upstreams", &Options::allowed_upstreams)
       .def_rw("imbalance", &Options::imbalance)

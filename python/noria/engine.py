@@ -13,7 +13,7 @@ check_engine()
 
 import torch
 
-from noria._core import set_thread_count
+from noria._core import available_cores, set_thread_count
 from noria._engine import (
     Model,
     NativeLearner,
@@ -40,8 +40,8 @@ __all__ = [
 
 
 def use_threads(threads: int | None) -> None:
-    """Sets the threads of this process's arithmetic. None is every core that it may run on."""
-    threads = threads or len(os.sched_getaffinity(0))
+    """Sets the threads of this process's arithmetic. None is every core that it may use."""
+    threads = threads or available_cores()
     torch.set_num_threads(threads)
     set_up_process(threads)
     set_thread_count(threads)

@@ -22,6 +22,8 @@ from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
 
 import hf_xet
+from mounted_bucket import MountedBucket
+from stand_ins import Request
 
 TOKEN = "hf_standInToken0123456789abcdef"
 USER = "someone"
@@ -68,16 +70,19 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class _Proxy(_Handler):
-    """An exposed port. The token is needed to pass, and is not passed on."""
+    """An exposed port. The token is needed to pass, and is not passed on. Other headers are."""
 
     def handle_signed(self, body):
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.server.job_port)) as connection:
+            headers = {name: value for name, value in self.headers.items() if name.lower() != "authorization"}
             try:
-                connection.request(self.command, self.path, body, {"Content-Type": "application/json"})
+                connection.request(self.command, self.path, body, headers)
                 answer = connection.getresponse()
                 content = answer.read()
             except (OSError, http.client.HTTPException):
                 return self.reply({"error": "the job is not listening"}, 502)
+        if answer.status == 200:
+            self.server.served.add(self.path)
         self.reply(content, answer.status, Content_Type=answer.getheader("Content-Type", "text/plain"))
 
 
@@ -89,14 +94,18 @@ class Job:
         self.process = self.proxy = self._outcome = None
         if "expose" in spec:
             with socket.create_server(("127.0.0.1", 0)) as probe:
-                self.proxy = _serve(_Proxy, job_port=probe.getsockname()[1])
+                self.proxy = _serve(_Proxy, job_port=probe.getsockname()[1], served=set())
 
     @property
     def ended(self):
         return self.stage not in ("SCHEDULING", "RUNNING")
 
     def start(self, hub):
-        (volume,) = self.spec["volumes"]
+        volume, *others = self.spec["volumes"]
+        for other in others:
+            assert other["readOnly"] and other["source"] == hub.bucket.bucket
+            if other["mountPath"] not in hub.mounts:
+                hub.mounts[other["mountPath"]] = MountedBucket(hub.bucket.files, Path(other["mountPath"]))
         python = hub.images.get(self.spec["dockerImage"], sys.executable)
         places = {"python3": python, volume["mountPath"]: hub.folder / volume["source"] / volume["path"]}
         # The same for every job, as it is in containers.
@@ -140,10 +149,13 @@ class Job:
 class _Api(_Handler):
     def handle_signed(self, body):
         hub, url = self.server.hub, urlsplit(self.path)
+        if hub.bucket and f"/buckets/{hub.bucket.bucket}/" in f"{url.path}/":
+            answer = hub.bucket.answer(Request(self.command, self.path, self.headers, body, 0))
+            return self.reply(answer.body, answer.status, **{k.replace("-", "_"): v for k, v in answer.headers.items()})
         match self.command, url.path.split("/")[2:]:
             case "GET", ["whoami-v2"]:
                 self.reply({"name": USER})
-            case _, ["buckets", namespace, name, *action]:
+            case _, ["buckets", namespace, name, *action] if namespace == USER:
                 self._bucket(f"{namespace}/{name}", action, body)
             case "POST", ["jobs", _]:
                 self._submit(json.loads(body))
@@ -213,8 +225,12 @@ class _Api(_Handler):
 
 
 class JobsStandIn:
-    def __init__(self, folder: Path):
+    def __init__(self, folder: Path, bucket=None):
+        """`bucket` is a stand_ins.Hub, which is then reached at this address too, and can be mounted."""
         folder.mkdir()
+        self.bucket, self.mounts = bucket, {}
+        if bucket:
+            bucket.writers.add(TOKEN)
         self.folder, self.work = folder, folder / "work"
         self.jobs, self.job_env, self.images = [], {}, {}
         # Faults. Jobs go by their names in the launch.
@@ -237,6 +253,8 @@ class JobsStandIn:
         self._server.accepts_token = False
 
     def close(self):
+        for mount in self.mounts.values():
+            mount.close()
         for job in self.jobs:
             if job.process and job.process.poll() is None:
                 os.killpg(job.process.pid, signal.SIGKILL)

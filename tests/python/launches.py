@@ -80,7 +80,7 @@ class Task:
         self.write(files)
         values = settings(model, "runs/first", dataset="data/train.jsonl", reward_funcs=["rewards.py:reward"])
         table = {"include": ["notes.txt"], "poll_interval": 0.3, "replica_args": ["--host=127.0.0.1"]} | dict(launch)
-        lines = [f"{key} = {_toml(value)}" for key, value in (values | changes).items()]
+        lines = [f"{key} = {_toml(value)}" for key, value in (values | changes).items() if value is not None]
         self.file.write_text("\n".join([*lines, "[launch]", *(f"{k} = {_toml(v)}" for k, v in table.items()), ""]))
 
     def write(self, files):
@@ -110,10 +110,10 @@ class CheapCommands:
 
 
 class Launcher:
-    def __init__(self, log, env, *arguments, python=sys.executable):
+    def __init__(self, log, env, *arguments, python=sys.executable, prefix=()):
         self._log = log
         with log.open("w") as file:
-            command = [python, "-m", "noria", "launch", *map(str, arguments)]
+            command = [*prefix, python, "-m", "noria", "launch", *map(str, arguments)]
             self.process = subprocess.Popen(command, env=os.environ | env, stdout=file, stderr=file, cwd=log.parent)
 
     @property

@@ -8,13 +8,19 @@ import sys
 import threading
 import time
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
 from commands import fail
+from noria.config.file import load_config, make_config
+from noria.fleet.adapters import AdapterLoader
+from noria.fleet.checks import objects_folder
 from noria.store.buckets import Access, bucket_access
+from noria.store.hub_room import check_room
 from places import PART_BYTES, make_place
-from stand_ins import Hub, Response, save_login
+from runs import settings, write_run
+from stand_ins import Hub, Response, Server, save_login
 
 from noria import BadInput, Retryable, _core
 
@@ -160,6 +166,57 @@ def test_a_lasting_refusal_by_the_cdn_is_no_missing_object_and_its_address_stays
     with pytest.raises(Retryable, match="redirects to answers HTTP 404") as failure:
         place.open().get("key")
     assert "cdn-secret" not in str(failure.value)
+
+
+def refusal(status, text):
+    return Response(status, json.dumps({"error": text}).encode(), {"Content-Type": "application/json"})
+
+
+def test_with_its_downloads_spent_a_run_is_told_so_and_can_still_write(place):
+    bucket = place.open()
+    lease = _core.Lease(bucket, _core.LeaseRequest())
+    lease.check()
+    place.server.intercept(is_resolve, refusal(402, "You've downloaded 10 TB over the last 30 days"), times=99)
+    lease.check()
+    assert bucket.put("checkpoints/last", b"kept") and place.read("checkpoints/last") == b"kept"
+    with pytest.raises(BadInput, match=r"allowance for downloads is used up.*10 TB"):
+        bucket.get("checkpoints/last")
+
+
+def test_a_full_account_is_not_taken_for_a_read_only_token(place):
+    place.server.intercept(lambda r: "/batch" in r.path, refusal(403, "Private repository storage limit reached"))
+    with pytest.raises(BadInput, match="the account's storage is used up"):
+        place.open().put("key", b"x")
+
+
+def test_a_run_whose_checkpoints_cannot_fit_in_a_free_account_is_refused_at_its_start(
+    place, tiny, tmp_path, monkeypatch
+):
+    user = {"name": "user", "isPro": False}
+    place.server.intercept(lambda r: "whoami" in r.path, lambda _: Response(200, json.dumps(user).encode()), times=99)
+    monkeypatch.setattr("noria._core.weights_size", lambda _: (3 * 10**9, 6 * 10**9))
+    run_file = write_run(tmp_path, tiny, bucket=place.url, use_peft=False, max_steps=500, trainer="native")
+    for command in ["train", run_file], ["launch", run_file, "--on=slurm"]:
+        assert "may hold 100 GB, and this run needs at least 114 GB" in fail(2, *command)
+    assert not place.stored()
+
+    for change in "save_total_limit=1", "max_steps=100", "use_peft=true":
+        check_room(load_config(run_file, [change]), lambda: 3 * 10**9)
+    user["isPro"] = True
+    check_room(load_config(run_file), lambda: 3 * 10**9)
+
+
+def test_adapters_for_a_mount_are_looked_for_no_faster_than_the_quota_allows(place, tiny, tmp_path):
+    config = make_config(settings(tiny, tmp_path, bucket=place.url, bucket_mount="/lora"))
+    assert str(objects_folder(config)) == "/lora/one/objects"
+    with (
+        Server(lambda _: Response(200, b'{"data": []}')) as router,
+        mock.patch("noria.fleet.adapters.threading") as threads,
+    ):
+        loader = AdapterLoader(config, router.url, "")
+        threads.Event().wait.return_value = True
+        loader._follow()
+    threads.Event().wait.assert_called_once_with(5)
 
 
 def test_a_redirect_is_no_proof_that_an_object_exists(place):

@@ -16,7 +16,8 @@ import psutil
 import pytest
 import trustme
 from clients import Client
-from jobs_stand_in import TOKEN, JobsStandIn
+from gpu_machine import GpuMachine
+from jobs_stand_in import TOKEN, USER, JobsStandIn
 from launches import AWKWARD, CheapCommands, Launcher, Task, wait_for
 from runs import read_metrics
 from s3_server import WRITER
@@ -183,12 +184,52 @@ def test_a_killed_trainer_is_restarted_and_its_failure_is_the_launchers(site):
 
     _, trainer = site.commands.started("train")
     assert "--resume" in trainer["command"] and len(set(replicas_of(trainer))) == 2
-    key = trainer["env"]["NORIA_UPSTREAM_TOKEN"]
+    key = trainer["env"]["NORIA_UPSTREAM_TOKEN" if site.on == "slurm" else "NORIA_UPSTREAM_KEY"]
     for replica in site.commands.started("serve"):
         assert "--max-loras=9" in replica["command"] and replica["command"][-2:] == ["--", AWKWARD]
-        assert key == (replica["env"]["NORIA_API_KEY"] if site.on == "slurm" else TOKEN)
+        assert key == replica["env"]["NORIA_API_KEY"] != TOKEN
     written = [path.read_bytes() for path in site.task.output_dir.rglob("*") if path.is_file()]
     assert not any(key.encode() in text for text in [*written, launcher.output.encode()])
+
+
+@on_jobs
+def test_a_resource_groups_jobs_use_every_gpu_that_it_pays_for(site, tmp_path, monkeypatch):
+    machine = GpuMachine(tmp_path / "machine", monkeypatch)
+    machine.set_cards((140, 141), (140, 141))
+    site.scheduler.job_env["LD_LIBRARY_PATH"] = str(machine.folder)
+    launch = {"trainer_flavor": "h200x2", "replica_flavor": "h200x2", "namespace": "66980ecfc1e12a49c8f0e42d"}
+    launcher = site.start_training(launch=launch, device="cuda", replica_engine="vllm")
+    launcher.wait_for(lambda: len(site.commands.started("train")) == 2)
+    site.commands.end_trainer(2)
+    launcher.expect(2)
+    site.assert_all_end()
+
+    names = "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"
+    ranks = sorted([rank["env"][name] for name in names] for rank in site.commands.started("train"))
+    assert ranks == [["0", "0", "2", "2"], ["1", "1", "2", "2"]]
+    assert site.commands.started("serve")[0]["command"][-2:] == ["--", "--tensor-parallel-size=2"]
+    assert {job.spec["volumes"][0]["source"] for job in site.scheduler.jobs} == {f"{USER}/jobs-artifacts"}
+
+
+@on_slurm
+def test_slurm_jobs_share_the_cores_and_get_only_the_secrets_that_they_need(site):
+    unneeded = {"OPENAI_API_KEY": "a", "AWS_SECRET_ACCESS_KEY": "b", "DATABASE_URL": "postgres://me:hunter2@db/main"}
+    plain = {
+        "TOKENIZERS_PARALLELISM": "false",
+        "NCCL_DEBUG": "WARN",
+        "JUDGE_URL": "http://judge:8000",
+        "HF_TOKEN": TOKEN,
+    }
+    site.env |= unneeded | plain | {"JUDGE_KEY": "c"}
+    launcher = site.start_training(launch={"secrets": ["JUDGE_KEY"]}, threads=None)
+    (trainer,), (replica,) = ([job["env"] for job in site.commands.started(x)] for x in ("train", "serve"))
+    for env in trainer, replica:
+        assert plain.items() <= env.items() and not unneeded.keys() & env.keys()
+        # The one node has eight.
+        assert env["SLURM_CPUS_PER_TASK"] == env["CPU_CORES"] == "4"
+    assert trainer["JUDGE_KEY"] == "c" and "JUDGE_KEY" not in replica
+    (note,) = [line for line in launcher.output.splitlines() if "the jobs do not get" in line]
+    assert all(name in note for name in unneeded)
 
 
 @on_both
@@ -332,7 +373,7 @@ def test_a_requeued_replica_is_found_at_its_new_address(site):
     site.scheduler.requeue("replica-0")
     launcher.wait_for(lambda: len(site.commands.started("train")) == 2)
     port = next(word for word in site.commands.started("serve")[1]["command"] if word.startswith("--port="))
-    assert replicas_of(site.commands.started("train")[1]) == [f"http://localhost:{port.removeprefix('--port=')}"]
+    assert replicas_of(site.commands.started("train")[1]) == [f"http://127.0.0.1:{port.removeprefix('--port=')}"]
     site.commands.end_trainer(0)
     launcher.expect(0)
     site.assert_all_end()

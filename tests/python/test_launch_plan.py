@@ -11,7 +11,7 @@ import pytest
 from commands import fail, succeed
 from launches import AWKWARD, Task
 from noria.config.file import load_config
-from noria.launch import source, user_files
+from noria.launch import sbatch_options, source, user_files
 from noria.launch.scheduler import Job, State
 from noria.launch.source import source_files
 from noria.launch.watch import TrainerWatch
@@ -77,6 +77,7 @@ def test_the_plans_commands_keep_the_users_text(tmp_path):
         ("device=cuda", "launch.replica_flavor is required"),
         ("launch.trainer_flavor=h200", "does not go with device = 'cpu'"),
         ("replica_engine=vllm", "needs a GPU"),
+        ("bucket_mount=/lora", "can mount only an hf:// bucket"),
         ("dataset=absent.jsonl", "absent.jsonl does not exist"),
         ("launch.include=[]", "launch.include ships more files"),
         ('launch.include=["absent"]', "which does not exist"),
@@ -103,6 +104,7 @@ def test_what_is_left_to_auto_is_decided_by_the_jobs(tmp_path):
     task = Task(tmp_path, device="auto")
     on_gpus = [*DRY_ON_JOBS, "--set=launch.trainer_flavor=h200"]
     assert "with a job on 'h200', launch.replica_flavor is required" in fail(2, "launch", task.file, *on_gpus)
+    assert "would use one GPU of 'l4x4'" in fail(2, "launch", task.file, *on_gpus, "--set=launch.replica_flavor=l4x4")
     plan = succeed("launch", task.file, *on_gpus, "--set=launch.replica_flavor=a100-large")
     assert "--device=auto" in plan and "--engine=auto" in plan
     plan = succeed("launch", task.file, "--on=slurm", "--dry-run", "--set=device=cpu")
@@ -166,10 +168,31 @@ def test_all_that_the_build_adds_to_the_package_is_left_out_of_the_source():
 
 
 def test_the_example_plans_two_vllm_replicas_with_a_slot_for_every_version():
-    lines = succeed("launch", EXAMPLE, *DRY_ON_JOBS).splitlines()
+    plan = succeed("launch", EXAMPLE, *DRY_ON_JOBS, "--set=bucket=hf://buckets/me/runs/first")
+    assert "trainer: flavor h200x2" in plan and plan.count("the bucket at /lora") == 2
+    lines = plan.splitlines()
     serves = [shlex.split(line) for line in lines if "noria serve" in line]
     assert len(serves) == 2
-    assert {"--engine=vllm", "--max-loras=6", "--max-lora-rank=1", "--max-model-len=4096"} <= set(serves[0])
+    assert {"--engine=vllm", "--stock", "--max-loras=6", "--max-lora-rank=1", "--max-model-len=4096"} <= set(serves[0])
+
+
+@pytest.mark.parametrize(
+    ("options", "nodes", "gpus"),
+    [
+        ("--mem=64G", 1, 0),
+        ("--nodes=4 -N2 --gpus-per-node=h100:8", 2, 8),
+        ("--nodes=2-4 --gpus=8", 2, 4),
+        ("--gres=nvme:1,gpu:a100:4", 1, 4),
+        ("--gres=gpu:a100", 1, 1),
+    ],
+)
+def test_the_size_of_a_job_is_read_from_its_sbatch_options(options, nodes, gpus):
+    assert (sbatch_options.nodes(options.split()), sbatch_options.gpus_a_node(options.split())) == (nodes, gpus)
+
+
+@pytest.mark.parametrize(("node_cores", "shares", "each"), [([96] * 4, 10, 8), ([8, 8], 3, 4), ([2], 3, 1)])
+def test_every_job_of_a_launch_finds_its_cores_at_once(node_cores, shares, each):
+    assert sbatch_options.cores_a_share(node_cores, shares) == each
 
 
 def test_environments_and_tools_are_shipped_with_what_they_import():

@@ -6,6 +6,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from clients import Client, server_process
 from commands import fail, succeed
 from gpu_machine import GIB, GpuMachine
 from noria.config.file import make_config
+from noria.engine import use_threads
 from noria.fleet.fleet import Fleet
 from noria.fleet.local import start_timeout_s
 from noria.fleet.placement import Place, place_replicas
@@ -24,7 +26,6 @@ from noria.vllm.installation import has_vllm_for_a_gpu
 from runs import settings, write_run
 
 import noria
-
 WEIGHTS = 8
 
 
@@ -176,3 +177,13 @@ def test_a_job_decides_by_its_own_machine(machine, monkeypatch):
 def test_a_run_records_the_device_that_auto_chose(tiny, tmp_path):
     resolved = json.loads(succeed("train", write_run(tmp_path, tiny, device="auto"), "--dry-run"))
     assert resolved["device"] == ("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@pytest.mark.parametrize("quota", ["1", "900m"])
+def test_a_container_gets_threads_for_its_own_cores_and_not_for_its_hosts(quota, monkeypatch):
+    monkeypatch.setenv("CPU_CORES", quota)
+    monkeypatch.setattr("noria.engine.set_up_process", lambda _: None)
+    monkeypatch.setattr("noria.engine.set_thread_count", lambda _: None)
+    with mock.patch("torch.set_num_threads") as set_threads:
+        use_threads(None)
+    set_threads.assert_called_once_with(1)

@@ -1,7 +1,6 @@
 """The device under test, and the most that it can compute and read in a second."""
 
 import gc
-import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -63,7 +62,7 @@ class Device:
 
     @property
     def hardware(self) -> str:
-        return f"{len(os.sched_getaffinity(0))} CPU cores" if self.is_cpu else torch.cuda.get_device_name(self.name)
+        return f"{_core.available_cores()} CPU cores" if self.is_cpu else torch.cuda.get_device_name(self.name)
 
     @property
     def kv_itemsize(self) -> int:

@@ -85,6 +85,9 @@ def serve(
             "--return-sampling-mask", help="For a run with top_p, top_k or min_p. Only vLLM needs to be told."
         ),
     ] = False,
+    stock: Annotated[
+        bool, typer.Option("--stock", help="vLLM without Noria's follower and worker. It takes adapters by path.")
+    ] = False,
 ) -> None:
     """Serve a model on vLLM's completion and adapter routes. If NORIA_API_KEY is set, requests must carry it.
 
@@ -92,6 +95,8 @@ def serve(
     """
     if vllm_flags and engine is not Engine.vllm:
         raise _core.BadInput(f"unexpected argument {vllm_flags[0]}: only --engine vllm takes more flags")
+    if stock and (bucket or engine is not Engine.vllm):
+        raise _core.BadInput("--stock goes with --engine vllm, and without --bucket")
     if gpu_memory_utilization is not None and not 0 < gpu_memory_utilization <= 1:
         raise _core.BadInput(f"--gpu-memory-utilization must be above 0 and at most 1, not {gpu_memory_utilization}")
     free_port = _check_address(host, port)
@@ -133,7 +138,7 @@ def serve(
         }
         if engine is Engine.auto:
             print("using the vllm engine", file=sys.stderr, flush=True)
-        become_vllm(model, flags, extra, bucket, device, threads)
+        become_vllm(model, flags, extra, bucket, device, threads, stock)
 
     def choose(found: ModelFiles) -> tuple[str, str]:
         targets = lora_target_module or []

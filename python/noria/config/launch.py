@@ -37,6 +37,7 @@ class LaunchSettings(BaseModel):
     start_timeout: Duration = 3600.0
     poll_interval: Duration = 15.0
     max_restarts: Annotated[int, Field(ge=0, le=1000)] = 0
+    ranks_per_node: Annotated[int, Field(ge=1, le=64)] | None = None
 
     include: list[Text] = []
     packages: list[Text] = []

@@ -105,7 +105,7 @@ class _Run(_Section):
     bf16: bool | None = _TRAINER.model.bf16
     """Whether the trainer and built-in replicas multiply in bf16; by default on a [GPU](gpus.md#types)."""
     threads: Count | None = None
-    """For each process; by default every core. A process that waits leaves its cores to the others."""
+    """For each process; by default every core it may use. A process that waits leaves its cores to the others."""
     ddp_timeout: PositiveFloat = 1800.0
     """Seconds that one [rank](training.md#ranks) waits for another."""
 
@@ -123,6 +123,9 @@ class _Replicas(_Section):
     its part of a version. The default is the `--tensor-parallel-size` in `launch.replica_args`, or else 1."""
     replica_expert_parallel: bool | None = None
     """The same for `--enable-expert-parallel`."""
+    bucket_mount: Annotated[str, Field(pattern=r"^/[^\x00]*$")] | None = None
+    """The path at which replicas have mounted the whole `hf://` or `s3://` bucket. Those that do not follow it are
+    given each adapter by its path there. With it, `noria launch` [starts such replicas](launch.md#stock-vllm)."""
     kv_cache_gib: PositiveFloat | None = _SERVE.kv_cache_gib
     """For each started replica; by default [what the machine leaves](serving.md#memory)."""
     allow_quantized_replicas: bool = False

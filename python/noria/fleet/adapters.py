@@ -14,7 +14,6 @@ from noria.store.buckets import open_bucket
 
 _logger = logging.getLogger("noria")
 
-_POLL_S = 0.02
 _RETRY_S = 0.5
 _FAREWELL_S = 10
 
@@ -41,7 +40,7 @@ class AdapterLoader:
 
     def _follow(self) -> None:
         last_success, cause = time.monotonic(), ""
-        while not self._closed.wait(_RETRY_S if cause else _POLL_S):
+        while not self._closed.wait(max(_RETRY_S if cause else 0, self._bucket.poll_interval_s)):
             try:
                 self._load_newest()
                 last_success, cause = time.monotonic(), ""

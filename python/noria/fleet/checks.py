@@ -8,6 +8,7 @@ from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
+from noria._core import BucketUrl
 from noria.config.settings import Config
 from noria.fleet.engines import why_not_vllm
 from noria.store.hub import ModelFiles
@@ -22,10 +23,10 @@ _PLAIN_CACHES = ("auto", "bfloat16", "float16", "float32")
 
 
 def objects_folder(config: Config) -> Path | None:
-    """Where a server that mounts the bucket finds its adapters, or None if the bucket is not a folder."""
+    """Where a server that mounts the bucket finds its adapters, or None if it cannot be mounted."""
     url = config.bucket_url
     if "://" in url and not url.startswith("file://"):
-        return None
+        return Path(config.bucket_mount, BucketUrl.parse(url).prefix, "objects") if config.bucket_mount else None
     return Path(url2pathname(urlsplit(url).path) if "://" in url else url).absolute() / "objects"
 
 
@@ -123,7 +124,8 @@ def _about_loading_by_path(config: Config, models: Sequence[Json], info: Json) -
     folder = objects_folder(config)
     if not config.use_peft or folder is None:
         what = "adapters that are not in a folder" if config.use_peft else "full weights"
-        yield f"it follows no bucket, which {what} need: start it with `noria serve --bucket {config.bucket_url}`"
+        cure = f"start it with `noria serve --bucket {config.bucket_url}`"
+        yield f"it follows no bucket, which {what} need: {cure}" + (", or set bucket_mount" if config.use_peft else "")
         return
     if not info["vllm_env"].get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", True):
         yield "it neither follows a bucket nor loads adapters: set VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 for it"

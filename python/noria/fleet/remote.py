@@ -14,7 +14,7 @@ from noria import _core
 from noria._core import BadInput, Error, Retryable
 from noria.config.settings import Config
 from noria.config.urls import replica_url
-from noria.fleet.calls import Endpoint, Reply, upstream_token
+from noria.fleet.calls import Endpoint, Reply, upstream
 from noria.fleet.checks import VERSION_NAME, complaints
 from noria.store.buckets import open_bucket
 from noria.store.hub import ModelFiles
@@ -136,9 +136,9 @@ class RemoteReplicas:
 
     def _inspect(self, url: str) -> tuple[bool, int]:
         """Returns whether it follows the bucket, and its context."""
-        server = Endpoint(url, upstream_token(url))
-        listing = _authorized(url, server.get("/v1/models")).json()
-        reply = _authorized(url, server.get("/server_info?config_format=json"))
+        server = upstream(url)
+        listing = self._authorized(url, server.get("/v1/models")).json()
+        reply = self._authorized(url, server.get("/server_info?config_format=json"))
         if reply.status == 404:
             raise BadInput(f"cannot use {url}: it does not show its settings: set VLLM_SERVER_DEV_MODE=1 for it")
         if reply.status == 500:
@@ -156,6 +156,16 @@ class RemoteReplicas:
         except (LookupError, TypeError, AttributeError, ValueError) as error:
             raise BadInput(f"cannot use {url}: it does not describe itself as vLLM does ({error!r})") from None
 
+    def _authorized(self, url: str, reply: Reply) -> Reply:
+        if not reply.is_denial:
+            return reply
+        # Once the run is under way, its credentials are known to be good.
+        kind = Retryable if self._router and reply.is_gateways_denial else BadInput
+        raise kind(
+            f"cannot use {url}: it answered {reply.status}: set NORIA_UPSTREAM_TOKEN to its key, or to its gateway's "
+            "and NORIA_UPSTREAM_KEY to its own"
+        )
+
     def _check_run(self, url: str, follower: Mapping[str, Any]) -> None:
         """By a version's name, which is unique to its run: one bucket can have a different URL on each machine."""
         advice = f"restart it with --bucket {self._config.bucket_url}"
@@ -170,27 +180,21 @@ class RemoteReplicas:
         newest = _core.find_manifest(self._bucket)
         if follower["version"] == 0:
             # It may hold the start of a run that was discarded, and then takes this one's.
-            Endpoint(url, upstream_token(url)).post("/noria/nudge", version=0)
+            upstream(url).post("/noria/nudge", version=0)
         if follower["version"] == 0 or (not ours and (not newest or newest.version > follower["version"])):
             raise Retryable(f"{url} serves {follower['name']}, which this run's bucket lacks: if that lasts, {advice}")
         raise BadInput(f"cannot use {url}: it serves {follower['name']}, a version of another run: {advice}")
 
 
 def _expect_health(url: str) -> None:
-    reply = Endpoint(url, upstream_token(url), _HEALTH_TIMEOUT_S).get("/health")
+    reply = upstream(url, _HEALTH_TIMEOUT_S).get("/health")
     if reply.status >= 500:
         reply.expect_success()
 
 
 def _unload_versions(url: str) -> None:
     """The router gives it those that are still wanted, and does not know of the others."""
-    server = Endpoint(url, upstream_token(url))
+    server = upstream(url)
     for card in server.get("/v1/models").json()["data"]:
         if VERSION_NAME.fullmatch(card["id"]):
             server.post("/v1/unload_lora_adapter", lora_name=card["id"])
-
-
-def _authorized(url: str, reply: Reply) -> Reply:
-    if reply.status in (401, 403):
-        raise BadInput(f"cannot use {url}: it answered {reply.status}: set NORIA_UPSTREAM_TOKEN to its key")
-    return reply

@@ -170,8 +170,13 @@ def main(archive: str, work: str, name: str, *more: str) -> None:
     shipped = unpack(Path(archive), Path(work))
     plan = json.loads((shipped / "launch.json").read_bytes())
     os.environ.update(plan["env"], PYTHONUNBUFFERED="1")
+    if plan["on"] == "slurm" and "SLURM_CPUS_ON_NODE" in os.environ:
+        # Not every cluster confines a job to its cores.
+        os.environ.setdefault("CPU_CORES", os.environ["SLURM_CPUS_ON_NODE"])
     # A container sees every core of its host, and has the memory for only a few compilers.
-    os.environ.setdefault("CMAKE_BUILD_PARALLEL_LEVEL", str(min(8, len(os.sched_getaffinity(0)))))
+    granted = os.environ.get("CPU_CORES", "")
+    cores = min(8, len(os.sched_getaffinity(0)), int(granted) if granted.isdecimal() else 8)
+    os.environ.setdefault("CMAKE_BUILD_PARALLEL_LEVEL", str(max(1, cores)))
     python = prepare_python(plan, name, shipped, Path(work, f"{name}-install"))
     os.execv(python, [str(python), "-P", "-m", "noria.launch.job", work, name, *more])
 

@@ -3,7 +3,9 @@
 import configparser
 import contextlib
 import os
+import re
 import time
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from noria._core import BadInput
@@ -11,6 +13,13 @@ from noria.config.launch import SECRET_NAME
 from noria.config.settings import Config
 from noria.launch.plan import EXPIRY_MARGIN_S
 from noria.store.buckets import Access, bucket_access
+
+_LOOKS_SECRET = re.compile(
+    r"(?i)TOKEN(?!IZER|S)|KEY|SECRET|PASSW|PASSPH|CREDENTIAL|_(PASS|PWD|PAT|AUTH|DSN|COOKIE)(_|$)"
+)
+_HOLDS_SECRET = re.compile(r"://[^/@\s]*:[^/@\s]+@|PRIVATE KEY|^(hf_|sk-|gh[pousr]_|github_pat_|xox[a-z]-)[\w-]{16}")
+# The names of files, and what a job needs to reach Slurm, the network and its packages.
+_ALWAYS_PASSED = re.compile(r"(?i)^(SLURM|SBATCH|PIP|UV)_|_(FILE|PATH|DIR|PROXY)$")
 
 
 @dataclass
@@ -63,7 +72,9 @@ def find_credentials(config: Config, remote: bool) -> Credentials:
         found.note_expiry(_login_expiry(token), "the token of `hf auth login`", "set HF_TOKEN to an access token")
         found.note_expiry(access.expires_at, "the bucket's temporary credentials", "give it keys that last")
     implied = ["WANDB_API_KEY"] if "wandb" in config.report_to else []
-    implied += ["NORIA_UPSTREAM_TOKEN"] if isinstance(config.replicas, list) else []
+    implied += ["NORIA_UPSTREAM_TOKEN", "NORIA_UPSTREAM_KEY"] if isinstance(config.replicas, list) else []
+    # On a cluster the user can reach the run's router.
+    implied += [] if remote else ["NORIA_API_KEY"]
     implied += ["NORIA_TEACHER_TOKEN"] if "://" in (config.teacher_model or "") else []
     for name in [*config.launch.secrets, *implied]:
         if os.environ.get(name):
@@ -72,7 +83,21 @@ def find_credentials(config: Config, remote: bool) -> Credentials:
             found.missing.append(f"launch.secrets names {name}, which is not set here")
         elif name == "WANDB_API_KEY" and remote and "WANDB_MODE" not in config.launch.env:
             found.missing.append("report_to has wandb, but WANDB_API_KEY is not set here")
+    if not remote and (withheld := withheld_variables([*found.shared, *found.for_trainer])):
+        found.notes.append(f"the jobs do not get {', '.join(withheld)}; launch.secrets passes one to the trainer")
     return found
+
+
+def withheld_variables(needed: Collection[str]) -> list[str]:
+    """Those of this process that look like secrets, and that a job with the `needed` ones has no use for."""
+    # The job signs in by itself, perhaps with other variables than those that it ends up with.
+    families = ["HUGGING_FACE_HUB_TOKEN", "HF_HUB_DISABLE_", *(["AWS_"] if "AWS_ACCESS_KEY_ID" in needed else [])]
+    return sorted(
+        name
+        for name, value in os.environ.items()
+        if value and (_LOOKS_SECRET.search(name) or _HOLDS_SECRET.search(value))
+        if name not in needed and not name.startswith(tuple(families)) and not _ALWAYS_PASSED.search(name)
+    )
 
 
 def _login_expiry(token: str | None) -> float | None:

@@ -4,6 +4,8 @@ import contextlib
 import itertools
 import math
 import os
+import re
+import secrets
 import sys
 import threading
 import time
@@ -14,7 +16,7 @@ from typing import Any
 from huggingface_hub import HfApi, get_session, get_token
 from huggingface_hub.errors import HfHubHTTPError
 
-from noria._core import BadInput, Error
+from noria._core import BadInput, BucketUrl, Error
 from noria.config.settings import Config, generated_by
 from noria.launch.plan import ARCHIVE_FILE, TRAINER, Plan
 from noria.launch.scheduler import Job, Scheduler, SignedOut, State
@@ -50,9 +52,20 @@ def _hub(task: str) -> Iterator[HfApi]:
         raise Error(f"cannot {task}: {' '.join(str(error).split()) or type(error).__name__}") from None
 
 
-def own_namespace() -> str:
+def with_owners(plan: Plan) -> Plan:
+    """A resource group's id can be the namespace of jobs, but owns no bucket."""
+    if plan.namespace and not re.fullmatch("[0-9a-f]{24}", plan.namespace):
+        return plan
     with _hub("sign in to Hugging Face") as api:
-        return str(api.whoami()["name"])
+        user = str(api.whoami()["name"])
+    return plan.model_copy(update={"namespace": plan.namespace or user, "archive_owner": user})
+
+
+def count_weights(model: str) -> int:
+    """Of a model on the Hub, or 0 if the Hub does not know."""
+    with _hub(f"read the model {model} on the Hub") as api:
+        found = api.model_info(model, expand=["safetensors"], timeout=_CALL_TIMEOUT_S).safetensors
+    return int(found.total) if found else 0
 
 
 class HfJobs(Scheduler):
@@ -66,8 +79,11 @@ class HfJobs(Scheduler):
                 f"the bucket {config.bucket_url} is a folder on this machine, which the jobs cannot reach, and they "
                 "share no disk; set bucket to hf://buckets/NAMESPACE/NAME or s3://BUCKET/PREFIX"
             )
+        if config.bucket_mount and not config.bucket_url.startswith("hf://"):
+            raise BadInput("Jobs can mount only an hf:// bucket; choose one, or leave out bucket_mount")
         request = _request(config, name)
-        return f"flavor {request['flavor']}, image {request['image']}, at most {request['timeout'] / 3600:g} h"
+        mount = f", the bucket at {config.bucket_mount}" if config.bucket_mount and name != TRAINER else ""
+        return f"flavor {request['flavor']}, image {request['image']}{mount}, at most {request['timeout'] / 3600:g} h"
 
     def check(self, config: Config) -> None:
         datasets = [(name, "dataset") for part in config.parts().values() for name in (part.dataset, part.eval_dataset)]
@@ -85,11 +101,12 @@ class HfJobs(Scheduler):
         with _hub(f"upload to the bucket {self._artifacts}") as api:
             key = f"noria/{self.plan.id}/{ARCHIVE_FILE}"
             api.batch_bucket_files(self._artifacts, add=[(self.folder / ARCHIVE_FILE, key)])
+        # The Jobs proxy takes the token, and admits any that can read the namespace.
+        replica_key = secrets.token_urlsafe(32)
         for name in self.plan.replicas:
-            self._submit(config, name, shared)
-        # The Jobs proxy lets a request through to a replica only with this token.
-        to_replicas = {"NORIA_UPSTREAM_TOKEN": shared["HF_TOKEN"]} if self.plan.replicas else {}
-        self._submit(config, TRAINER, {**shared, **for_trainer, **to_replicas})
+            self._submit(config, name, {**shared, "NORIA_API_KEY": replica_key})
+        to_replicas = {"NORIA_UPSTREAM_TOKEN": shared["HF_TOKEN"], "NORIA_UPSTREAM_KEY": replica_key}
+        self._submit(config, TRAINER, {**shared, **for_trainer, **(to_replicas if self.plan.replicas else {})})
 
     def jobs(self) -> dict[str, Job]:
         with _hub("list the jobs") as api:
@@ -131,21 +148,27 @@ class HfJobs(Scheduler):
     @property
     def _artifacts(self) -> str:
         """Where `hf jobs` puts the files that it ships. A job can mount it before it has installed anything."""
-        return f"{self.plan.namespace}/jobs-artifacts"
+        return f"{self.plan.archive_owner or self.plan.namespace}/jobs-artifacts"
 
-    def _submit(self, config: Config, name: str, secrets: Mapping[str, str]) -> None:
+    def _submit(self, config: Config, name: str, hidden: Mapping[str, str]) -> None:
         # Here, because an older client, as in some image, is enough for watching and cancelling.
         from huggingface_hub import Volume
 
         folder = f"noria/{self.plan.id}"
         listen = [] if name == TRAINER else [f"0.0.0.0:{_PORT}"]
+        volumes = [Volume(type="bucket", source=self._artifacts, path=folder, mount_path=_MOUNT, read_only=True)]
+        # The trainer writes by the URL. Through a mount it could not tell whether a key is taken.
+        if config.bucket_mount and name != TRAINER:
+            place = BucketUrl.parse(config.bucket_url)
+            source = f"{place.owner}/{place.bucket}"
+            volumes.append(Volume(type="bucket", source=source, mount_path=config.bucket_mount, read_only=True))
         with _hub(f"start {name}") as api:
             api.run_job(
                 **_request(config, name),
                 command=["python3", f"{_MOUNT}/{ARCHIVE_FILE}", _WORK, name, *listen],
                 env={"HF_ENDPOINT": api.endpoint} if "HF_ENDPOINT" in os.environ else {},
-                secrets=dict(secrets),
-                volumes=[Volume(type="bucket", source=self._artifacts, path=folder, mount_path=_MOUNT, read_only=True)],
+                secrets=dict(hidden),
+                volumes=volumes,
                 expose=[_PORT] if listen else None,
                 labels={"name": f"noria-{name}-{self.plan.id}", "noria-launch": self.plan.id, "noria-job": name},
                 namespace=self.plan.namespace,
@@ -180,6 +203,11 @@ def _request(config: Config, name: str) -> dict[str, Any]:
     on_gpu = not flavor.startswith("cpu-")
     if config.device != "auto" and on_gpu != wants_gpu:
         raise BadInput(f"launch.{role}_flavor = {flavor!r} does not go with device = {config.device!r}")
+    if role == "replica" and re.search(r"x([2-9]|\d\d+)$", flavor) and config.replica_engine != "vllm":
+        raise BadInput(
+            f"a replica would use one GPU of {flavor!r}: take a flavor with one and more replicas, "
+            'or set replica_engine = "vllm"'
+        )
     image = getattr(settings, f"{role}_image")
     if not image and role == "replica" and config.replica_engine == "vllm":
         if not on_gpu:

@@ -13,15 +13,21 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from noria._core import Error, Retryable
-from noria.fleet.calls import Endpoint
+from noria.fleet.calls import upstream
 from noria.launch.plan import ACCESS_FOLDER, EXPIRY_MARGIN_S, HF_JOBS, STATUS_LINE, TRAINER, Plan, serve_command, shown
+from noria.launch.ranks import Assistants, Layout, lay_out, shell_status, start_child
 from noria.launch.scheduler import Job, SignedOut, open_scheduler
 from noria.launch.watch import TrainerWatch
+from noria.machine.cards import find_cards
 
 _STOPPED = 128 + signal.SIGTERM
+_KILLED = 128 + signal.SIGKILL
+_ALONE = Layout(names=[""], addresses=[""], ranks=[1], port=0)
 _TICK_S = 0.1
 _HEALTH_TIMEOUT_S = 10
 _REPLICA_EXIT_S = 20
+# For rank 0 to notice that another rank has died, and then again to save. It never does if that one had not joined.
+_LONE_LEADER_S = 60
 # Fewer in a row may be the Hub's own fault.
 _MAX_REFUSALS = 20
 
@@ -58,8 +64,11 @@ class _Supervisor:
                 self._cancel_the_others()
             return bool(reason)
 
+        gpus = len(find_cards([])) if self._config.device != "cpu" else 0
+        if gpus > 1 and self._config.replica_engine != "vllm":
+            _say(f'warning: this job has {gpus} GPUs, and only replica_engine = "vllm" uses more than one')
         while True:
-            status, over = self._run(serve_command(self._config, host, port), is_over, _REPLICA_EXIT_S)
+            status, over = self._run(serve_command(self._config, host, port, gpus), is_over, _REPLICA_EXIT_S)
             if over or not self._may_restart(status):
                 return 0 if over else _STOPPED if self._signalled else status
 
@@ -89,7 +98,12 @@ class _Supervisor:
             if self._signalled:
                 return _STOPPED
             command = self._plan.train_command(urls)
-            status, interrupted = self._run(command, lambda: has_newcomer() or bool(self._loss_of_access()), None)
+            ranks = lay_out(self._config, on_slurm=self._plan.on != HF_JOBS)
+            if sum(ranks.ranks) > 1:
+                _say(f"starting {sum(ranks.ranks)} ranks on {', '.join(ranks.names) or 'this machine'}")
+            status, interrupted = self._run(
+                command, lambda: has_newcomer() or bool(self._loss_of_access()), None, ranks
+            )
             if status != 0 and (reason := self._loss_of_access()):
                 _say(f"stopped, because {reason}; launch again with --resume")
                 return status
@@ -120,26 +134,32 @@ class _Supervisor:
             self._pause(lambda: self._signalled)
         return []
 
-    def _run(self, command: Sequence[str], must_stop: Callable[[], bool], exit_s: float | None) -> tuple[int, bool]:
+    def _run(
+        self, command: Sequence[str], must_stop: Callable[[], bool], exit_s: float | None, ranks: Layout = _ALONE
+    ) -> tuple[int, bool]:
         """Returns the exit status as a shell gives it, and whether `must_stop` was the cause."""
         _say(shown(command))
-        # In a session of its own, so that a signal to this one's group reaches it once.
-        child = self._child = subprocess.Popen(
-            [sys.executable, "-P", "-m", "noria.child", str(os.getpid()), *command],
-            stdin=subprocess.DEVNULL,
-            start_new_session=True,
-        )
-        stopped = False
-        while child.poll() is None and not self._signalled and not (stopped := must_stop()):
-            self._pause(lambda: self._signalled or child.poll() is not None)
-        child.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            child.wait(exit_s)
-        child.kill()
-        status = child.wait()
-        if status == -signal.SIGKILL and not stopped:
-            _say(f"{self._name} was killed by SIGKILL, which usually means that it ran out of memory")
-        return status if status >= 0 else 128 - status, stopped
+        child = self._child = start_child(command, ranks.environment(0, 0))
+        with contextlib.closing(Assistants(ranks, 0, command)) as others:
+
+            def is_ending() -> bool:
+                return self._signalled or child.poll() is not None or bool(others.failure())
+
+            stopped = False
+            while not is_ending() and not (stopped := must_stop()):
+                self._pause(is_ending)
+            if others.failure():
+                _wait(child, _LONE_LEADER_S)
+            # Rank 0's status counts, unless it had to be ended for another's failure.
+            failure = others.failure() if child.poll() is None else 0
+            child.terminate()
+            _wait(child, _LONE_LEADER_S if failure else exit_s)
+            child.kill()
+            status = shell_status(child.wait())
+            status = failure or status
+            if _KILLED in (status, others.failure()) and not stopped:
+                _say(f"{self._name} was killed by SIGKILL, which usually means that it ran out of memory")
+        return status, stopped
 
     def _may_restart(self, status: int) -> bool:
         """Bad input, which is status 2, would be as bad again."""
@@ -192,12 +212,16 @@ class _Supervisor:
             self._child.send_signal(signal.SIGTERM)
 
 
+def _wait(child: subprocess.Popen[bytes], seconds: float | None) -> None:
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        child.wait(seconds)
+
+
 def _is_healthy(replica: Job) -> bool:
     if not replica.url or replica.ended:
         return False
-    server = Endpoint(replica.url, os.environ["NORIA_UPSTREAM_TOKEN"], _HEALTH_TIMEOUT_S)
     try:
-        return server.get("/health").status == 200
+        return upstream(replica.url, _HEALTH_TIMEOUT_S).get("/health").status == 200
     except Retryable:
         return False
 

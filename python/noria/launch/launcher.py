@@ -18,6 +18,7 @@ from noria.fleet.local import engine_wanted
 from noria.launch.archive import refuse_secrets, rehearse, write_archive
 from noria.launch.credentials import Credentials, find_credentials
 from noria.launch.follow import follow, say
+from noria.launch.hf_jobs import count_weights, with_owners
 from noria.launch.plan import ARCHIVE_FILE, HF_JOBS, PLAN_FILE, TRAINER, Plan, override, serve_command, shown
 from noria.launch.results import fetch_results
 from noria.launch.scheduler import Scheduler, open_scheduler
@@ -26,6 +27,7 @@ from noria.launch.user_files import UserFiles, find_user_files, unlisted_package
 from noria.launch.wheels import find_wheels
 from noria.run.folder import RunFolder
 from noria.store.buckets import open_bucket
+from noria.store.hub_room import check_room
 from noria.task.parts import blaming
 from noria.task.task import Given, check_required
 
@@ -39,6 +41,8 @@ def launch(run_file: Path, overrides: Sequence[str], on: str, *, resume: bool, d
     for name, part in config.parts().items():
         with blaming(name):
             check_required(part, Given())
+    if config.bucket_mount and not config.use_peft:
+        raise BadInput("replicas can load only adapters from a mount; leave out bucket_mount for a full run")
     remote = on == HF_JOBS
     shipment = find_user_files(run_file, config, with_data=remote)
     plan = _make_plan(config, on, shipment, overrides)
@@ -52,10 +56,8 @@ def launch(run_file: Path, overrides: Sequence[str], on: str, *, resume: bool, d
     refuse_secrets(plan, shipment.files, credentials.secret_values())
     if credentials.missing and not dry_run:
         raise BadInput("; ".join(credentials.missing))
-    if remote and not dry_run and not plan.namespace:
-        from noria.launch.hf_jobs import own_namespace
-
-        plan = plan.model_copy(update={"namespace": own_namespace()})
+    if remote and not dry_run:
+        plan = with_owners(plan)
 
     with tempfile.TemporaryDirectory(prefix="noria-") as scratch:
         archive = Path(scratch, ARCHIVE_FILE)
@@ -165,6 +167,13 @@ def _check_bucket(config: Config, resume: bool, run_id: str) -> None:
     bucket = open_bucket(config.bucket_url)
     _core.Lease.check_request(bucket, request)
     bucket.check_writable()
+    check_room(config, lambda: _count_weights(config.model))
+
+
+def _count_weights(model: str) -> int:
+    if not Path(model).is_dir():
+        return count_weights(model)
+    return _core.weights_size(model)[0] if any(Path(model).glob("model*.safetensors")) else 0
 
 
 def _last_launch(config: Config) -> Scheduler | None:

@@ -1,6 +1,7 @@
 """What the launcher tells the jobs, and a later `--attach`: the file launch.json."""
 
 import json
+import re
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from noria._core import BadInput
 from noria.config.file import load_config
 from noria.config.settings import Config
 from noria.fleet.local import engine_wanted, serve_arguments
+from noria.machine.devices import card_index
 
 # The scheduler whose jobs cannot see the launcher's files.
 HF_JOBS = "hf-jobs"
@@ -24,6 +26,7 @@ ACCESS_FOLDER = "access"
 EXPIRY_MARGIN_S = 600
 # The trainer's job ends its log with this and a number, since not every scheduler keeps an exit status.
 STATUS_LINE = "noria launch: the trainer's exit status is "
+_PARALLEL_FLAG = r"--\w+[-_]parallel[-_]size|-[tpd]p\b"
 
 
 class Plan(BaseModel):
@@ -35,6 +38,8 @@ class Plan(BaseModel):
     id: str
     on: str
     namespace: str | None = None
+    # Whose bucket holds the archive, where that is not the namespace.
+    archive_owner: str | None = None
     bucket: str
     replicas: list[str]
     # The config's place in the archive, and the values of `--set`, with paths relative to that place.
@@ -68,9 +73,16 @@ class Plan(BaseModel):
         return ["train", f"./{Path(self.run_file).name}", "--resume", *(f"--set={change}" for change in changes)]
 
 
-def serve_command(config: Config, host: str, port: int | str) -> list[str]:
+def serve_command(config: Config, host: str, port: int | str, gpus: int = 1) -> list[str]:
+    """vLLM is spread over the job's `gpus`, unless the user's flags say how."""
     arguments = serve_arguments(config, config.model, engine_wanted(config), config.device)
-    return [*arguments, f"--host={host}", f"--port={port}", *config.launch.replica_args]
+    own, is_vllm = list(config.launch.replica_args), config.replica_engine == "vllm"
+    if config.bucket_mount:
+        arguments = [word for word in arguments if not word.startswith("--bucket=")] + ["--stock"] * is_vllm
+    is_open = card_index(config.device) is None and not any(re.match(_PARALLEL_FLAG, word) for word in own)
+    if is_vllm and gpus > 1 and is_open:
+        own += [*([] if "--" in own else ["--"]), f"--tensor-parallel-size={gpus}"]
+    return [*arguments, f"--host={host}", f"--port={port}", *own]
 
 
 def override(key: str, value: str | list[str] | dict[str, str]) -> str:

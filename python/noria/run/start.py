@@ -15,6 +15,7 @@ from noria.run.folder import RunFolder
 from noria.run.saved_state import SavedState
 from noria.store.buckets import open_bucket
 from noria.store.hub import ADAPTER_WEIGHTS
+from noria.store.hub_room import check_room
 from noria.task.inputs import Inputs, open_inputs
 from noria.task.lessons import Lessons
 from noria.task.task import Given
@@ -47,6 +48,7 @@ class Start:
         """Raises BadInput unless this run can start or go on there. It disturbs no trainer that is running."""
         config, request = self.inputs.config, self._lease_request()
         _core.Lease.check_request(buckets[0], request)
+        check_room(config, lambda: _core.weights_size(self.inputs.model.folder)[0])
         saved = sorted((each.generation, each.step) for bucket in buckets for each in _core.list_checkpoints(bucket))
         steps = [step for _, step in saved]
         if self.from_step is not None and self.from_step not in steps:

@@ -92,7 +92,8 @@ class HubBucket(Bucket):
         """By a route whose quota is five times the API's."""
         url = f"{self._api.endpoint}/buckets/{self._id}/resolve/{quote(self._prefix + key, safe='')}"
         with self._get(url, token, {"Range": span, "Accept-Encoding": "identity"}) as response:
-            if response.status_code == 404:
+            # With the allowance for downloads spent, a run must still find its keys free and write a last checkpoint.
+            if response.status_code == 404 or (response.status_code == 402 and key not in self.listing(key)):
                 raise NotFound(f"there is no object {self.url}/{key}")
             if response.status_code != 416:
                 hf_raise_for_status(response)
@@ -148,6 +149,9 @@ class HubBucket(Bucket):
         cause = f"HTTP {status}: {' '.join((error.server_message or 'the Hub refused').split())[:300]}"
         if status == 401:
             return BadInput(f"{self.url} does not accept {_SOURCE} ({cause})")
+        if status == 402 or (status in (400, 403) and "storage" in cause.lower()):
+            limit = "storage" if "storage" in cause.lower() else "allowance for downloads"
+            return BadInput(f"cannot {purpose} {self.url}: the account's {limit} is used up ({cause})")
         if status == 403 and purpose == "write":
             return BadInput(f"{self.url} is read-only for {_SOURCE} ({cause})")
         if status == 403:

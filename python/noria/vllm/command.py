@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
-from noria._core import BadInput, ServeOptions
+from noria._core import BadInput, ServeOptions, available_cores
 from noria.machine.cards import find_cards
 from noria.machine.devices import card_index
 from noria.vllm.installation import find_vllm
@@ -32,15 +32,21 @@ def share_that_is_free(wanted: float | None, device: str) -> float | None:
 
 
 def become_vllm(
-    model: str, flags: Mapping[str, object], extra: Sequence[str], bucket: str, device: str, threads: int | None
+    model: str,
+    flags: Mapping[str, object],
+    extra: Sequence[str],
+    bucket: str,
+    device: str,
+    threads: int | None,
+    stock: bool = False,
 ) -> NoReturn:
     """Replaces this process. `flags` are vLLM's, and those that are None are left out."""
     program = find_vllm()
     if not program:
         raise BadInput("--engine vllm needs the vllm command on PATH; see docs/vllm.md")
     arguments = [
-        *("--middleware", "noria.vllm.Middleware"),
-        *("--worker-extension-cls", "noria.vllm.WorkerExtension"),
+        *("--middleware", "noria.vllm.gate.Gate" if stock else "noria.vllm.Middleware"),
+        *(() if stock else ("--worker-extension-cls", "noria.vllm.WorkerExtension")),
         *("--logprobs-mode", "processed_logprobs"),
         *("--generation-config", "vllm"),
         *(["--enable-lora"] if flags.get("max-loras") else []),
@@ -50,6 +56,8 @@ def become_vllm(
     environment[BUCKET_VARIABLE] = bucket
     if threads:
         environment["OMP_NUM_THREADS"] = str(threads)
+    elif available_cores() < len(os.sched_getaffinity(0)):
+        environment.setdefault("OMP_NUM_THREADS", str(available_cores()))
     if (index := card_index(device)) is not None:
         environment["CUDA_VISIBLE_DEVICES"] = _visible_device(index)
 

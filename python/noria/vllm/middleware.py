@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import hmac
 import os
 from typing import Any
 
@@ -12,6 +11,7 @@ from noria.vllm import asgi
 from noria.vllm.asgi import Message, Receive, Refusal, Send
 from noria.vllm.command import ANNOUNCE_VARIABLE, BUCKET_VARIABLE
 from noria.vllm.following import Following
+from noria.vllm.gate import Gate
 
 _MAX_VERSION = 9_999_999_999
 # These take a cache_salt.
@@ -26,24 +26,19 @@ _CONTROLS = {
 class Middleware:
     def __init__(self, app: asgi.App) -> None:
         self._app = app
-        self._key = os.environ.get("NORIA_API_KEY", "").strip().encode()
+        self._gate = Gate(self._serve)
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             return await self._live(scope, receive, send)
+        return await self._gate(scope, receive, send)
+
+    async def _serve(self, scope: Message, receive: Receive, send: Send) -> None:
         path = scope["path"].removeprefix(scope.get("root_path", ""))
-        if self._key and path not in ("/health", "/ping") and not self._has_key(scope):
-            if scope["type"] == "http":
-                await asgi.reply(send, 401, {"error": "Unauthorized"})
-            return None
         try:
             await self._route(scope.get("method"), path, scope, receive, send)
         except Refusal as refusal:
             await asgi.reply(send, refusal.status, refusal.body)
-
-    def _has_key(self, scope: Message) -> bool:
-        scheme, _, token = asgi.header(scope, b"authorization").partition(b" ")
-        return scheme.lower() == b"bearer" and hmac.compare_digest(token.strip(), self._key)
 
     async def _live(self, scope: Message, receive: Receive, send: Send) -> None:
         state = scope["app"].state

@@ -1,7 +1,5 @@
 #include "noria/base/parallel.h"
 
-#include <sched.h>
-
 #include <algorithm>
 #include <atomic>
 #include <chrono>
@@ -11,6 +9,7 @@
 #include <thread>
 #include <vector>
 
+#include "noria/base/cores.h"
 #include "noria/base/error.h"
 
 namespace noria {
@@ -100,12 +99,7 @@ class Pool {
 };
 
 std::atomic<std::size_t>& thread_setting() {
-  static std::atomic<std::size_t> count = [] {
-    cpu_set_t cores;
-    CPU_ZERO(&cores);
-    sched_getaffinity(0, sizeof cores, &cores);
-    return static_cast<std::size_t>(std::max(1, CPU_COUNT(&cores)));
-  }();
+  static std::atomic<std::size_t> count = available_cores();
   return count;
 }
 

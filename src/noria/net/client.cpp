@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "noria/base/error.h"
+#include "noria/net/late_answer.h"
 #include "noria/net/tls.h"
 #include "noria/net/wire.h"
 
@@ -36,13 +37,14 @@ struct Origin {
 };
 
 struct Call {
-  Call(Origin& to, const Url& server, const Request& request, Seconds limit)
+  Call(Origin& to, const Url& server, const Request& request, Seconds limit, std::string_view more_head)
       : origin(to), prefix(server.prefix), body(request.body), head_only(request.method == "HEAD"), timeout(limit) {
     head.reserve(kUsualHeadBytes);
     head.append(request.method).append(" ").append(prefix).append(request.path).append(format_query(request.query));
     head.append(" HTTP/1.1\r\nhost: ").append(origin.host_header).append("\r\n");
     if (!body.empty() || (request.method != "GET" && !head_only))
       head.append("content-length: ").append(std::to_string(body.size())).append("\r\n");
+    head.append(more_head);
     write_headers(request.headers, head);
   }
 
@@ -120,13 +122,16 @@ class ClientConnection : public Link::Owner, public std::enable_shared_from_this
 
 struct Client::Pool : std::enable_shared_from_this<Pool> {
   Pool(LoopState& loop, ClientOptions client_options)
-      : io(loop.io), poller(loop.poller), options(std::move(client_options)) {}
+      : io(loop.io), poller(loop.poller), options(std::move(client_options)) {
+    if (options.heartbeat_interval > Seconds(0))
+      heartbeat_line = fmt::format("{}: {:.0f}\r\n", kHeartbeatHeader, 1000 * options.heartbeat_interval.count());
+  }
 
   std::shared_ptr<Call> prepare(const Url& server, const Request& request, Seconds timeout) {
     const auto key = std::tie(server.port, server.tls, server.host);
     auto origin = origins.find(key);
     if (origin == origins.end()) origin = origins.emplace(key, server).first;
-    return std::make_shared<Call>(origin->second, server, request, timeout);
+    return std::make_shared<Call>(origin->second, server, request, timeout, heartbeat_line);
   }
 
   CallId start(const std::shared_ptr<Call>& call, OnReply on_reply, OnPiece on_piece) {
@@ -183,6 +188,7 @@ struct Client::Pool : std::enable_shared_from_this<Pool> {
   asio::io_context& io;
   Poller& poller;
   ClientOptions options;
+  std::string heartbeat_line;
   CallId last_id = 0;
   std::size_t idle_connections = 0;
   boost::unordered_flat_map<CallId, std::shared_ptr<Call>> calls;
@@ -321,6 +327,8 @@ void ClientConnection::complete() {
   const auto call = std::exchange(call_, nullptr);
   Reply reply{.response = std::move(*head_)};
   reply.response.body = std::move(parser_->body);
+  if (!unwrap_late_answer(reply.response))
+    reply = {.failure = fmt::format("{}: the response ended before its answer", call->server())};
   call_deadline_.clear();
   const bool writing = tls_ ? tls_->writing : link_.unsent() > 0;
   parser_->keep_alive() && input_.empty() && !writing ? rest() : close();

@@ -27,6 +27,8 @@ struct ClientOptions {
   std::size_t max_idle_connections = 1024;  // For each server.
   std::size_t max_connections = SIZE_MAX;   // To all servers. At this many, an idle one makes way for each new one.
   std::size_t max_body_bytes = 256 << 20;
+  // A server of Noria's sends a byte this often while it works on an answer, so that no gateway cuts it. 0 is never.
+  Seconds heartbeat_interval{0};
   // Called on the loop when a server ends the last connection to it, as one does that restarts.
   std::function<void(const Url& server)> on_hang_up{};
 };

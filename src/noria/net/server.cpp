@@ -12,6 +12,7 @@
 
 #include "noria/base/error.h"
 #include "noria/net/api.h"
+#include "noria/net/late_answer.h"
 #include "noria/net/open_files.h"
 #include "noria/net/url.h"
 #include "noria/net/wire.h"
@@ -22,6 +23,7 @@ namespace {
 // Closing a socket with unread input resets it, and the client may then lose our last response.
 constexpr Seconds kLinger{2};
 constexpr Seconds kAcceptRetry{0.1};
+constexpr Seconds kFastestHeartbeat{0.01};
 // Past max_connections, so that a full server still answers probes, and can tell its clients to wait.
 constexpr std::size_t kSurplusConnections = 16;
 
@@ -34,10 +36,12 @@ std::size_t room_for_connections() {
 
 bool holds_key(const Headers& headers, std::string_view key) {
   constexpr std::string_view kScheme = "Bearer ";
-  const std::string_view given = header(headers, "authorization");
-  return given.size() == kScheme.size() + key.size() &&
-         boost::beast::iequals(given.substr(0, kScheme.size()), kScheme) &&
-         CRYPTO_memcmp(given.data() + kScheme.size(), key.data(), key.size()) == 0;
+  const auto is_key = [&](std::string_view given) {
+    return given.size() == key.size() && CRYPTO_memcmp(given.data(), key.data(), key.size()) == 0;
+  };
+  const std::string_view bearer = header(headers, "authorization");
+  return (boost::beast::iequals(bearer.substr(0, kScheme.size()), kScheme) && is_key(bearer.substr(kScheme.size()))) ||
+         is_key(header(headers, kKeyHeader));
 }
 
 std::string_view path_of(std::string_view target) { return target.substr(0, target.find('?')); }
@@ -66,6 +70,7 @@ class Connection : public Link::Owner, public std::enable_shared_from_this<Conne
   void parse(std::string_view arrived);
   bool admitted() const;
   void dispatch();
+  void beat_later(Seconds interval);
   void refuse(int status, std::string_view message) { refuse(error_response(status, message)); }
   void refuse(const Response& response);
   std::string head(int status, const Headers& headers, std::optional<std::size_t> body_bytes) const;
@@ -88,6 +93,7 @@ class Connection : public Link::Owner, public std::enable_shared_from_this<Conne
   bool keep_alive_ = false;
   bool head_only_ = false;
   bool chunked_ = true;
+  bool is_late_ = false;  // See late_answer.h.
   std::weak_ptr<Responder::Exchange> exchange_;
 };
 
@@ -265,7 +271,7 @@ void Connection::close_after(Deadline& deadline, Seconds delay) {
 
 void Connection::await_request() {
   phase_ = Phase::kIdle;
-  continued_ = head_only_ = false;
+  continued_ = head_only_ = is_late_ = false;
   parser_.emplace(options().max_header_bytes, options().max_body_bytes);
   close_after(read_deadline_, options().idle_timeout);
   // Later, because the handler must not run inside a call to a responder.
@@ -329,7 +335,14 @@ void Connection::dispatch() {
                   .headers = std::move(parser_->headers),
                   .body = std::move(parser_->body),
                   .from_loopback = from_loopback_};
-  if (!options().api_key.empty()) request.headers.erase("authorization");
+  if (!options().api_key.empty()) {
+    for (const char* name : {"authorization", kKeyHeader}) request.headers.erase(name);
+  }
+  if (const auto asked = request.headers.find(kHeartbeatHeader); asked != request.headers.end()) {
+    if (const auto interval_ms = parse_whole<std::uint32_t>(asked->second); interval_ms && chunked_ && !head_only_)
+      beat_later(std::max<Seconds>(std::chrono::milliseconds(*interval_ms), kFastestHeartbeat));
+    request.headers.erase(asked);
+  }
 
   const auto exchange = std::make_shared<Responder::Exchange>(listener_->loop, weak_from_this());
   exchange_ = exchange;
@@ -338,6 +351,16 @@ void Connection::dispatch() {
   } catch (const std::exception& error) {
     exchange->send(error_response(error));
   }
+}
+
+// The deadline for reading is free until the answer begins.
+void Connection::beat_later(Seconds interval) {
+  read_deadline_.set(interval, [this, interval] {
+    const auto self = shared_from_this();
+    if (!std::exchange(is_late_, true)) write(head(200, late_answer_headers(), std::nullopt));
+    write_piece("\n");
+    if (phase_ == Phase::kAnswering) beat_later(interval);
+  });
 }
 
 void Connection::refuse(const Response& response) {
@@ -364,12 +387,19 @@ std::string Connection::head(int status, const Headers& headers, std::optional<s
 
 void Connection::send(const Response& response) {
   if (phase_ != Phase::kAnswering) return;
+  read_deadline_.clear();
+  if (is_late_) {
+    write_piece(late_status_line(response.status, response.headers) + response.body);
+    return end_stream();
+  }
   phase_ = Phase::kAnswered;
   write(head(response.status, response.headers, response.body.size()), head_only_ ? std::string_view() : response.body);
 }
 
 void Connection::begin_stream(int status, const Headers& headers) {
   if (phase_ != Phase::kAnswering) return;
+  read_deadline_.clear();
+  if (is_late_) return write_piece(late_status_line(status, headers));
   // HTTP/1.0 has no chunks. There, the end of the connection ends the body.
   keep_alive_ = keep_alive_ && chunked_;
   write(head(status, headers, std::nullopt));

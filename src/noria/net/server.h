@@ -11,6 +11,9 @@
 
 namespace noria::net {
 
+// Carries a server's key through a gateway that takes the bearer token for itself.
+inline constexpr const char* kKeyHeader = "x-noria-key";
+
 // The right to answer one request: either send(), or begin_stream(), any number of write() and end_stream().
 // Copies share that right. Any thread may call any method, none blocks, and a responder may outlive its server.
 // Calls do nothing once the answer is complete or the client is gone. If the last copy is destroyed before the answer
@@ -40,7 +43,8 @@ class Responder {
 struct ServerOptions {
   std::string host = "127.0.0.1";
   int port = 0;  // 0 takes a free port.
-  // If set, every route but /health and /ping demands it as a bearer token, or answers 401. The handler never sees it.
+  // If set, every route but /health and /ping demands it, as a bearer token or in kKeyHeader, or answers 401. The
+  // handler never sees it.
   std::string api_key{};
   std::size_t max_header_bytes = 32 << 10;  // Past it: 431.
   std::size_t max_body_bytes = 64 << 20;    // Past it: 413.

@@ -5,6 +5,8 @@
 
 #include <algorithm>
 
+#include "noria/net/server.h"
+
 namespace noria::router {
 namespace {
 
@@ -24,6 +26,17 @@ std::string token_for(const Options& options, const net::Url& replica) {
   return options.upstream_token.empty() && is_hf_job(replica) ? options.hf_token : options.upstream_token;
 }
 
+void sign(const Options& options, const net::Url& replica, net::Request& request) {
+  net::authorize(request, token_for(options, replica));
+  if (options.upstream_key.empty()) return;
+  request.headers.erase(net::kKeyHeader);
+  request.headers.emplace(net::kKeyHeader, options.upstream_key);
+}
+
+bool signs_for(const Options& options, const net::Url& replica) {
+  return !options.upstream_key.empty() || !token_for(options, replica).empty();
+}
+
 std::string check_may_edit_fleet(const Options& options, const net::Request& request) {
   const bool relayed = request.headers.contains("forwarded") || request.headers.contains("x-forwarded-for");
   if (!options.api_key.empty() || (request.from_loopback && !relayed)) return {};
@@ -39,7 +52,9 @@ std::string check_may_add(const Options& options, const net::Url& replica) {
     return fmt::format("{} matches none of the router's --allow-upstream patterns", replica.origin());
 
   const std::string token = token_for(options, replica);
-  if (token.empty() || token == options.api_key || (token == options.hf_token && is_hf_job(replica))) return {};
+  const auto is_known = [&](const std::string& secret) { return secret.empty() || secret == options.api_key; };
+  if (is_known(options.upstream_key) && (is_known(token) || (token == options.hf_token && is_hf_job(replica))))
+    return {};
   return fmt::format("the router would send its token to {0}; start it with --allow-upstream {0}", replica.origin());
 }
 

@@ -12,6 +12,10 @@ namespace noria::router {
 // The bearer token for a replica, or an empty string.
 std::string token_for(const Options& options, const net::Url& replica);
 
+// Gives the request that token and the replicas' key, in place of the client's.
+void sign(const Options& options, const net::Url& replica, net::Request& request);
+bool signs_for(const Options& options, const net::Url& replica);
+
 // Each of these gives the reason for a refusal, or an empty string.
 
 // Adding and draining need the API key. Without one, they need a direct connection from this machine.

@@ -18,6 +18,7 @@ namespace {
 using Health = Replica::Health;
 
 constexpr std::size_t kMaxReplicas = 1024;
+constexpr int kMaxDenials = 3;
 
 auto find_url(const Fleet::Members& members, const net::Url& url) {
   return std::ranges::find(members, url.str(), [](const Fleet::Member& replica) { return replica->url.str(); });
@@ -69,7 +70,8 @@ struct Fleet::Watched : Replica {
 
   explicit Watched(Replica replica) : Replica(std::move(replica)) {}
 
-  bool first_probe = false;  // Of a replica that the router started with.
+  bool has_bequest = false;  // The router started with it, and has yet to see its adapters.
+  bool was_missed = false;
   bool probing = false;
   bool stepping = false;
   bool health_due = true;
@@ -88,13 +90,14 @@ Fleet::Fleet(net::EventLoop& loop, const Options& options)
     : loop_(loop),
       options_(options),
       client_(loop, {.max_connections = SocketShares().to_replicas,
+                     .heartbeat_interval = options.heartbeat_interval,
                      .on_hang_up = [this](const net::Url& url) { hung_up(url); }}) {
   for (const std::string& upstream : options.upstreams) {
     const net::Url url = net::Url::parse(upstream);
     if (find_url(members_, url) != members_.end()) throw BadInput("the upstream {} is given twice", url.str());
     add(url);
   }
-  for (const Member& member : members_) static_cast<Watched&>(*member).first_probe = true;
+  for (const Member& member : members_) static_cast<Watched&>(*member).has_bequest = true;
 }
 
 Fleet::~Fleet() {
@@ -210,7 +213,9 @@ void Fleet::list_models(const Subject& replica) {
     } catch (const Error& error) {
       return probe_failed(replica, reply, error.what());
     }
-    if (std::exchange(replica->first_probe, false)) intent_.inherit(replica->models);
+    // What a latecomer holds may have been unloaded meanwhile.
+    if (std::exchange(replica->has_bequest, false) && !(replica->was_missed && intent_.has_unloaded()))
+      intent_.inherit(replica->models);
     replica->silent = replica->unverified = false;
     replica->unreachable_since.reset();
     catch_up(replica);
@@ -220,7 +225,7 @@ void Fleet::list_models(const Subject& replica) {
 void Fleet::probe_failed(const Subject& replica, const net::Reply& reply, const std::string& cause) {
   const bool answered = reply.failure.empty();
   mark_down(*replica, answered ? fmt::format("{}: {}", replica->url.str(), cause) : reply.failure);
-  replica->first_probe = false;
+  replica->was_missed = true;
   replica->silent = reply.timed_out;
   if (answered) {
     replica->unreachable_since.reset();
@@ -307,26 +312,35 @@ void Fleet::blame(Replica& replica) {
 
 net::Client::CallId Fleet::send(const Replica& replica, net::Request request, Seconds timeout,
                                 net::Client::OnReply on_reply) {
-  net::authorize(request, token_for(options_, replica.url));
+  sign(options_, replica.url, request);
   return client_.send(replica.url, request, timeout, std::move(on_reply));
 }
 
 net::Client::CallId Fleet::forward(const Replica& replica, net::Request& request, Seconds timeout,
                                    net::Client::OnReply on_reply, net::Client::OnPiece on_piece) {
-  const std::string token = token_for(options_, replica.url);
+  const bool signs = signs_for(options_, replica.url);
   // The token is for this replica alone, and the request may go on to another.
-  const net::Headers own = token.empty() ? net::Headers() : request.headers;
-  net::authorize(request, token);
+  const net::Headers own = signs ? request.headers : net::Headers();
+  if (signs) sign(options_, replica.url, request);
   const auto call = client_.send_borrowed(replica.url, request, timeout, std::move(on_reply), std::move(on_piece));
-  if (!token.empty()) request.headers = own;
+  if (signs) request.headers = own;
   return call;
 }
 
-void Fleet::apply(const Member& replica, const Change& change, Seconds timeout, net::Client::OnReply on_reply) {
+bool Fleet::is_denial(const Replica& replica, const net::Reply& reply) const {
+  return (reply.response.status == 401 || reply.response.status == 403) && signs_for(options_, replica.url);
+}
+
+void Fleet::apply(const Member& replica, const Change& change, Seconds timeout, net::Client::OnReply on_reply,
+                  int denials) {
   auto& open_changes = static_cast<Watched&>(*replica).open_changes;
   const auto call = std::make_shared<net::Client::CallId>();
-  const auto finish = [&open_changes, call, replica, change, on_reply = std::move(on_reply)](net::Reply reply) {
+  const auto finish = [=, this, &open_changes, on_reply = std::move(on_reply)](net::Reply reply) {
     open_changes.erase(*call);
+    if (is_denial(*replica, reply) && denials < kMaxDenials) {
+      return loop_.after(options_.load_retry * (1 << denials),
+                         [=, this] { apply(replica, change, timeout, on_reply, denials + 1); });
+    }
     replica->holdings.record(change, reply.failure.empty() ? reply.response.status : Holdings::kNoAnswer);
     on_reply(std::move(reply));
   };

@@ -84,8 +84,11 @@ class Fleet {
   net::Client::CallId forward(const Replica& replica, net::Request& request, Seconds timeout,
                               net::Client::OnReply on_reply, net::Client::OnPiece on_piece);
   void cancel(net::Client::CallId call) { client_.cancel(call); }
-  // Sends a change and records its outcome. It fails early if the replica falls silent.
-  void apply(const Member& replica, const Change& change, Seconds timeout, net::Client::OnReply on_reply);
+  // Sends a change and records its outcome. It fails early if the replica falls silent. A denial is tried again.
+  void apply(const Member& replica, const Change& change, Seconds timeout, net::Client::OnReply on_reply,
+             int denials = 0);
+  // Whether the router's own credentials were refused, which is no fault of a client's. A gateway does so now and then.
+  bool is_denial(const Replica& replica, const net::Reply& reply) const;
 
   const Members& members() const { return members_; }  // By index.
   // Those that take new requests and pass the test. Ejected ones count only if there are no others.

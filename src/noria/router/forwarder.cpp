@@ -175,6 +175,8 @@ void Forwarder::settle(const Handle& job, net::Reply reply) {
   release(*job);
   Job::Attempt& current = job->attempts.back();
   if (reply.timed_out) return answer(job, net::error_response(504, reply.failure));
+  if (fleet_.is_denial(*current.replica, reply))
+    reply.failure = fmt::format("{} denies the router: {}", current.replica->url.str(), net::describe_failure(reply));
   if (!reply.failure.empty()) {
     fleet_.mark_down(*current.replica, reply.failure);
     job->last_refusal = net::error_response(503, reply.failure);

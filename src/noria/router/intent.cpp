@@ -66,6 +66,7 @@ void Intent::inherit(const std::vector<net::ListedModel>& models) {
 }
 
 void Intent::forget(const std::string& adapter) {
+  has_unloaded_ = true;
   std::erase_if(loads_, [&](const Change& load) { return load.adapter == adapter; });
 }
 

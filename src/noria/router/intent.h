@@ -60,6 +60,7 @@ class Intent {
   // Wants the adapters that a replica had loaded by path when the router started.
   void inherit(const std::vector<net::ListedModel>& models);
   void forget(const std::string& adapter);
+  bool has_unloaded() const { return has_unloaded_; }
   bool wants(const std::string& adapter) const { return find(adapter) != nullptr; }
   std::size_t adapters() const { return loads_.size(); }
 
@@ -85,6 +86,7 @@ class Intent {
   std::vector<Change> loads_;  // Oldest first, as a replica's cache of adapters expects them.
   std::set<std::string> changing_;
   std::optional<Change> pause_;
+  bool has_unloaded_ = false;
   int switching_ = 0;
   Version least_version_ = 0;
 };

@@ -37,6 +37,7 @@ Options validated(Options options) {
   require_positive("unload_wait", options.unload_wait.count());
   require_positive("request_timeout", options.request_timeout.count());
   net::check_token("the upstream token", options.upstream_token);
+  net::check_token("the upstream key", options.upstream_key);
   net::check_token("the Hugging Face token", options.hf_token);
   for (const std::string& pattern : options.allowed_upstreams) {
     if (!pattern.starts_with("http://") && !pattern.starts_with("https://"))

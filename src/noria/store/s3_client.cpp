@@ -225,6 +225,7 @@ void S3Client::fail(const S3Request& request, const S3Response& response) const 
                                                           "InvalidToken", "TokenRefreshRequired"})) {
     throw BadInput("{} does not accept the credentials in {} ({})", settings_.url, source, cause);
   }
+  if (response.status == 402) throw BadInput("the account of {} has reached a limit ({})", settings_.url, cause);
   if (response.status == 403 && response.code != "RequestTimeTooSkewed") {
     if (reads) throw BadInput("the credentials in {} may not read {} ({})", source, url_of(request.key), cause);
     throw BadInput("{} is read-only for the credentials in {} ({})", settings_.url, source, cause);

@@ -4,6 +4,7 @@
 #include <thread>
 #include <vector>
 
+#include "noria/base/cores.h"
 #include "noria/base/error.h"
 #include "noria/base/files.h"
 #include "noria/base/parallel.h"
@@ -49,6 +50,26 @@ TEST(Files, ReplacesWholeFilesAndLeavesNothingElse) {
   EXPECT_THROW(write_file(dir / "a", "a folder is in the way"), Error);
   EXPECT_EQ(std::distance(std::filesystem::recursive_directory_iterator(dir.path()), {}), 2);
   EXPECT_THROW(read_file(dir / "missing"), NotFound);
+}
+
+TEST(Cores, AreThoseOfTheTightestCgroupAboveTheProcess) {
+  const auto cores_with = [](const std::vector<std::pair<std::string, std::string>>& files) {
+    const testing::TempDir dir;
+    for (const auto& [name, text] : files) write_file(dir / "root" / name, text);
+    return cgroup_cores(dir / "root");
+  };
+  EXPECT_EQ(cores_with({{"proc/self/cgroup", "0::/\n"}, {"sys/fs/cgroup/cpu.max", "max 100000\n"}}), std::nullopt);
+  EXPECT_EQ(cores_with({{"proc/self/cgroup", "0::/pod/id\n"}, {"sys/fs/cgroup/cpu.max", "150000 100000\n"}}), 1.5);
+  EXPECT_EQ(cores_with({{"proc/self/cgroup", "0::/slurm/job/step\n"},
+                        {"sys/fs/cgroup/slurm/job/step/cpu.max", "800000 100000\n"},
+                        {"sys/fs/cgroup/slurm/job/cpu.max", "200000 50000\n"}}),
+            4);
+  for (const auto& [quota, cores] : {std::pair("300000", std::optional(3.0)), {"-1", std::nullopt}}) {
+    EXPECT_EQ(cores_with({{"proc/self/cgroup", "6:cpuset:/\n5:cpu,cpuacct:/docker/id\n0::/\n"},
+                          {"sys/fs/cgroup/cpu/cpu.cfs_quota_us", quota},
+                          {"sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000"}}),
+              cores);
+  }
 }
 
 }  // namespace

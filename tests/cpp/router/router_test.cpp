@@ -412,6 +412,43 @@ TEST_F(RouterTest, ARestartedRouterStillGivesTheAdaptersToAReplicaThatReturns) {
   EXPECT_EQ(json::parse(replicas_[1].received(kLoad).at(0).body)["lora_path"], "/mount/a");
 }
 
+TEST_F(RouterTest, ARestartedRouterLearnsTheAdaptersOfAReplicaThatItFirstMissed) {
+  ASSERT_EQ(load("a", "/mount/a").status, 200);
+  for (auto& replica : replicas_) replica.kill();
+  restart({});
+  replicas_[0].start();
+  EXPECT_EQ(complete("a").status, 200);
+  replicas_[1].drop("a");
+  replicas_[1].start();
+  complete_until_reached(replicas_[1], "a");
+  EXPECT_EQ(json::parse(replicas_[1].received(kLoad).back().body)["lora_path"], "/mount/a");
+}
+
+TEST_F(RouterTest, APassingDenialByAGatewayCostsNoRequestAndNoLoad) {
+  restart({.upstream_token = "secret", .load_retry = Seconds(0.001)});
+  replicas_[1].kill();
+  for (const int status : {401, 403}) {
+    const auto deny_once = [&](const std::string& path) {
+      replicas_[0].inject([fault = failing(path, status), denied = std::make_shared<std::atomic<bool>>()](
+                              const net::Request& request, const net::Responder& responder) {
+        return !*denied && (*denied = fault(request, responder));
+      });
+    };
+    deny_once(kCompletions);
+    EXPECT_EQ(complete("base").status, 200);
+    deny_once(kLoad);
+    EXPECT_EQ(load(std::to_string(status)).status, 200);
+  }
+  replicas_[0].inject(failing(kCompletions, 401));
+  const net::Response lasting = complete("base");
+  EXPECT_EQ(lasting.status, 503);
+  EXPECT_THAT(lasting.body, HasSubstr("denies the router: status 401"));
+
+  // The credentials are then the client's own.
+  restart({});
+  EXPECT_EQ(complete("base").status, 401);
+}
+
 TEST_F(RouterTest, AReplicaThatRefusesAnInheritedAdapterServesWithoutIt) {
   ASSERT_EQ(load("a").status, 200);
   replicas_[1].restart();
@@ -546,6 +583,27 @@ TEST_F(RouterTest, SendsItsTokenOnlyWhereItWasToldTo) {
   EXPECT_EQ(upstreams().size(), 2);
   complete("base");
   EXPECT_EQ(net::header(replicas_[0].received(kCompletions).at(0).headers, "authorization"), "Bearer secret");
+}
+
+TEST_F(RouterTest, AnAnswerThatComesAfterHeartbeatsIsPassedOnAsItWas) {
+  restart({.heartbeat_interval = Seconds(0.01)});
+  replicas_[1].kill();
+  replicas_[0].inject(holding(replicas_[0], kCompletions));
+  auto open = later(kCompletions, json::object());
+  const net::Responder held = first_held();
+  std::this_thread::sleep_for(Seconds(0.05));
+  held.send(net::text_response("\n200 late\n", 422));
+  const net::Response answer = open.get().response;
+  EXPECT_EQ(answer.status, 422);
+  EXPECT_EQ(answer.body, "\n200 late\n");
+  EXPECT_EQ(net::header(answer.headers, "content-type"), "text/plain; charset=utf-8");
+}
+
+TEST_F(RouterTest, SendsTheReplicasKeyOnlyWhereItWasToldTo) {
+  restart({.upstream_key = "secret"});
+  EXPECT_EQ(edit("POST", FakeReplica().url()).status, 403);
+  complete("base");
+  EXPECT_EQ(net::header(replicas_[0].received(kCompletions).at(0).headers, "x-noria-key"), "secret");
 }
 
 TEST_F(RouterTest, WebPagesAndRelaysCannotChangeTheFleet) {
