@@ -4,6 +4,7 @@ Every time is a median of rounds in which all methods take turns, on the same th
 """
 
 import argparse
+import contextlib
 import ctypes
 import json
 import os
@@ -25,6 +26,10 @@ import torch
 from delta_peers import Model
 from delta_report import print_report, project
 from noria.commands.pull import base_resolver
+from noria.sync.fp8 import Fp8Quantizer
+from noria.sync.fp8_model import BLOCK
+from noria.sync.peers import Peers
+from noria.sync.shards import as_shard
 from noria.sync.tensors import host_bytes, to_raw
 from safetensors.torch import load_file, save_file
 
@@ -70,6 +75,21 @@ def synthetic_step(elements: int) -> tuple[Model, Model]:
     before, after = masters.bfloat16(), (masters + 2.4e-7 * torch.randn_like(masters)).bfloat16()
     names = [f"layers.{i}.weight" for i in range(max(1, round(elements / len(masters))))]
     return {name: before.clone() for name in names}, {name: after.clone() for name in names}
+
+
+def fp8_delta_size(before: Model, after: Model) -> int:
+    """The same step as the publisher codes it in FP8. Matrices get zeros up to whole blocks, so that all convert."""
+    quantizer = Fp8Quantizer()
+
+    def tiled(tensor: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.pad(tensor, (0, -tensor.shape[1] % BLOCK, 0, -tensor.shape[0] % BLOCK))
+
+    def quantized(model: Model) -> _core.Weights:
+        shards = ((name, as_shard(name, tiled(t) if t.dim() == 2 else t)) for name, t in model.items())
+        converted = quantizer.convert(shards, lambda: Peers(None, alone=True), is_first=model is before)
+        return _core.Weights(raw({name: shard.local for name, shard in converted}))
+
+    return quantized(before).delta_to(quantized(after)).size
 
 
 def memory_kib(field: str) -> int:
@@ -189,6 +209,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--steps", type=int, default=1, help="how many of a bucket's last steps to measure")
     add("--base", help="the buckets' base model, if it has moved")
     add("--synthetic", type=float, default=1e9, metavar="ELEMENTS", help="0 leaves synthetic weights out")
+    add("--no-zstd", action="store_true", help="leaves out the slowest peer")
     add("--rounds", type=int, default=5)
     add("--threads", type=int, default=len(os.sched_getaffinity(0)))
     add("--link-gbps", type=float, default=10, help="the link that the projection assumes")
@@ -212,9 +233,12 @@ def main() -> None:
         for run in arguments.run:
             label, _, source = run.partition("=")
             for i, pair in enumerate(pairwise(checkpoints(source, arguments.steps, arguments.base, scratch))):
-                results["steps"][f"{label} #{i + 1}"] = measure_step(*pair, arguments.rounds, True, scratch)
+                step = measure_step(*pair, arguments.rounds, not arguments.no_zstd, scratch)
+                with contextlib.suppress(_core.BadInput):  # A model with no layer that FP8 converts.
+                    step["bytes"]["fp8"] = fp8_delta_size(*pair)
+                results["steps"][f"{label} #{i + 1}"] = step
         if arguments.synthetic:
-            small = measure_step(*synthetic_step(arguments.synthetic / 10), arguments.rounds, True, scratch)
+            small = measure_step(*synthetic_step(arguments.synthetic / 10), arguments.rounds, not arguments.no_zstd, scratch)
             pair = synthetic_step(arguments.synthetic)
             large = measure_step(*pair, arguments.rounds, False, scratch)
             results["steps"] |= {"synthetic / 10": small, "synthetic": large}

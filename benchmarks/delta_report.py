@@ -41,6 +41,9 @@ STEP_ROWS = {
     "Bits a change: TRL, gaps": _bits("trl_gaps"),
     "Bits a change: XOR, zstd 1": _bits("xor_zstd_1"),
     "Bits a change: XOR, byte planes, zstd 15": _bits("xor_planes_zstd_15"),
+    "FP8 delta / this delta": lambda step: (
+        f"{step['bytes']['fp8'] / step['bytes']['noria']:.2f}" if "fp8" in step["bytes"] else ""
+    ),
     "Bare compare, ms": _ms("compare"),
     "PyTorch compare, nonzero and gather, ms": _ms("torch_encode"),
     "Encode with both hashes, ms": _ms("encode"),

@@ -5,6 +5,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "noria/base/huge_pages.h"
 #include "noria/store/directory_bucket.h"
 #include "noria/store/http_pool.h"
 #include "noria/store/pacing.h"
@@ -22,13 +23,34 @@ bool put(Bucket& bucket, const std::string& key, const nb::bytes& content) {
   return bucket.put(key, source_of(bytes));
 }
 
+// Throws std::bad_alloc, and leaves `bytes` empty then.
+MutableBytes resize(nb::object& bytes, std::size_t size) {
+  PyObject* resized = bytes.release().ptr();
+  park_at_shutdown([&] {
+    const PyGILState_STATE state = PyGILState_Ensure();
+    if (_PyBytes_Resize(&resized, size) != 0) PyErr_Clear();
+    PyGILState_Release(state);
+  });
+  if (resized == nullptr) throw std::bad_alloc();
+  bytes = nb::steal(resized);
+  return std::as_writable_bytes(std::span(PyBytes_AS_STRING(resized), size));
+}
+
+// Straight into the result, which grows without being copied once it is large.
 nb::bytes collect(const ByteSource& source) {
-  std::string content;
+  nb::object content = nb::bytes("", 0);
+  std::size_t size = 0;
   {
     const GilReleased released;
-    source([&](Bytes piece) { content += text_of(piece); });
+    MutableBytes room;
+    source([&](Bytes piece) {
+      if (size + piece.size() > room.size()) prefer_huge_pages(room = resize(content, 2 * (size + piece.size())));
+      std::ranges::copy(piece, room.begin() + size);
+      size += piece.size();
+    });
   }
-  return nb::bytes(content.data(), content.size());
+  resize(content, size);
+  return nb::borrow<nb::bytes>(content);
 }
 
 nb::bytes get(Bucket& bucket, const std::string& key) {

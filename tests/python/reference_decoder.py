@@ -63,15 +63,28 @@ def clamp(x: int, low: int, high: int) -> int:
     return max(low, min(x, high))
 
 
-def decode_chunk(old: bytes, dtype: str, count: int, code: bytes) -> bytes:
+def read_table(coder: RangeDecoder, version: int) -> tuple[list[int], list[list[int]]]:
+    """Each class's hazard, and the start of the flag models in each context."""
+    if version == 1:
+        return [((2 + c % 2) << (c // 2)) // 2 for c in (coder.bits(5) for _ in range(16))], [[32768, 1]] * 18
+    hazard, unexpected, far, c = [], [32768, 1], [32768, 1], 0
+    for _ in range(16):
+        c = min(c + 2, 31) if c > 0 else 0
+        if coder.flag(unexpected):
+            c = coder.bits(5) if coder.flag(far) else (c + 2 * coder.bits(1) - 1) % 32
+        hazard.insert(0, ((2 + c % 2) << (c // 2)) // 2 if c > 0 else 0)
+    return hazard, [[min(65536 * 20480**2 // (20480**2 + hazard[max(k - 2, 0)] ** 2), 65408), 8] for k in range(18)]
+
+
+def decode_chunk(old: bytes, dtype: str, count: int, code: bytes, version: int) -> bytes:
     word_bits, shift, mask = FLOATS.get(dtype, (8 if dtype in OTHER_SMALL else 16, 0, 0))
     layout = f"<{len(old) * 8 // word_bits}{'B' if word_bits == 8 else 'H'}"
     words = list(struct.unpack(layout, old))
     coder = RangeDecoder(code)
     first = coder.bits(8)
-    hazard = [((2 + c % 2) << (c // 2)) // 2 for c in (coder.bits(5) for _ in range(16))]
+    hazard, guesses = read_table(coder, version)
     start = [0, *itertools.accumulate(hazard[clamp(((word >> shift) & mask) - first, 0, 15)] for word in words)]
-    models = [[[32768, 1] for _ in range(18)] for _ in range(2)]
+    models = [[list(guess) for guess in guesses] for _ in range(2)]
     origin = 0
     for _ in range(count):
         while coder.peek(24) < 16384:
@@ -125,7 +138,8 @@ def apply(base: Path, delta: Path) -> dict[str, dict]:
     index, payload = (bytes(part["data"]) for part in read_tensors(delta).values())
     with safetensors.safe_open(delta, "numpy") as file:
         metadata = file.metadata()
-    assert (metadata["format"], metadata["format_version"]) == ("noria-delta", "1")
+    version = int(metadata["format_version"])
+    assert (metadata["format"], version) in [("noria-delta", 1), ("noria-delta", 2)]
     text = "".join(f"{key}={value}\n" for key, value in sorted(metadata.items()) if key != "checksum")
     assert metadata["checksum"] == xxh3_128(text.encode() + index + payload).hexdigest()
     assert metadata["layout_hash"] == layout_hash(tensors).hex()
@@ -143,7 +157,7 @@ def apply(base: Path, delta: Path) -> dict[str, dict]:
                 if count == 0
                 else code
                 if size == len(chunk)
-                else decode_chunk(chunk, tensor["dtype"], count, code)
+                else decode_chunk(chunk, tensor["dtype"], count, code, version)
             )
         tensor["data"] = result
     assert metadata["result_hash"] == weights_hash(tensors)

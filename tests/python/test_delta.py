@@ -80,10 +80,18 @@ def test_sharded_folders_give_a_folder_that_transformers_loads():
     assert_refused(2, "not an empty folder", "apply", "old", "delta")
 
 
-@pytest.mark.parametrize("name", ["noria-1", "trl", "trl-idx"])
+@pytest.mark.parametrize("name", ["noria-1", "noria-2", "trl", "trl-idx"])
 def test_files_of_released_formats_still_apply(name):
     succeed("delta", "apply", FIXTURES / "old.safetensors", FIXTURES / f"{name}.safetensors", "-o", "out")
     assert_same_bits(load_file("out"), load_file(FIXTURES / "new.safetensors"))
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_specification_decodes_each_version(version):
+    delta = FIXTURES / f"noria-{version}.safetensors"
+    assert json.loads(succeed("delta", "inspect", delta, "--json"))["format_version"] == version
+    result = reference_decoder.apply(FIXTURES / "old.safetensors", delta)
+    assert result == reference_decoder.read_tensors(FIXTURES / "new.safetensors")
 
 
 def test_the_trl_format_applies_as_trl_applies_it():

@@ -5,13 +5,14 @@ import threading
 import weakref
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 from noria import _core
 from noria._core import BadInput
 from noria.store.buckets import open_bucket
 from noria.store.hub import model_folder
 from noria.sync import tensors
+from noria.sync.fp8 import Fp8Quantizer
 from noria.sync.peers import Peers
 from noria.sync.shards import ServingSplit, Shard
 
@@ -41,6 +42,7 @@ class Publisher:
         run_id: Give that of an earlier publisher to continue its run. Any other run in the bucket is refused.
         serving_split: From a tensor's name and shape to the `Cut` by which serving workers hold it, or None if all do.
         group: The torch.distributed group of the ranks. By default it is the world, if there are DTensors or `Shard`s.
+        quantization: With "fp8", linear layers are published as block FP8; see docs/fp8.md.
     """
 
     def __init__(
@@ -54,19 +56,24 @@ class Publisher:
         run_id: str | None = None,
         serving_split: ServingSplit | None = None,
         group: torch.distributed.ProcessGroup | None = None,
+        quantization: Literal["fp8"] | None = None,
     ) -> None:
+        if quantization not in (None, "fp8"):
+            raise BadInput(f"quantization must be 'fp8' or None, and is {quantization!r}")
         if min(keep_versions, anchor_interval) < 0:
             raise BadInput("keep_versions and anchor_interval must be 0 or more")
         self._bucket = open_bucket(os.fspath(bucket))
         self._dtype = dtype
         self._serving_split = serving_split
         self._group = group
+        self._quantizer = Fp8Quantizer() if quantization else None
         self._options = _core.WeightPublisherOptions()
         self._options.run_id = run_id or _core.random_id()
         self._options.keep_versions = keep_versions
         self._options.anchor_interval = anchor_interval
+        self._base_folder = None
         if base is not None:
-            self._options.base_folder = model_folder(os.fspath(base))
+            self._options.base_folder = self._base_folder = model_folder(os.fspath(base))
             self._options.base_model = os.path.abspath(base) if os.path.isdir(base) else os.fspath(base)
         self._native: _Native | None = None
         self._layout: dict[str, tuple[int, tensors.Part]] = {}
@@ -91,7 +98,7 @@ class Publisher:
             self._version = self._native.inherited or 0
         else:
             self._native.begin_writes()
-            for name, shard in self._cast(held):
+            for name, shard in self._converted(held):
                 self._write(self._native, name, shard)
         version = self._version + 1 if version is None else version
         self._native.publish(version, step)
@@ -114,6 +121,16 @@ class Publisher:
     def __exit__(self, *_: object) -> None:
         self.flush()
 
+    def _peers(self, held: tensors.Held) -> Peers:
+        """Known once `held` has been read."""
+        return Peers(self._group, alone=not held.sharded and self._group is None)
+
+    def _converted(self, held: tensors.Held) -> Iterator[tuple[str, Shard]]:
+        cast = self._cast(held)
+        if self._quantizer is None:
+            return cast
+        return self._quantizer.convert(cast, lambda: self._peers(held), is_first=self._native is None)
+
     def _cast(self, held: tensors.Held) -> Iterator[tuple[str, Shard]]:
         for name, shard in held:
             casts = self._dtype and shard.local.is_floating_point()
@@ -122,14 +139,19 @@ class Publisher:
     def _start(self, held: tensors.Held) -> _Native:
         copy = _core.ScratchWeights()
         self._layout, self._on_device = {}, {}
-        for name, shard in self._cast(held):
+        for name, shard in self._converted(held):
             copy.add(tensors.to_raw(name, shard.local))
             self._layout[name] = len(self._layout), tensors.to_part(name, shard)
             if not tensors.is_on_host(shard.local):
                 self._on_device[name] = tensors.bits(shard.local).clone()
-        has_peers = held.sharded or self._group is not None
-        if has_peers or self._serving_split:
-            return self._start_sharded(copy, Peers(self._group, alone=not has_peers))
+        if self._quantizer and self._base_folder:
+            with self._quantizer.base_like(self._base_folder) as self._options.base_folder:
+                return self._open(copy, held)
+        return self._open(copy, held)
+
+    def _open(self, copy: _core.ScratchWeights, held: tensors.Held) -> _Native:
+        if held.sharded or self._group is not None or self._serving_split:
+            return self._start_sharded(copy, self._peers(held))
         if not self._layout:
             raise BadInput("there are no tensors to publish")
         return _core.WeightPublisher(self._bucket, copy.tensors(), self._options)

@@ -3,7 +3,9 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
+#include <utility>
 
+#include "noria/base/huge_pages.h"
 #include "noria/base/random_id.h"
 #include "noria/store/s3_upload.h"
 
@@ -60,14 +62,16 @@ class S3Bucket final : public Bucket {
     std::optional<Extent> extent;
     InFlight<std::string> parts(stop_);
     std::uint64_t requested = first + settings_.part_bytes;
+    std::string spare;
     const auto request_more = [&] {
       for (; requested < std::min(extent->size.value_or(0), limit) && parts.size() < settings_.concurrency;
            requested += settings_.part_bytes) {
-        parts.start([this, key, extent, limit, offset = requested](const std::stop_token& stop) mutable {
-          std::string part;
+        parts.start([this, key, extent, limit, offset = requested, part = std::exchange(spare, {})](const std::stop_token& stop) mutable {
+          part.clear();
           part.reserve(std::min(settings_.part_bytes, *extent->size - offset));
+          prefer_huge_pages(std::as_writable_bytes(std::span(part.data(), part.capacity())));
           client_.read_part(key, offset, extent, [&](Bytes piece) { part += text_of(piece); }, stop, limit);
-          return part;
+          return std::move(part);
         });
       }
     };
@@ -76,7 +80,11 @@ class S3Bucket final : public Bucket {
       sink(piece);
     };
     client_.read_part(checked(key), first, extent, pass_on, stop_, limit);
-    while (parts.size() > 0) pass_on(bytes_of(parts.collect()));
+    while (parts.size() > 0) {
+      std::string part = parts.collect();
+      pass_on(bytes_of(part));
+      spare = std::move(part);
+    }
   }
 
   std::vector<std::string> list(const std::string& folder) override { return list_after(folder, ""); }

@@ -3,6 +3,7 @@ noria_library(weights
           box.cpp digest.cpp tiles.cpp
           patch.cpp replay.cpp rewrite.cpp safetensors_reader.cpp safetensors_writer.cpp scan_reference.cpp scan_simd.cpp
           tensor.cpp trl_delta.cpp weights.cpp
+          chunk_table.cpp hash_lanes.cpp
   LINKS noria_base PkgConfig::hwy
   PRIVATE_LINKS nlohmann_json::nlohmann_json simdjson::simdjson PkgConfig::xxhash)
 # It includes itself once for each instruction set.

@@ -1,5 +1,7 @@
 #include "noria/weights/chunk_decoder.h"
 
+#include "noria/weights/chunk_table.h"
+
 namespace noria {
 namespace {
 
@@ -28,15 +30,14 @@ Word get_stepped(RangeDecoder& coder, StepModel& model, unsigned exponent, Word 
 
 }  // namespace
 
-ChunkDecoder::ChunkDecoder(const Chunk& chunk, std::uint32_t changed_words, Bytes payload) : coder_(payload) {
+ChunkDecoder::ChunkDecoder(const Chunk& chunk, std::uint32_t changed_words, Bytes payload, std::uint32_t format_version)
+    : coder_(payload) {
   if (payload.size() == chunk.data.size()) {
     stored_ = payload;
   } else if (changed_words > 0) {
     remaining_ = changed_words;
-    table_.format = WordFormat::of(chunk.dtype);
-    table_.first_exponent = coder_.get_bits(8);
-    for (std::uint16_t& hazard : table_.hazards) hazard = hazard_of_code(coder_.get_bits(kHazardCodeBits));
-    steps_ = StepModel(table_.first_exponent);
+    table_ = get_table(coder_, WordFormat::of(chunk.dtype), format_version);
+    steps_ = format_version < 2 ? StepModel(table_.first_exponent) : StepModel(table_);
   }
 }
 

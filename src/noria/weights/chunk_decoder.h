@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "noria/weights/chunk_model.h"
-#include "noria/weights/weights.h"
+#include "noria/weights/delta.h"
 
 namespace noria {
 
@@ -12,7 +12,8 @@ namespace noria {
 // old content gives wrong words, which only the result's hash reveals.
 class ChunkDecoder {
  public:
-  ChunkDecoder(const Chunk& chunk, std::uint32_t changed_words, Bytes payload);
+  ChunkDecoder(const Chunk& chunk, std::uint32_t changed_words, Bytes payload,
+               std::uint32_t format_version = kDeltaFormatVersion);
 
   // Decoders that take turns can share it.
   struct Scratch {

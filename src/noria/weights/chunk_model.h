@@ -24,8 +24,10 @@ inline constexpr std::uint32_t kReach = 10 * kHalfLife;
 inline constexpr unsigned kGapBits = 24;
 
 // 2^24 * 2^(-distance / kHalfLife), with straight lines between the halvings. The distance is at most kReach.
+// The bits of a float do just that as they count down.
 constexpr std::uint32_t survival(std::uint32_t distance) {
-  return (2 * kHalfLife - distance % kHalfLife) << (kReach / kHalfLife - distance / kHalfLife);
+  constexpr auto kAll = std::bit_cast<std::uint32_t>(float{1 << kGapBits});
+  return static_cast<std::int32_t>(std::bit_cast<float>(kAll - (distance << (23 - kHalfLifeBits))));
 }
 
 // The distance d with survival(d + 1) <= point < survival(d). The point is at least survival(kReach).
@@ -34,17 +36,23 @@ constexpr std::uint32_t distance_at(std::uint32_t point) {
   return kReach - shift * kHalfLife + 2 * kHalfLife - 1 - (point >> shift);
 }
 
-// Hazards are stored in steps of half an octave: 1, 1, 2, 3, 4, 6, 8, 12, ... 49152.
-inline constexpr unsigned kHazardCodeBits = 5;
-constexpr std::uint16_t hazard_of_code(unsigned code) { return ((2 + code % 2) << (code / 2)) / 2; }
-
 // Whether a step is 2^(octave + 1) ULPs or more, given that it is 2^octave or more. That depends on the step's absolute
 // size, so on the sum of exponent and octave. Rounding makes octave 0 a case of its own.
 class StepModel {
  public:
+  // Every flag starts from an even chance, as in format version 1.
   explicit StepModel(unsigned first_exponent) {
     for (int size = 0; size < std::ssize(contexts_); ++size) {
       contexts_[size] = std::clamp(size - static_cast<int>(first_exponent) + kBelowWindow, 0, kContexts - 1);
+    }
+  }
+
+  // Steps of several ULPs are common only in the classes where few words stay as they are.
+  explicit StepModel(const HazardTable& table) : StepModel(table.first_exponent) {
+    for (int context = 0; context < kContexts; ++context) {
+      const std::uint64_t hazard = table.hazards[std::max(context - kBelowWindow, 0)];
+      const std::uint32_t chance = (kEvenHazard * kEvenHazard << 16) / (kEvenHazard * kEvenHazard + hazard * hazard);
+      flags_[0][context] = flags_[1][context] = FlagModel(std::min(chance, kSurest), kGuessWorth);
     }
   }
 
@@ -52,7 +60,10 @@ class StepModel {
 
  private:
   static constexpr int kBelowWindow = 2;
-  static constexpr int kContexts = 18;
+  static constexpr int kContexts = kBelowWindow + kClasses;
+  static constexpr std::uint64_t kEvenHazard = 20480;
+  static constexpr std::uint32_t kSurest = 65408;
+  static constexpr std::uint16_t kGuessWorth = 8;
 
   std::array<std::uint8_t, 256 + 16> contexts_;
   std::array<std::array<FlagModel, kContexts>, 2> flags_;

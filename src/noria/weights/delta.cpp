@@ -94,7 +94,8 @@ Delta::Delta(Safetensors file) : file_(std::move(file)) {
   if (!metadata.contains("format") || metadata.at("format") != kDeltaFormat)
     throw BadInput("{} is not a delta", origin());
   try {
-    if (const std::uint64_t version = read_count(metadata, "format_version"); version > kDeltaFormatVersion) {
+    const std::uint64_t version = read_count(metadata, "format_version");
+    if (version > kDeltaFormatVersion) {
       throw BadInput("{} has format version {}, and this Noria reads up to {}; upgrade it", origin(), version,
                      kDeltaFormatVersion);
     }
@@ -102,6 +103,7 @@ Delta::Delta(Safetensors file) : file_(std::move(file)) {
     const Bytes payload = read_part(file_, "payload");
     header_ = {read_hash(metadata, "layout_hash"), read_hash(metadata, "base_hash"), read_hash(metadata, "result_hash"),
                read_count(metadata, "tensors"),    read_count(metadata, "elements"), read_count(metadata, "changed")};
+    header_.format_version = version;
     chunks_ = read_index(index, payload);
     if (read_hash(metadata, kChecksumKey) != checksum(metadata, index, payload)) throw Corrupt("its checksum is wrong");
   } catch (const Corrupt& error) {

@@ -12,7 +12,7 @@
 namespace noria {
 
 inline constexpr std::string_view kDeltaFormat = "noria-delta";
-inline constexpr std::uint64_t kDeltaFormatVersion = 1;
+inline constexpr std::uint32_t kDeltaFormatVersion = 2;
 
 struct DeltaHeader {
   Hash layout_hash;
@@ -21,6 +21,7 @@ struct DeltaHeader {
   std::uint64_t tensors = 0;
   std::uint64_t elements = 0;
   std::uint64_t changed = 0;
+  std::uint32_t format_version = kDeltaFormatVersion;
 
   double density() const { return elements == 0 ? 0 : static_cast<double>(changed) / elements; }
 };

@@ -29,7 +29,7 @@ struct OpenDelta {
                  trl->result_hash()};
     } else {
       const DeltaHeader& header = own.emplace(file).header();
-      summary = {std::string(kDeltaFormat), kDeltaFormatVersion, file.bytes().size(), header.changed,
+      summary = {std::string(kDeltaFormat), header.format_version, file.bytes().size(), header.changed,
                  header.elements,           header.base_hash,    header.result_hash};
     }
   }

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <cstring>
 #include <string>
+#include <vector>
 
 #include "noria/base/bytes.h"
 
@@ -17,6 +18,10 @@ inline constexpr std::uint64_t kMinRange = std::uint64_t{1} << 32;
 // The chance that a flag is clear, in 65536ths. It moves by a half at first and by 1/128 in the end.
 class FlagModel {
  public:
+  FlagModel() = default;
+  // Starts from a guess that is worth as much as `seen` flags, at most 64.
+  FlagModel(std::uint32_t chance, std::uint16_t seen) : chance_(chance), seen_(seen), rate_(std::bit_width(seen)) {}
+
   std::uint32_t chance() const { return chance_; }
   void learn(bool flag) {
     chance_ = flag ? chance_ - (chance_ >> rate_) : chance_ + ((65536 - chance_) >> rate_);
@@ -32,21 +37,18 @@ class FlagModel {
 
 class RangeEncoder {
  public:
-  // The output must outlive the encoder.
-  explicit RangeEncoder(std::string& output) : output_(&output) {}
+  // The buffer starts empty and outlives the encoder. Were it a member, the encoder could not stay in registers.
+  explicit RangeEncoder(std::vector<std::uint32_t>& buffer) : words_(&buffer) {}
 
   void put(std::uint32_t begin, std::uint32_t end, unsigned bits) {
     const std::uint64_t unit = range_ >> bits;
-    raise_low(unit * begin);
-    range_ = unit * (end - begin);
-    if (range_ < kMinRange) {
-      append(*output_, low_, 4);
-      low_ <<= 32;
-      range_ <<= 32;
-    }
+    narrow(unit * begin, unit * (end - begin));
   }
 
   void put_bits(std::uint32_t value, unsigned bits) { put(value, value + 1, bits); }
+
+  // put_bits(bit, 1) without the multiplications.
+  void put_bit(bool bit) { narrow(range_ >> 1 & -std::uint64_t{bit}, range_ >> 1); }
 
   void put_flag(bool flag, FlagModel& model) {
     put(flag ? model.chance() : 0, flag ? 65536 : model.chance(), 16);
@@ -54,28 +56,41 @@ class RangeEncoder {
   }
 
   // Ends on the roundest number in the range, and leaves its trailing zeros for the decoder to supply.
-  void finish() {
+  std::string finish() {
     raise_low(-low_ & (std::bit_floor(range_) - 1));
-    append(*output_, low_, 8);
-    output_->resize(output_->find_last_not_of('\0') + 1);
+    shift_out();
+    shift_out();
+    for (std::uint32_t& word : *words_) word = __builtin_bswap32(word);
+    const std::string_view code = text_of(std::as_bytes(std::span(*words_)));
+    return std::string(code.substr(0, code.find_last_not_of('\0') + 1));
   }
 
  private:
-  void raise_low(std::uint64_t amount) {
-    low_ += amount;
-    if (low_ < amount) carry(*output_);
+  void raise_low(std::uint64_t amount) { carry_ += __builtin_add_overflow(low_, amount, &low_); }
+
+  void narrow(std::uint64_t skipped, std::uint64_t range) {
+    raise_low(skipped);
+    range_ = range;
+    if (range_ < kMinRange) [[unlikely]] {
+      shift_out();
+      range_ <<= 32;
+    }
   }
 
-  [[gnu::noinline]] static void carry(std::string& output) {
-    for (auto byte = output.rbegin(); ++*byte == 0;) ++byte;
+  // The range is less than 2^64, so at most one carry comes between two words, and none before the first.
+  void shift_out() {
+    append(*words_, carry_, low_ >> 32);
+    low_ <<= 32;
+    carry_ = 0;
   }
 
-  [[gnu::noinline]] static void append(std::string& output, std::uint64_t value, std::size_t top_bytes) {
-    const std::uint64_t big_endian = __builtin_bswap64(value);
-    output.append(reinterpret_cast<const char*>(&big_endian), top_bytes);
+  [[gnu::noinline]] static void append(std::vector<std::uint32_t>& words, std::uint32_t carry, std::uint32_t word) {
+    for (auto last = words.rbegin(); last != words.rend() && __builtin_add_overflow(*last, carry, &*last);) ++last;
+    words.push_back(word);
   }
 
-  std::string* output_;
+  std::vector<std::uint32_t>* words_;
+  std::uint32_t carry_ = 0;
   std::uint64_t low_ = 0;
   std::uint64_t range_ = UINT64_MAX;
 };

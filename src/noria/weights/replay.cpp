@@ -8,7 +8,9 @@ namespace noria {
 ChunkReplay::ChunkReplay(const Chunk& start, std::size_t chunk, std::span<const Delta> deltas) : rest_(start.data) {
   for (const Delta& delta : deltas) {
     const ChunkCode& code = delta.chunks()[chunk];
-    if (code.changed_words > 0) decoders_.emplace_back(start, code.changed_words, code.payload);
+    if (code.changed_words > 0) {
+      decoders_.emplace_back(start, code.changed_words, code.payload, delta.header().format_version);
+    }
   }
 }
 

@@ -73,7 +73,7 @@ TEST(Delta, EveryDtypeRoundTripsAndEveryTargetMatchesTheReference) {
 
 TEST(Delta, EveryLengthRoundTrips) {
   std::vector<TensorSpec> specs;
-  for (const std::int64_t around : {0, 4096 - 35, 8192 - 35}) {
+  for (const std::int64_t around : {0, 200, 1024 - 35, 4096 - 35, 8192 - 35, 8192 + 200, 9216 - 35}) {
     for (std::int64_t size = around; size < around + 140; ++size) {
       specs.push_back({fmt::format("a{}", size), Dtype::kBF16, {size}});
       specs.push_back({fmt::format("b{}", size), Dtype::kF8E4M3, {size}});
@@ -148,6 +148,25 @@ TEST(Delta, ComesWithinTwoPercentOfTheEntropy) {
   EXPECT_LE(8.0 * delta.chunks()[0].payload.size(), 1.02 * entropy_bits(bytes_of(before[0]), words));
 }
 
+// Early in a run, only the smallest weights have left their first value. Shards of a tensor are small chunks.
+TEST(Delta, WordsThatNeverChangeAndSmallChunksCostLittle) {
+  for (const auto [words, most_extra_bits] : {std::pair{kChunkBytes / 2, 240.0}, {kChunkBytes / 64, 100.0}}) {
+    RandomWeights before({{"w", Dtype::kBF16, {static_cast<std::int64_t>(words)}}}, 6);
+    RandomWeights after = before;
+    std::mt19937 random(6);
+    std::normal_distribution<float> weight(0, 0.15F);
+    std::normal_distribution<float> step(0, 3e-7F);
+    for (std::size_t i = 0; i < words; ++i) {
+      const auto master = std::bit_cast<std::uint32_t>(weight(random));
+      const float moved = std::bit_cast<float>(master) + (std::abs(std::bit_cast<float>(master)) < 0.01F) * step(random);
+      store_word<std::uint16_t>(before.views()[0].data, i, master >> 16);
+      store_word<std::uint16_t>(after.views()[0].data, i, std::bit_cast<std::uint32_t>(moved) >> 16);
+    }
+    const double bits = 8.0 * round_trip(before, after).chunks()[0].payload.size();
+    EXPECT_LE(bits - entropy_bits(bytes_of(before[0]), bytes_of(after[0])), most_extra_bits) << words;
+  }
+}
+
 TEST(Delta, ReachesPast2To31Elements) {
 #ifdef __SANITIZE_THREAD__
   GTEST_SKIP() << "the sanitizer would keep real memory for every page that is read";
@@ -208,8 +227,8 @@ TEST_F(SmallDelta, NoFlippedBitGoesUnnoticed) {
 }
 
 TEST_F(SmallDelta, ANewerFormatIsRefusedWithBothVersions) {
-  file.replace(file.find(R"("format_version":"1")") + 18, 1, "2");
-  EXPECT_THAT([&] { parse(file); }, Fails<BadInput>("format version 2", "up to 1"));
+  file.replace(file.find(R"("format_version":"2")") + 18, 1, "3");
+  EXPECT_THAT([&] { parse(file); }, Fails<BadInput>("format version 3", "up to 2"));
 }
 
 TEST_F(SmallDelta, OtherWeightsAreRefused) {
