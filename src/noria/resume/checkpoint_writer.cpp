@@ -176,9 +176,7 @@ void CheckpointWriter::save(const Progress& progress, const ByteSource& state, B
   if (saved_step() == progress.step) return state_->uploader.wait_idle();
   const State::Request request{progress, state};
   std::optional<State::Request> job;
-  const auto copied = [&]() -> const State::Request& {
-    return job ? *job : job.emplace(state_->copy(request));
-  };
+  const auto copied = [&]() -> const State::Request& { return job ? *job : job.emplace(state_->copy(request)); };
   bool is_in_fallback = false;
   const auto write_fallback = [&] {
     if (is_in_fallback) return;

@@ -66,7 +66,8 @@ class S3Bucket final : public Bucket {
     const auto request_more = [&] {
       for (; requested < std::min(extent->size.value_or(0), limit) && parts.size() < settings_.concurrency;
            requested += settings_.part_bytes) {
-        parts.start([this, key, extent, limit, offset = requested, part = std::exchange(spare, {})](const std::stop_token& stop) mutable {
+        parts.start([this, key, extent, limit, offset = requested,
+                     part = std::exchange(spare, {})](const std::stop_token& stop) mutable {
           part.clear();
           part.reserve(std::min(settings_.part_bytes, *extent->size - offset));
           prefer_huge_pages(std::as_writable_bytes(std::span(part.data(), part.capacity())));

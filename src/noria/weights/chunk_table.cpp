@@ -89,8 +89,8 @@ std::array<unsigned, kClasses> choose_codes(const std::array<ClassCounts, kClass
       }
     }
     for (unsigned code = 0; code < kHazardCodes; ++code) {
-      bits[code] = next[code] + counts[i].changed * kBitsOfChange[code] +
-                   counts[i].unchanged / kHalfLife * hazard_of_code(code);
+      bits[code] =
+          next[code] + counts[i].changed * kBitsOfChange[code] + counts[i].unchanged / kHalfLife * hazard_of_code(code);
     }
   }
   std::array<unsigned, kClasses> codes{static_cast<unsigned>(cheapest())};

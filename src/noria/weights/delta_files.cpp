@@ -30,7 +30,7 @@ struct OpenDelta {
     } else {
       const DeltaHeader& header = own.emplace(file).header();
       summary = {std::string(kDeltaFormat), header.format_version, file.bytes().size(), header.changed,
-                 header.elements,           header.base_hash,    header.result_hash};
+                 header.elements,           header.base_hash,      header.result_hash};
     }
   }
 };

@@ -276,7 +276,8 @@ HWY_INLINE auto shuffled_words(const std::byte* words, int shift) {
   if constexpr (WordBytes == 1) {
     return first;
   } else {
-    return hn::OddEven(hn::BitCast(kU8, hn::ShiftLeft<8>(hn::ShiftRightSame(load_pairs(words + kLanes), shift))), first);
+    return hn::OddEven(hn::BitCast(kU8, hn::ShiftLeft<8>(hn::ShiftRightSame(load_pairs(words + kLanes), shift))),
+                       first);
   }
 }
 

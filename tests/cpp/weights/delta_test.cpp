@@ -158,7 +158,8 @@ TEST(Delta, WordsThatNeverChangeAndSmallChunksCostLittle) {
     std::normal_distribution<float> step(0, 3e-7F);
     for (std::size_t i = 0; i < words; ++i) {
       const auto master = std::bit_cast<std::uint32_t>(weight(random));
-      const float moved = std::bit_cast<float>(master) + (std::abs(std::bit_cast<float>(master)) < 0.01F) * step(random);
+      const float moved =
+          std::bit_cast<float>(master) + (std::abs(std::bit_cast<float>(master)) < 0.01F) * step(random);
       store_word<std::uint16_t>(before.views()[0].data, i, master >> 16);
       store_word<std::uint16_t>(after.views()[0].data, i, std::bit_cast<std::uint32_t>(moved) >> 16);
     }
