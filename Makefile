@@ -156,6 +156,14 @@ bench-defaults: install
 	$(BIN)/python benchmarks/defaults.py $(DATA) --task banking77
 	$(BIN)/python benchmarks/defaults.py $(DATA) --set use_peft=false
 
+.PHONY: bench-learn bench-distill
+# Both take hours, and go on where they were stopped.
+bench-learn: install
+	$(BIN)/python benchmarks/learn.py $(DATA)
+
+bench-distill: install
+	$(BIN)/python benchmarks/learn_distill.py $(DATA)
+
 .PHONY: bench-agents
 SEEDS ?= 1 2
 bench-agents: install
@@ -195,6 +203,8 @@ bench-sync: install
 .PHONY: bench-shards
 bench-shards: install
 	scripts/seaweedfs.sh
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) scripts/interop-env.sh
+	$(BIN)/python benchmarks/vllm_pause.py
 	$(BIN)/python benchmarks/shards.py
 
 bench-router: build/vllm-router/bin/vllm-router | install

@@ -43,7 +43,7 @@ def warm_the_heap() -> None:
     torch.ones(2 << 30, dtype=torch.uint8)
 
 
-def _arguments(setting: str, samples: int) -> dict[str, Any]:
+def speed_arguments(setting: str, samples: int) -> dict[str, Any]:
     size, *options = setting.split(",")
     chosen = {"bf16": False, "dtype": "float32"} | {k: v for option in options for k, v in OPTIONS[option].items()}
     of_model = {key: chosen.pop(key) for key in ("dtype", "experts_implementation") if key in chosen}
@@ -104,7 +104,7 @@ def time_trl(model: Path, workload: Workload, setting: str, steps: int) -> dict[
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
-        **_arguments(setting, workload.samples),
+        **speed_arguments(setting, workload.samples),
     )
     rows = datasets.Dataset.from_list(make_rows(model, steps * workload.groups, workload.prompt_tokens))
     trainer = trl.GRPOTrainer(
