@@ -238,7 +238,9 @@ def main() -> None:
                     step["bytes"]["fp8"] = fp8_delta_size(*pair)
                 results["steps"][f"{label} #{i + 1}"] = step
         if arguments.synthetic:
-            small = measure_step(*synthetic_step(arguments.synthetic / 10), arguments.rounds, not arguments.no_zstd, scratch)
+            small = measure_step(
+                *synthetic_step(arguments.synthetic / 10), arguments.rounds, not arguments.no_zstd, scratch
+            )
             pair = synthetic_step(arguments.synthetic)
             large = measure_step(*pair, arguments.rounds, False, scratch)
             results["steps"] |= {"synthetic / 10": small, "synthetic": large}

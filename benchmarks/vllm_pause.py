@@ -126,7 +126,8 @@ def main() -> None:
         for each in model["updates"]:
             print(
                 f"  {each['changes']:>10,} changes: a pause of {1e3 * each['pause_s']:.0f} ms, with a write of "
-                f"{1e3 * each['write_s']:.1f} ms ({1e3 * each['cpu_s']:.1f} of CPU), after {each['background_s']:.2f} s",
+                f"{1e3 * each['write_s']:.1f} ms ({1e3 * each['cpu_s']:.1f} of CPU), "
+                f"after {each['background_s']:.2f} s",
                 flush=True,
             )
     largest = models[-1]

@@ -84,7 +84,7 @@ class PythonShards final : public run::Shards {
   nb::object method(const char* name) const { return nb::find(static_cast<const run::Shards*>(this)).attr(name); }
 };
 
-nb::list fetch_state_part(Bucket& bucket, const std::string& folder, const PlainObject& part) {
+nb::typed<nb::list, nb::any> fetch_state_part(Bucket& bucket, const std::string& folder, const PlainObject& part) {
   std::unique_ptr<Safetensors> file;
   {
     const GilReleased released;

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from commands import succeed
+from noria.sync.fp8_model import modules_left
 from rank_processes import Ranks
 from safetensors.torch import load_file
 from tiny import make_model
@@ -16,7 +17,6 @@ from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 from weights import assert_same_bits, optimizer_step, raw
 
 import noria
-from noria.sync.fp8_model import modules_left
 
 UP, DOWN = "model.layers.0.mlp.up_proj.weight", "model.layers.0.mlp.down_proj.weight"
 EXPERTS = "model.layers.1.mlp.experts.gate_up_proj"

@@ -26,6 +26,7 @@ from noria.vllm.installation import has_vllm_for_a_gpu
 from runs import settings, write_run
 
 import noria
+
 WEIGHTS = 8
 
 

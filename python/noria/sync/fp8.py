@@ -150,7 +150,7 @@ def _blocks(shard: Shard) -> torch.Tensor:
 
     margins = _margins(shard)
     whole = torch.nn.functional.pad(shard.local, margins) if any(margins) else shard.local
-    return whole.unflatten(-1, (-1, BLOCK)).unflatten(-3, (-1, BLOCK))  # type: ignore[no-any-return]
+    return whole.unflatten(-1, (-1, BLOCK)).unflatten(-3, (-1, BLOCK))
 
 
 def _spread(grid: torch.Tensor) -> torch.Tensor:

@@ -36,7 +36,7 @@ class Changes:
 def newest(bucket: _core.Bucket) -> tuple[int, str, bool] | None:
     """The newest version, its name, and whether it is sharded."""
     manifest = _core.find_manifest(bucket)
-    return manifest and (manifest.version, manifest.name, manifest.is_sharded)
+    return (manifest.version, manifest.name, manifest.is_sharded) if manifest else None
 
 
 def tensors_of(bucket: str | os.PathLike[str], version: int) -> dict[str, tuple[Sequence[int], dtype]]:
@@ -85,8 +85,8 @@ class HeldShares:
         changed = [self._native.positions(index) for index in range(len(self._parts))]
         self._native.commit()
         changes = []
-        for (name, dtype, shape, (offset, size)), copy, local in zip(self._parts, self._copies, changed, strict=True):
-            values = torch.from_numpy(copy[3]).view(tensors.torch_dtype(dtype))
+        for (name, kind, shape, (offset, size)), copy, local in zip(self._parts, self._copies, changed, strict=True):
+            values = torch.from_numpy(copy[3]).view(tensors.torch_dtype(kind))
             if local is None or name in self._unknown:
                 changes.append(Changes(name, tuple(shape), None, values.view(size), tuple(offset)))
             elif local.size > 0:

@@ -66,7 +66,7 @@ class _Stager:
                     self.report = report
                     self._changed.notify_all()
                     # A large object that stays broken must not keep the link and the cores busy.
-                    pause = max(pause, 4 * (time.monotonic() - began)) if report.error else pause
+                    pause = max(pause or 0, 4 * (time.monotonic() - began)) if report.error else pause
                     self._changed.wait_for(lambda: self._closed or self.report is not report, pause)  # noqa: B023
 
     def _step(self, report: _Report) -> tuple[_Report, float | None]:

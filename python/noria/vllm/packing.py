@@ -15,7 +15,7 @@ _RADIX = 256
 def expert_orders(model: Any) -> dict[int, torch.Tensor]:
     """The `Orders` of a scatter, found by letting the backend pack an expert whose values are their own positions."""
     known: dict[tuple[Any, ...], list[torch.Tensor | None]] = {}
-    orders = {}
+    orders: dict[int, torch.Tensor] = {}
     for layer in _expert_layers(model):
         weights = [layer.w13_weight, layer.w2_weight]
         kind = (layer.quant_method.experts_cls, *((weight.shape[1:], weight.dtype) for weight in weights))

@@ -77,7 +77,7 @@ def storage_of(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
-class _Recorder(TorchDispatchMode):
+class _Recorder(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self, sources: Mapping[str, torch.Tensor], targets: Iterable[torch.Tensor]) -> None:
         super().__init__()
         self._sources = {storage_of(tensor): (name, tensor) for name, tensor in sources.items()}

@@ -1,6 +1,7 @@
 """The jobs that bring a version to one worker while it serves. The server starts them one at a time."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -30,7 +31,7 @@ class Receiver:
             return self.weights.prepare(None, self._mirrored)
         listed = torch.load(changes_path, mmap=True, weights_only=True)
         changes = [
-            Changes(whole.name, whole.shape, *listed[whole.name], whole.offset) if listed[whole.name] else whole
+            replace(whole, positions=sparse[0], values=sparse[1]) if (sparse := listed[whole.name]) else whole
             for whole in self._mirrored()
             if whole.name in listed
         ]

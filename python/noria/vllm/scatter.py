@@ -58,7 +58,7 @@ class Scatter:
             update.scatters.append((bits(_flat(target)), all_places, all_values))
         return update
 
-    @torch.inference_mode()
+    @torch.inference_mode()  # type: ignore[untyped-decorator]
     def write(self, update: Update) -> None:
         for placement, values in update.boxes:
             region, places = self._region(placement)

@@ -22,7 +22,7 @@ class Workers:
         self.are_local = all(await self._engine.collective_rpc("noria_attach", args=server))
 
     async def run(self, job: str, *arguments: Any) -> list[Any]:
-        """Each worker's result of a method of `Receiver`, while they go on serving. It raises only when all have ended."""
+        """Each worker's result of a method of `Receiver`, while they go on serving. It raises once all have ended."""
         started = time.monotonic()
         await self._engine.collective_rpc("noria_begin", args=(job, *arguments))
         while None in (outcomes := await self._engine.collective_rpc("noria_outcome")):
