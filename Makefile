@@ -110,15 +110,15 @@ lint: build
 # Needs a finished build.
 check-style:
 	scripts/system-packages.sh lint
-	clang-format-22 --dry-run --Werror $(CXX_FILES)
+	@clang-format-22 --dry-run --Werror $(CXX_FILES)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
-	$(BIN)/python scripts/tidy.py --jobs $(JOBS) $(filter %.cpp,$(CXX_FILES))
+	@$(BIN)/python scripts/tidy.py --jobs $(JOBS) $(filter %.cpp,$(CXX_FILES))
 
 format: install
 	scripts/system-packages.sh lint
-	clang-format-22 -i $(CXX_FILES)
+	@clang-format-22 -i $(CXX_FILES)
 	$(BIN)/ruff check --quiet --fix-only
 	$(BIN)/ruff format --quiet
 	$(BIN)/python scripts/config_reference.py

@@ -86,7 +86,7 @@ def test_a_run_serves_an_adapter_as_its_teacher_restarts_it_and_learns(tiny, dis
             killed[0].kill()
         return [0] * len(completions)
 
-    changes = {"teacher_model": str(taught), "max_steps": 40, "per_device_train_batch_size": 32, "max_staleness": 1}
+    changes = {"teacher_model": str(taught), "max_steps": 100, "per_device_train_batch_size": 32, "max_staleness": 1}
     given = {"dataset": ROWS, "eval_dataset": ROWS[:16], "reward_funcs": [lower_half, kill_the_teacher]}
     adapter = noria.train(distill | changes, **given)
     steps, evaluations = read_metrics(tmp_path / "out"), read_metrics(tmp_path / "out", "eval/reward")

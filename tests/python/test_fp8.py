@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from commands import succeed
-from noria.sync.fp8_model import modules_left
+from noria.sync.fp8_model import as_single_experts, modules_left
 from rank_processes import Ranks
 from safetensors.torch import load_file
 from tiny import make_model
@@ -93,7 +93,7 @@ def test_a_scale_is_held_until_its_block_overflows_or_has_shrunk_far(tmp_path):
 
 
 def test_a_block_of_zeros_can_grow(tmp_path):
-    publish(tmp_path / "bucket", [{UP: torch.full((128, 128), value)} for value in (0, 2.0**-30)])
+    publish(tmp_path / "bucket", [{UP: torch.full((128, 128), value)} for value in (0.0, 2.0**-30)])
     assert [dequantized(stored(tmp_path / "bucket", version))[UP].unique().item() for version in (0, 1)] == [0, 2**-30]
 
 
@@ -129,6 +129,15 @@ def make_mixture(folder):
     return folder
 
 
+def with_experts_stacked(stored, experts="model.layers.0.mlp.experts"):
+    """As transformers holds those of `make_mixture`."""
+    for suffix in ("", "_scale_inv") if f"{experts}.0.up_proj.weight" in stored else ():
+        for stack in "gate_up", "down":
+            names = [[f"{experts}.{i}.{kind}_proj.weight{suffix}" for kind in stack.split("_")] for i in range(128)]
+            stored[f"{experts}.{stack}_proj{suffix}"] = torch.stack([torch.cat([*map(stored.pop, n)]) for n in names])
+    return stored
+
+
 @pytest.mark.parametrize("kind", ["dense", "stacked experts", "single experts"])
 def test_transformers_loads_a_pulled_version(tmp_path, kind):
     base = tmp_path / "base"
@@ -150,10 +159,22 @@ def test_transformers_loads_a_pulled_version(tmp_path, kind):
         served = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(base))
     options = transformers.FineGrainedFP8Config.from_dict(config)
     transformers.integrations.replace_with_fp8_linear(served, options.modules_to_not_convert, options, True)
-    if kind != "single experts":
-        layouts = (served.state_dict(), load_file(next(folder.glob("*.safetensors"))))
-        theirs, ours = ({name: (t.shape, t.dtype.itemsize == 1) for name, t in each.items()} for each in layouts)
-        assert ours == theirs
+    layouts = (served.state_dict(), with_experts_stacked(load_file(next(folder.glob("*.safetensors")))))
+    theirs, ours = ({name: (t.shape, t.dtype.itemsize == 1) for name, t in each.items()} for each in layouts)
+    assert ours == theirs
+
+
+def test_a_ranks_box_of_stacked_experts_is_cut_into_the_bases_tensors(tmp_path):
+    base, name = make_mixture(tmp_path), "model.layers.0.mlp.experts.gate_up_proj"
+    stack = transformers.AutoModelForCausalLM.from_pretrained(base).state_dict()[name]
+    box = noria.Shard(stack[5:7, 64:160, 32:], stack.shape, (5, 64, 32))
+    parts, stored = dict(as_single_experts([(name, box)], base)), load_file(base / "model.safetensors")
+    assert sum(part.local.numel() for part in parts.values()) == box.local.numel()
+    for single, part in parts.items():
+        place = tuple(slice(start, start + size) for start, size in zip(part.offset, part.local.shape, strict=True))
+        assert stored[single].shape == part.shape and torch.equal(stored[single][place], part.local)
+    with pytest.raises(noria.BadInput, match="a tensor of its own"):
+        list(as_single_experts([(name.replace("mlp", "moe"), box)], base))
 
 
 def test_what_blocks_do_not_tile_is_listed():

@@ -193,7 +193,8 @@ def test_a_replica_follows_four_ranks_and_two_resume_the_run(tmp_path):
     # With these, the later steps change nothing, so their checkpoint shows what was restored.
     frozen = {"learning_rate": 0.0, "adam_beta1": 1 - 1e-12, "adam_beta2": 1 - 1e-12}
     for count, steps, changes in [(4, 4, {}), (2, 6, frozen)]:
-        config = settings(model, out, use_peft=False, max_staleness=0, max_steps=steps, **changes)
+        changes = changes | {"trainer": "transformers", "max_steps": steps}
+        config = settings(model, out, use_peft=False, max_staleness=0, **changes)
         run = functools.partial(noria.train, config, dataset=ROWS, reward_funcs=lower_half, resume=True)
         with Ranks([run] * count) as ranks:
             assert [ranks.result(rank) for rank in range(count)] == [out / "model"] * count

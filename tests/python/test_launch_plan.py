@@ -67,7 +67,7 @@ def test_the_plans_commands_keep_the_users_text(tmp_path):
     lines = succeed("launch", task.file, "--on=slurm", "--dry-run", f"--set=project={AWKWARD}").splitlines()
     sbatch = shlex.split(next(line for line in lines if line.startswith("replica-0: ")))
     assert {f"--comment={AWKWARD}", "--time=90"} <= set(sbatch)
-    assert f"--set=project={AWKWARD}" in shlex.split(lines[-1])
+    assert f"--set=project={AWKWARD}" in shlex.split(next(line for line in lines if " noria train " in f" {line}"))
 
 
 @pytest.mark.parametrize(

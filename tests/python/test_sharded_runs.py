@@ -125,10 +125,12 @@ def resume_the_fixture(model, folder):
     trainer = _core.Trainer(learner, model)
     first = take_over(trainer, folder, model)
     found = trainer.steps, learner.state()
+    trainer.flush()
     # A successor fences off its versions and its checkpoints.
     _core.Lease(first.lease.bucket, request_to_resume())
-    trainer.publish(first.version + 1)
     with pytest.raises(noria.Error, match="taken over"):
+        # Whichever call comes after the upload has failed.
+        trainer.publish(first.version + 1)
         trainer.flush()
     with pytest.raises(noria.Error, match="taken over"):
         first.checkpoint_now(open_bucket(str(folder / "rescue")))

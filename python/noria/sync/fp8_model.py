@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from noria._core import BadInput
+from noria.sync.shards import Shard
 
 BLOCK = 128
 
@@ -27,6 +28,30 @@ def is_converted(name: str, shape: Sequence[int]) -> bool:
         return False
     block_rows = 2 * BLOCK if "gate_up_proj" in name else BLOCK
     return 0 not in shape and shape[-2] % block_rows == 0 and shape[-1] % BLOCK == 0
+
+
+def as_single_experts(shards: Iterable[tuple[str, Shard]], base_folder: Path) -> Iterator[tuple[str, Shard]]:
+    """Stacked experts, cut apart under the base's names. Where transformers widens FP8, it drops a stack's scales."""
+    from safetensors import safe_open
+
+    in_base: set[str] = set()
+    for path in base_folder.glob("*.safetensors"):
+        with safe_open(path, "pt") as file:
+            in_base.update(file.keys())
+    for name, shard in shards:
+        if len(shard.shape) != 3 or not is_converted(name, shard.shape):
+            yield name, shard
+            continue
+        experts, _, stack = name.rpartition(".")
+        kinds = stack.removesuffix("_proj").split("_")
+        if f"{experts}.0.{kinds[0]}_proj.weight" not in in_base:
+            raise BadInput(f"FP8 needs each expert of {name} as a tensor of its own, under the name that servers load")
+        (first, top, left), rows = shard.offset, shard.shape[1] // len(kinds)
+        for place, kind in enumerate(kinds):
+            start, end = max(top, place * rows), min(top + shard.local.shape[1], (place + 1) * rows)
+            for expert, values in enumerate(shard.local if start < end else (), first):
+                part = Shard(values[start - top : end - top], (rows, shard.shape[2]), (start - place * rows, left))
+                yield f"{experts}.{expert}.{kind}_proj.weight", part
 
 
 def scale_name(name: str) -> str:

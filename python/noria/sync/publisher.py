@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
 
 from noria import _core
@@ -13,6 +14,7 @@ from noria.store.buckets import open_bucket
 from noria.store.hub import model_folder
 from noria.sync import tensors
 from noria.sync.fp8 import Fp8Quantizer
+from noria.sync.fp8_model import as_single_experts
 from noria.sync.peers import Peers
 from noria.sync.shards import ServingSplit, Shard
 
@@ -129,6 +131,8 @@ class Publisher:
         cast = self._cast(held)
         if self._quantizer is None:
             return cast
+        if self._base_folder:
+            cast = as_single_experts(cast, Path(self._base_folder))
         return self._quantizer.convert(cast, lambda: self._peers(held), is_first=self._native is None)
 
     def _cast(self, held: tensors.Held) -> Iterator[tuple[str, Shard]]:

@@ -39,6 +39,8 @@ class Catalog {
   // The key need not be listed. Valid until the next refresh. Throws NotFound or Corrupt, BadInput for a newer format,
   // and OtherRun for a run other than that of the first manifest read.
   const Manifest& read(const std::string& key);
+  // The next `read` fetches it again. What an earlier one gave is no longer valid.
+  void forget(const std::string& key) { manifests_.erase(key); }
   // Saves fetching a manifest that the caller has written.
   void remember(const Manifest& manifest) { manifests_.emplace(manifest.key(), manifest); }
   Bucket& bucket() const { return *bucket_; }

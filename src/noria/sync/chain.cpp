@@ -39,7 +39,10 @@ const Manifest* ChainReader::usable(const std::string& key, const VersionId& id)
     } catch (const NotFound&) {
       throw NotFound("version {} is missing: there is no {}", id.version, origin);
     }
-    if (manifest->id != id) throw Corrupt("{} does not describe {}, which a later manifest builds on", origin, id.name);
+    if (manifest->id == id) return;
+    // It may have been read before a trainer wrote the key again.
+    catalog_.forget(key);
+    throw Corrupt("{} does not describe {}, which a later manifest builds on", origin, id.name);
   });
   return sound ? manifest : nullptr;
 }

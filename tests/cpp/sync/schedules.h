@@ -33,10 +33,13 @@ class ScratchInMemory {
   std::filesystem::path usual_ = std::filesystem::temp_directory_path();
 };
 
-// Calls run(seed, the base model's folder, counts) until a test fails. NORIA_SCHEDULES replaces the number of seeds.
+// Calls run(seed, the base model's folder, counts) until a test fails. NORIA_SCHEDULES replaces the number of seeds,
+// and NORIA_FIRST_SCHEDULE the first.
 template <class Run>
 void run_schedules(RandomWeights base_model, unsigned schedules, const Run& run) {
   if (const char* wanted = std::getenv("NORIA_SCHEDULES")) schedules = std::stoul(wanted);
+  const char* first_wanted = std::getenv("NORIA_FIRST_SCHEDULE");
+  const unsigned first = first_wanted != nullptr ? std::stoul(first_wanted) : 1;
   const ScratchInMemory scratch;
   spdlog::set_level(spdlog::level::off);
   const std::size_t threads = thread_count();
@@ -44,7 +47,7 @@ void run_schedules(RandomWeights base_model, unsigned schedules, const Run& run)
   const TempDir base;
   save_safetensors(base_model.live().tensors(), {}, base / "model.safetensors");
   FaultCounts counts{};
-  for (unsigned seed = 1; seed <= schedules && !::testing::Test::HasFailure(); ++seed) {
+  for (unsigned seed = first; seed < first + schedules && !::testing::Test::HasFailure(); ++seed) {
     SCOPED_TRACE(fmt::format("seed {}", seed));
     run(seed, base.path(), counts);
   }

@@ -43,7 +43,7 @@ class ShardedSimulation {
     // No rank can mend another's part, so what has rotted since it was read back waits for the next anchor.
     if (faults_.has_struck(kRot) || faults_.has_struck(kRepeatedWrite)) is_dead_ = true;
     for (revive(); !converges();) {
-      ASSERT_TRUE(is_dead_) << whole_->follower->status().error << "; " << workers_error_;
+      ASSERT_TRUE(is_dead_) << "short of version " << version_ << ": " << whole_->follower->status().error << "; " << workers_error_;
       revive();
     }
     if (faults_.left_damage()) return;
@@ -177,6 +177,8 @@ class ShardedSimulation {
   // False too if the trainer has died of an earlier fault.
   bool converges() {
     guarded([&] { trainer_->flush(); });
+    // A rank that is killed with nothing left to upload throws nothing.
+    is_dead_ = is_dead_ || std::ranges::any_of(ranks_, [](const auto& rank) { return rank->killed; });
     const auto is_level = [&] {
       return whole_->follower->status().version == version_ && whole_->weights == optimizer_ &&
              std::ranges::all_of(workers_, [&](const auto& worker) {
