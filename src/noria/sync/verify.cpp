@@ -31,16 +31,19 @@ class Verifier {
     route.append(manifest, fetch_deltas(catalog_.bucket(), manifest, route.selection.get()));
     if (!replayed_ || replayed_->weights_hash != manifest.parent->weights_hash) {
       // Pruning keeps the delta that leads to the oldest anchor, for replicas that are one version behind it.
-      if (!replayed_ && catalog_.lists(manifest_key(manifest.id.version, true)) &&
-          !catalog_.lists(manifest_key(manifest.parent->version))) {
-        return;
-      }
+      if (catalog_.lists(manifest_key(manifest.id.version, true)) && was_pruned(*manifest.parent)) return;
       go_back_to(*manifest.parent, manifest.id);
     }
     // A failure leaves the copy worthless.
     replayed_.reset();
     copy_->advance(route, manifest.id);
     replayed_ = manifest.id;
+  }
+
+  // Since then, a fenced trainer's last write may have landed under its key.
+  bool was_pruned(const VersionId& parent) const {
+    if (!replayed_) return !catalog_.lists(manifest_key(parent.version));
+    return replayed_->version == parent.version && replayed_->publisher_tag() != parent.publisher_tag();
   }
 
   // A resumed trainer's first delta can branch off before the last version of the trainer that it has fenced off.

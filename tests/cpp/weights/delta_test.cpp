@@ -150,7 +150,7 @@ TEST(Delta, ComesWithinTwoPercentOfTheEntropy) {
 
 // Early in a run, only the smallest weights have left their first value. Shards of a tensor are small chunks.
 TEST(Delta, WordsThatNeverChangeAndSmallChunksCostLittle) {
-  for (const auto [words, most_extra_bits] : {std::pair{kChunkBytes / 2, 240.0}, {kChunkBytes / 64, 100.0}}) {
+  for (const auto& [words, most_extra_bits] : {std::pair{kChunkBytes / 2, 240.0}, {kChunkBytes / 64, 100.0}}) {
     RandomWeights before({{"w", Dtype::kBF16, {static_cast<std::int64_t>(words)}}}, 6);
     RandomWeights after = before;
     std::mt19937 random(6);
