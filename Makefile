@@ -42,7 +42,7 @@ KILLS ?= 200
 chaos: build
 	scripts/seaweedfs.sh
 	NORIA_SCHEDULES=100000 build/dev/sync_test --gtest_brief=1 --gtest_filter='Simulation.Sharded*'
-	HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python tests/python/chaos.py --kills $(KILLS)
+	HF_HUB_DISABLE_TELEMETRY=1 HF_HUB_DISABLE_PROGRESS_BARS=1 $(BIN)/python tests/python/chaos.py --kills $(KILLS)
 
 # Against a real vLLM, in an environment of its own.
 interop: install

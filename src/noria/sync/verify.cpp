@@ -42,8 +42,8 @@ class Verifier {
 
   // Since then, a fenced trainer's last write may have landed under its key.
   bool was_pruned(const VersionId& parent) const {
-    if (!replayed_) return !catalog_.lists(manifest_key(parent.version));
-    return replayed_->version == parent.version && replayed_->publisher_tag() != parent.publisher_tag();
+    const std::string key = manifest_key(parent.version);
+    return catalog_.lists(key) ? catalog_.read(key).id.publisher_tag() != parent.publisher_tag() : !replayed_;
   }
 
   // A resumed trainer's first delta can branch off before the last version of the trainer that it has fenced off.

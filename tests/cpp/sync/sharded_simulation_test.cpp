@@ -43,7 +43,8 @@ class ShardedSimulation {
     // No rank can mend another's part, so what has rotted since it was read back waits for the next anchor.
     if (faults_.has_struck(kRot) || faults_.has_struck(kRepeatedWrite)) is_dead_ = true;
     for (revive(); !converges();) {
-      ASSERT_TRUE(is_dead_) << "short of version " << version_ << ": " << whole_->follower->status().error << "; " << workers_error_;
+      ASSERT_TRUE(is_dead_) << "short of version " << version_ << ": " << whole_->follower->status().error << "; "
+                            << workers_error_;
       revive();
     }
     if (faults_.left_damage()) return;

@@ -34,6 +34,7 @@ struct Replica {
     target.base_folder = base;
     target.on_weights = [this](WeightUpdate& update) {
       if (refusing) return;
+      const std::lock_guard lock(committing);
       update.patch.commit();
       EXPECT_EQ(weights.live().hash(), update.weights_hash);
       served.push_back(update.version);
@@ -47,7 +48,12 @@ struct Replica {
   bool reports(const std::string& text) const {
     return eventually([&] { return follower->status().error.find(text) != std::string::npos; });
   }
+  bool holds(const RandomWeights& expected) const {
+    const std::lock_guard lock(committing);
+    return weights == expected;
+  }
 
+  mutable std::mutex committing;
   RandomWeights weights;
   std::atomic<bool> refusing = false;
   std::vector<Version> served;
@@ -137,7 +143,7 @@ TEST_F(WeightSync, After200VersionsEveryReplicaHasTheTrainersWeights) {
   EXPECT_EQ(reader->anchors_fetched, 1);
   EXPECT_THAT(late.served, ElementsAre(200));
   for (const Replica& replica : replicas) {
-    EXPECT_TRUE(replica.weights == optimizer);
+    EXPECT_TRUE(replica.holds(optimizer));
     EXPECT_EQ(replica.follower->status().weights_hash, publisher->encoded().weights_hash);
   }
   EXPECT_LT(manifests().size(), 64 + 4);
@@ -198,7 +204,7 @@ TEST_F(WeightSync, AfterPruningAReplicaJoinsAndTheTrainerResumes) {
   EXPECT_EQ(publisher->encoded().weights_hash, replica.follower->status().weights_hash);
   train_through(11);
   ASSERT_TRUE(replica.reaches(11));
-  EXPECT_TRUE(replica.weights == optimizer);
+  EXPECT_TRUE(replica.holds(optimizer));
   EXPECT_EQ(reader->anchors_fetched, 1);
 }
 
@@ -214,7 +220,7 @@ TEST_F(WeightSync, ATrainerThatResumesFromOlderWeightsStartsFromAnAnchor) {
   EXPECT_THAT([&] { publisher->publish(6); }, Fails<BadInput>("from 8"));
   train_through(9);
   ASSERT_TRUE(replica.reaches(9));
-  EXPECT_TRUE(replica.weights == optimizer);
+  EXPECT_TRUE(replica.holds(optimizer));
   EXPECT_EQ(manifest(8).kind, ManifestKind::kAnchor);
   EXPECT_THAT(problems(), IsEmpty());
 }
@@ -260,10 +266,10 @@ TEST_F(WeightSync, TheOldVersionServesWhileADeltaIsLateOrShort) {
   ASSERT_TRUE(replica.reports("there is no file"));
   write_file(dir / "mount" / key, read_file(dir / "bucket" / key).substr(0, 700));
   ASSERT_TRUE(replica.reports("cut short"));
-  EXPECT_TRUE(replica.weights == model());
+  EXPECT_TRUE(replica.holds(model()));
   reveal(key);
   ASSERT_TRUE(replica.reaches(1));
-  EXPECT_TRUE(replica.weights == optimizer);
+  EXPECT_TRUE(replica.holds(optimizer));
 }
 
 TEST_F(WeightSync, ACorruptedASkippedAndARepeatedDeltaAreReportedAndSurvived) {
@@ -289,7 +295,7 @@ TEST_F(WeightSync, ACorruptedASkippedAndARepeatedDeltaAreReportedAndSurvived) {
   ASSERT_TRUE(replica.reports("is a copy of"));
   deliver(7);
   ASSERT_TRUE(replica.reaches(7));
-  EXPECT_TRUE(replica.weights == optimizer);
+  EXPECT_TRUE(replica.holds(optimizer));
   EXPECT_THAT(problems(), ElementsAre(Pair(2, HasSubstr("hash")), Pair(3, HasSubstr("without its parent"))));
 }
 
@@ -305,7 +311,7 @@ TEST_F(WeightSync, WeightsThatMatchNoVersionAreRestoredFromTheBaseOrLeftAlone) {
   train_through(2);
   const Replica& stranger = join(reader, model(2));
   ASSERT_TRUE(stranger.reports("not those of the base model, org/model"));
-  EXPECT_TRUE(stranger.weights == model(2));
+  EXPECT_TRUE(stranger.holds(model(2)));
   ASSERT_TRUE(join(reader, RandomWeights({{"embed", Dtype::kBF16, {4}}}, 1), dir / "base")
                   .reports("tensor embed is BF16 [77, 33]"));
 
@@ -315,7 +321,7 @@ TEST_F(WeightSync, WeightsThatMatchNoVersionAreRestoredFromTheBaseOrLeftAlone) {
   train_through(3);
   replica.follower->nudge();
   ASSERT_TRUE(replica.reaches(3));
-  EXPECT_TRUE(replica.weights == optimizer);
+  EXPECT_TRUE(replica.holds(optimizer));
 }
 
 TEST_F(WeightSync, AnUncommittedVersionIsReportedAndOfferedAgain) {
@@ -323,7 +329,7 @@ TEST_F(WeightSync, AnUncommittedVersionIsReportedAndOfferedAgain) {
   replica.refusing = true;
   train_through(1);
   ASSERT_TRUE(replica.reports("version 1 was staged but not committed"));
-  EXPECT_TRUE(replica.weights == model());
+  EXPECT_TRUE(replica.holds(model()));
   replica.refusing = false;
   EXPECT_TRUE(replica.reaches(1));
 }
