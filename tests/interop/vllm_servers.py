@@ -37,10 +37,10 @@ ENVIRONMENT = {
 SIZES = {
     "qwen3_moe": {"head_dim": 32, "moe_intermediate_size": 96},
     "mixtral": {"head_dim": 32, "intermediate_size": 128, "num_key_value_heads": 1},
-    "granitemoe": {"intermediate_size": 128},
+    "granitemoe": {"intermediate_size": 256},
     "phi3": {"intermediate_size": 128},
     "deepseek_v3": {"moe_intermediate_size": 64, "kv_lora_rank": 512, "qk_rope_head_dim": 64, "q_lora_rank": 32}
-    | {"qk_nope_head_dim": 128, "v_head_dim": 128},
+    | {"qk_nope_head_dim": 128, "v_head_dim": 128, "topk_method": "noaux_tc", "scoring_func": "sigmoid"},
 }
 
 

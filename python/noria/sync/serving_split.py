@@ -19,6 +19,8 @@ _MATRICES = {"weight", "weight_scale_inv"}
 _VOCABULARY_PADDING = 64
 _OTHER_TOWER = re.compile(r"vision|visual|audio")
 _ONE_EXPERT = re.compile(r"\.experts\.(\d+)\.")
+_GRANITE_STACKS = {"block_sparse_moe.input_linear.weight": "gate_up_proj"}
+_GRANITE_STACKS |= {"block_sparse_moe.output_linear.weight": "down_proj"}
 _STACKED_EXPERTS = re.compile(r"\.experts\.((?:gate_up|down)_proj\w*)(?:\.weight)?$")
 
 
@@ -52,6 +54,8 @@ class _Split:
             return None
         if stacked := _STACKED_EXPERTS.search(name):
             return self._stacked(stacked[1], shape)
+        if stack := _GRANITE_STACKS.get(".".join(name.split(".")[-3:])):
+            return self._stacked(stack, shape)
         if self._expert_parallel and (expert := _ONE_EXPERT.search(name)):
             return self._owner(int(expert[1]))
         module, kind = ["", *name.split(".")][-2:]
