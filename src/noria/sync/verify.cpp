@@ -40,10 +40,10 @@ class Verifier {
     replayed_ = manifest.id;
   }
 
-  // Since then, a fenced trainer's last write may have landed under its key.
+  // Pruning may have been cut short after it, and a fenced trainer's last write may have landed under its key.
   bool was_pruned(const VersionId& parent) const {
     const std::string key = manifest_key(parent.version);
-    return catalog_.lists(key) ? catalog_.read(key).id.publisher_tag() != parent.publisher_tag() : !replayed_;
+    return !catalog_.lists(key) || catalog_.read(key).id.publisher_tag() != parent.publisher_tag();
   }
 
   // A resumed trainer's first delta can branch off before the last version of the trainer that it has fenced off.

@@ -49,10 +49,20 @@ class ShardedSimulation {
     }
     if (faults_.left_damage()) return;
     verify(std::make_shared<SimulatedBucket>(store_, false), local_base(base_folder_),
-           [](const Verdict& verdict) { EXPECT_EQ(verdict.problem, "") << "version " << verdict.version; });
+           [&](const Verdict& verdict) { EXPECT_EQ(verdict.problem, "") << verdict.version << " of" << lineage(); });
   }
 
  private:
+  std::string lineage() const {
+    std::string text;
+    for (const auto& [key, object] : store_.objects) {
+      if (!key.starts_with(kManifestFolder)) continue;
+      const Manifest manifest = Manifest::parse(object.content, key);
+      text += fmt::format("\n{}: {} on {}", key, manifest.id.name, manifest.parent ? manifest.parent->name : "nothing");
+    }
+    return text;
+  }
+
   struct Worker {
     std::shared_ptr<SimulatedBucket> bucket;
     LocalPart part;

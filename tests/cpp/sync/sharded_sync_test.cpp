@@ -217,5 +217,19 @@ TEST(ShardLayout, RanksMustCoverEachTensorOnce) {
   EXPECT_THAT(layout_of(top, bottom, {2, {}, 2}), Fails<BadInput>("worker 2 of 2"));
 }
 
+TEST_F(ShardedSync, PruningThatWasCutShortIsNoDamageButAGapIs) {
+  sharded.anchor_interval = 4;
+  ShardedTrainer trainer = start_trainer(2);
+  for (Version version = 1; version <= 4; ++version) take_step(trainer, version);
+  bucket->remove(manifest_key(3));
+  expect_sound();
+  bucket->remove(manifest_key(1));
+  std::vector<Version> failed;
+  verify(reader, local_base(dir / "base"), [&](const Verdict& verdict) {
+    if (!verdict.problem.empty()) failed.push_back(verdict.version);
+  });
+  EXPECT_THAT(failed, ElementsAre(2));
+}
+
 }  // namespace
 }  // namespace noria::testing
