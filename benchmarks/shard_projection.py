@@ -30,6 +30,9 @@ def describe(weights: int, result: dict[str, float], shards: int) -> str:
     }
     if PAUSE.exists():
         pause = json.loads(PAUSE.read_text())
+        # A vLLM worker also keeps a copy of its share up to date, and works out where the changes go.
+        in_vllm_s = pause["background_s"] * WEIGHTS / processes / pause["weights"] / CORES_OF_WORK * SLOWEST
+        stages["Decoding and verifying"] = max(stages["Decoding and verifying"], in_vllm_s)
         per_change_s = (pause["pause_s"] - pause["fixed_s"]) / pause["changes"]
         stages["vLLM's pause"] = pause["fixed_s"] + per_change_s * WEIGHTS * DENSITY / processes * SLOWEST
     total = "In all" if PAUSE.exists() else "In all, without the pause: benchmarks/vllm_pause.py has not run"

@@ -82,7 +82,8 @@ def was_trained_in_4bit(adapter: Path | None) -> bool:
 
 
 def is_adapter(model: str) -> bool:
-    return (_fetch(model, [ADAPTER_CONFIG]) / ADAPTER_CONFIG).exists()
+    # The Hub's client warns if no file matches.
+    return (_fetch(model, [ADAPTER_CONFIG, "config.json"]) / ADAPTER_CONFIG).exists()
 
 
 def base_resolver(override: str | None, trust_remote_code: bool = False) -> Callable[[str], Path]:

@@ -8,6 +8,22 @@
 #include "noria/base/error.h"
 
 namespace noria {
+namespace {
+
+// All zeros if it is missing, or if the bucket itself finds it damaged.
+Hash hash_as_read(Bucket& bucket, const std::string& key) {
+  try {
+    Hasher hasher;
+    bucket.get(key, [&](Bytes piece) { hasher.update(piece); });
+    return hasher.finish();
+  } catch (const NotFound&) {
+    return {};
+  } catch (const Corrupt&) {
+    return {};
+  }
+}
+
+}  // namespace
 
 std::string url_of(const Bucket& bucket, const std::string& key) { return fmt::format("{}/{}", bucket.url(), key); }
 
@@ -67,10 +83,11 @@ bool holds(Bucket& bucket, const std::string& key, Bytes content) {
 }
 
 bool mend(Bucket& bucket, const std::string& key, Bytes content, const std::function<void()>& before_writing) {
-  // The second look tells a bad copy from a bad read.
-  for (int look = 0; look < 2; ++look) {
-    if (holds(bucket, key, content)) return true;
-  }
+  if (holds(bucket, key, content)) return true;
+  // Writing again starts with a removal, which must not hit a sound copy. Only a bad one reads the same each time.
+  const Hash sound = hash_bytes(content), found = hash_as_read(bucket, key);
+  if (found == sound) return true;
+  if (const Hash again = hash_as_read(bucket, key); again != found) return again == sound;
   if (before_writing) before_writing();
   spdlog::warn("{} is missing or damaged, and is written again", url_of(bucket, key));
   bucket.remove(key);

@@ -2,6 +2,7 @@
 
 #include "noria/sync/adapter_publisher.h"
 #include "noria/sync/follower.h"
+#include "noria/sync/objects.h"
 #include "noria/sync/verify.h"
 #include "noria/sync/weight_publisher.h"
 #include "simulated_time.h"
@@ -68,6 +69,15 @@ class Upkeep : public testing::BucketFixture {
   std::optional<WeightPublisher> trainer;
   std::optional<Follower> follower;
 };
+
+TEST_F(Upkeep, ASoundObjectIsNotRemovedForReadsThatDisagree) {
+  ASSERT_TRUE(bucket->put("key", source_of(bytes_of(std::string_view("sound")))));
+  int reads = 0;
+  bucket->before_get = [&] { write_file(dir / "bucket/key", ++reads <= 3 ? fmt::format("bad {}", reads) : "sound"); };
+  const auto mends = [&] { return mend(*bucket, "key", bytes_of(std::string_view("sound")), [] { ADD_FAILURE(); }); };
+  EXPECT_FALSE(mends());
+  EXPECT_TRUE(mends());
+}
 
 TEST_F(Upkeep, ANudgeTakesNoListingAndAPollOnlyTheNewKeys) {
   AdapterPublisher publisher(bucket, options);
