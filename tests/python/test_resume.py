@@ -64,9 +64,9 @@ def newest_progress(bucket):
 
 
 @contextlib.contextmanager
-def fleet(model, bucket):
+def fleet(model, bucket, *flags):
     """The settings for a replica that outlives its trainers."""
-    with server_process("serve", model, "--bucket", bucket, "--threads=1", "--max-loras=16") as replica:
+    with server_process("serve", model, "--bucket", bucket, "--threads=1", "--max-loras=16", *flags) as replica:
         yield {"bucket": str(bucket), "replicas": [replica.url]}
 
 
@@ -77,6 +77,8 @@ def test_an_interrupted_run_ends_with_the_weights_of_one_that_was_not(tmp_path, 
     model = make_model(tmp_path / "model", "qwen3", torch.bfloat16)
     common = {"max_steps": 6, "max_staleness": 0, "use_peft": use_peft, "learning_rate": 3e-4, "eval_steps": 2}
     common |= {"lr_scheduler_type": "cosine", "warmup_steps": 2, "trainer": trainer}
+    # A logprob's last bits depend on the replica's batch, and can tip the rounding of a weight.
+    common |= {"max_inflight_tasks": 1}
 
     def train(name, reward, **more):
         config = settings(model, tmp_path / name, **common | more)
@@ -87,8 +89,9 @@ def test_an_interrupted_run_ends_with_the_weights_of_one_that_was_not(tmp_path, 
             raise KeyboardInterrupt
         return lower_half(**keywords)
 
-    train("whole", lower_half)
-    with fleet(model, tmp_path / "bucket") as remote:
+    with fleet(model, tmp_path / "whole-bucket", "--max-num-seqs=1") as remote:
+        train("whole", lower_half, **remote)
+    with fleet(model, tmp_path / "bucket", "--max-num-seqs=1") as remote:
         with pytest.raises(KeyboardInterrupt):
             train("first", failing, **remote)
         shutil.rmtree(tmp_path / "first")
@@ -96,7 +99,7 @@ def test_an_interrupted_run_ends_with_the_weights_of_one_that_was_not(tmp_path, 
 
     expected, actual = (
         load_file(max(bucket.glob("checkpoints/*/state.safetensors")))
-        for bucket in (tmp_path / "whole/bucket", tmp_path / "bucket")
+        for bucket in (tmp_path / "whole-bucket", tmp_path / "bucket")
     )
     assert expected.keys() == actual.keys()
     for name in expected:
