@@ -133,8 +133,8 @@ class SlurmCluster:
         job_id = self.id_of(name)
         self.run("scontrol", "requeue", job_id)
         _wait(lambda: self.run("squeue", "--noheader", f"--jobs={job_id}", "--format=%T") == "PENDING\n", self._log)
-        # Slurm would hold it back for longer.
-        self.run("scontrol", "update", f"JobId={job_id}", "StartTime=now")
+        # Slurm would hold it back for longer. With no pause at all, its start can meet the end of its last run.
+        self.run("scontrol", "update", f"JobId={job_id}", "StartTime=now+3")
 
     def cancel_everything(self):
         self.run("scancel", "--me")
