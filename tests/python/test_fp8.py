@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from commands import succeed
-from noria.sync.fp8_model import as_single_experts, modules_left
+from noria.sync.fp8_model import as_single_experts, modules_left, tensor_names
 from rank_processes import Ranks
 from safetensors.torch import load_file
 from tiny import make_model
@@ -168,13 +168,13 @@ def test_a_ranks_box_of_stacked_experts_is_cut_into_the_bases_tensors(tmp_path):
     base, name = make_mixture(tmp_path), "model.layers.0.mlp.experts.gate_up_proj"
     stack = transformers.AutoModelForCausalLM.from_pretrained(base).state_dict()[name]
     box = noria.Shard(stack[5:7, 64:160, 32:], stack.shape, (5, 64, 32))
-    parts, stored = dict(as_single_experts([(name, box)], base)), load_file(base / "model.safetensors")
+    parts, stored = dict(as_single_experts([(name, box)], tensor_names(base))), load_file(base / "model.safetensors")
     assert sum(part.local.numel() for part in parts.values()) == box.local.numel()
     for single, part in parts.items():
         place = tuple(slice(start, start + size) for start, size in zip(part.offset, part.local.shape, strict=True))
         assert stored[single].shape == part.shape and torch.equal(stored[single][place], part.local)
     with pytest.raises(noria.BadInput, match="a tensor of its own"):
-        list(as_single_experts([(name.replace("mlp", "moe"), box)], base))
+        list(as_single_experts([(name.replace("mlp", "moe"), box)], tensor_names(base)))
 
 
 def test_what_blocks_do_not_tile_is_listed():

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from noria._core import BadInput
+from noria.sync.serving_split import OTHER_TOWER
 from noria.sync.shards import Shard
 
 BLOCK = 128
@@ -16,7 +17,6 @@ BLOCK = 128
 _PROJECTIONS = "(q|k|v|o|qkv|q_b|kv_b|out|gate|up|down|gate_up)_proj|in_proj_(qkv|z|qkvz)|w[123]"
 _LINEAR = re.compile(rf"(.*\.)?layers\.\d+\.(.*\.)?({_PROJECTIONS})\.weight")
 _STACKED_EXPERTS = re.compile(r"(.*\.)?layers\.\d+\.(.*\.)?experts\.(gate_up|up|down)_proj")
-_OTHER_TOWER = re.compile("visual|vision|audio")
 # vLLM runs each of these groups as one layer, which has one precision.
 _FUSED = re.compile(r"(?<=\.)[qkv]_proj$|(?<=\.)in_proj_(qkv|z)$")
 
@@ -24,20 +24,24 @@ _FUSED = re.compile(r"(?<=\.)[qkv]_proj$|(?<=\.)in_proj_(qkv|z)$")
 def is_converted(name: str, shape: Sequence[int]) -> bool:
     """Whole blocks must tile it, because transformers misreads a partial one."""
     pattern = {2: _LINEAR, 3: _STACKED_EXPERTS}.get(len(shape))
-    if pattern is None or not pattern.fullmatch(name) or _OTHER_TOWER.search(name):
+    if pattern is None or not pattern.fullmatch(name) or OTHER_TOWER.search(name):
         return False
     block_rows = 2 * BLOCK if "gate_up_proj" in name else BLOCK
     return 0 not in shape and shape[-2] % block_rows == 0 and shape[-1] % BLOCK == 0
 
 
-def as_single_experts(shards: Iterable[tuple[str, Shard]], base_folder: Path) -> Iterator[tuple[str, Shard]]:
-    """Stacked experts, cut apart under the base's names. Where transformers widens FP8, it drops a stack's scales."""
+def tensor_names(folder: Path) -> set[str]:
     from safetensors import safe_open
 
-    in_base: set[str] = set()
-    for path in base_folder.glob("*.safetensors"):
+    names: set[str] = set()
+    for path in folder.glob("*.safetensors"):
         with safe_open(path, "pt") as file:
-            in_base.update(file.keys())
+            names.update(file.keys())
+    return names
+
+
+def as_single_experts(shards: Iterable[tuple[str, Shard]], in_base: Collection[str]) -> Iterator[tuple[str, Shard]]:
+    """Stacked experts, cut apart under the base's names. Where transformers widens FP8, it drops a stack's scales."""
     for name, shard in shards:
         if len(shard.shape) != 3 or not is_converted(name, shard.shape):
             yield name, shard

@@ -5,7 +5,6 @@ import threading
 import weakref
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
 
 from noria import _core
@@ -14,7 +13,7 @@ from noria.store.buckets import open_bucket
 from noria.store.hub import model_folder
 from noria.sync import tensors
 from noria.sync.fp8 import Fp8Quantizer
-from noria.sync.fp8_model import as_single_experts
+from noria.sync.fp8_model import as_single_experts, tensor_names
 from noria.sync.peers import Peers
 from noria.sync.shards import ServingSplit, Shard
 
@@ -77,6 +76,7 @@ class Publisher:
         if base is not None:
             self._options.base_folder = self._base_folder = model_folder(os.fspath(base))
             self._options.base_model = os.path.abspath(base) if os.path.isdir(base) else os.fspath(base)
+        self._base_names = tensor_names(self._base_folder) if quantization and self._base_folder else set()
         self._native: _Native | None = None
         self._layout: dict[str, tuple[int, tensors.Part]] = {}
         self._on_device: dict[str, torch.Tensor] = {}
@@ -132,7 +132,7 @@ class Publisher:
         if self._quantizer is None:
             return cast
         if self._base_folder:
-            cast = as_single_experts(cast, Path(self._base_folder))
+            cast = as_single_experts(cast, self._base_names)
         return self._quantizer.convert(cast, lambda: self._peers(held), is_first=self._native is None)
 
     def _cast(self, held: tensors.Held) -> Iterator[tuple[str, Shard]]:

@@ -17,7 +17,7 @@ _BY_INPUT = {"o_proj", "down_proj", "w2"}
 _MATRICES = {"weight", "weight_scale_inv"}
 # vLLM pads the vocabulary to a multiple of this before it divides it.
 _VOCABULARY_PADDING = 64
-_OTHER_TOWER = re.compile(r"vision|visual|audio")
+OTHER_TOWER = re.compile(r"vision|visual|audio")
 _ONE_EXPERT = re.compile(r"\.experts\.(\d+)\.")
 _GRANITE_STACKS = {"block_sparse_moe.input_linear.weight": "gate_up_proj"}
 _GRANITE_STACKS |= {"block_sparse_moe.output_linear.weight": "down_proj"}
@@ -50,7 +50,7 @@ class _Split:
         self._experts = first_of("num_experts", "num_local_experts", "n_routed_experts")
 
     def __call__(self, name: str, shape: Sequence[int]) -> Cut | None:
-        if self._workers == 1 or _OTHER_TOWER.search(name):
+        if self._workers == 1 or OTHER_TOWER.search(name):
             return None
         if stacked := _STACKED_EXPERTS.search(name):
             return self._stacked(stacked[1], shape)
