@@ -119,8 +119,13 @@ class PythonRunner : public serve::ModelRunner {
 
   bool is_asynchronous() const override { return false; }
 
-  std::vector<std::optional<serve::Sampled>> sample(std::span<const serve::SampleRequest> requests) override {
-    return serve::sample_rows(logits_, requests);
+  std::vector<std::optional<serve::Sampled>> sample(std::span<const serve::SampleRequest> requests,
+                                                    std::span<const std::int64_t> rows) override {
+    const std::int64_t width = card_.vocab_size;
+    if (std::ssize(rows) * width == std::ssize(logits_)) return serve::sample_rows(logits_, requests);
+    std::vector<float> copies(rows.size() * width);
+    for (auto to = copies.begin(); const std::int64_t row : rows) to = std::copy_n(&logits_[row * width], width, to);
+    return serve::sample_rows(copies, requests);
   }
 
   std::vector<MutableTensorView> stored_weights() override {

@@ -130,7 +130,8 @@ void Engine::run(const std::stop_token& stop) {
     } catch (const std::exception& error) {
       spdlog::error("a decode step failed: {}", error.what());
       for (const Plan::Entry& entry : plan.entries) {
-        if (jobs_.contains(entry.id)) finish(entry.id, {.finish = Finish::kError, .error = error.what()});
+        for (const SequenceId id : entry.twins) fail(id, error.what());
+        fail(entry.id, error.what());
       }
     }
     if (state_ != State::kDraining) {
@@ -149,38 +150,50 @@ void Engine::step(const Plan& plan) {
   // A device is busy now. Between two steps it would idle for the callbacks.
   report_all();
   scheduler_.complete(plan);
-  const std::vector<SampleRequest> requests = requests_of(plan);
+  const auto [requests, rows] = draws_of(plan);
   if (requests.empty()) return;
 
-  std::vector<std::optional<Sampled>> results = runner_.sample(requests);
-  std::int64_t first = 0;
+  std::vector<std::optional<Sampled>> results = runner_.sample(requests, rows);
+  std::size_t first = 0;
   for (const Plan::Entry& entry : plan.entries) {
-    take(entry, std::span(results).subspan(first, entry.outputs()));
+    for (const SequenceId twin : entry.twins) take(twin, 0, std::span(results).subspan(first++, 1));
+    take(entry.id, entry.scores, std::span(results).subspan(first, entry.outputs()));
     first += entry.outputs();
   }
   if (!runner_.is_asynchronous()) report_all();
 }
 
-std::vector<SampleRequest> Engine::requests_of(const Plan& plan) const {
-  std::vector<SampleRequest> requests;
-  for (const Plan::Entry& entry : plan.entries) {
-    const Open& open = jobs_.at(entry.id);
+Engine::Draws Engine::draws_of(const Plan& plan) const {
+  Draws draws;
+  const auto next_token = [&](SequenceId id, std::int64_t row) {
+    const Open& open = jobs_.at(id);
     const Job& job = open.job;
-    const Tokens& tokens = scheduler_.tokens(entry.id);
-    for (std::int64_t i = 0; i < entry.scores; ++i)
-      requests.push_back({job.sampling, {}, {}, tokens[entry.first_scored + i]});
     const auto banned = std::span(job.stop_tokens).first(open.generated < job.min_tokens ? job.stop_tokens.size() : 0);
-    if (entry.samples) requests.push_back({job.sampling, tokens, banned});
+    draws.requests.push_back({job.sampling, scheduler_.tokens(id), banned});
+    draws.rows.push_back(row);
+  };
+  for (std::int64_t row = 0; const Plan::Entry& entry : plan.entries) {
+    for (const SequenceId twin : entry.twins) next_token(twin, row + entry.scores);
+    for (std::int64_t i = 0; i < entry.scores; ++i) {
+      const Token given = scheduler_.tokens(entry.id)[entry.first_scored + i];
+      draws.requests.push_back({jobs_.at(entry.id).job.sampling, {}, {}, given});
+      draws.rows.push_back(row++);
+    }
+    if (entry.samples) next_token(entry.id, row++);
   }
-  return requests;
+  return draws;
 }
 
-void Engine::take(const Plan::Entry& entry, std::span<std::optional<Sampled>> results) {
+void Engine::take(SequenceId id, std::int64_t scores, std::span<std::optional<Sampled>> results) {
   for (std::int64_t row = 0; std::optional<Sampled>& result : results) {
-    if (!result) return finish(entry.id, {.finish = Finish::kError, .error = "the model's logits are not finite"});
-    if (row++ == entry.scores) return advance(entry.id, std::move(*result));
-    jobs_.at(entry.id).scored.push_back(std::move(*result));
+    if (!result) return fail(id, "the model's logits are not finite");
+    if (row++ == scores) return advance(id, std::move(*result));
+    jobs_.at(id).scored.push_back(std::move(*result));
   }
+}
+
+void Engine::fail(SequenceId id, std::string error) {
+  if (jobs_.contains(id)) finish(id, {.finish = Finish::kError, .error = std::move(error)});
 }
 
 void Engine::advance(SequenceId id, Sampled sampled) {

@@ -62,6 +62,11 @@ class Engine {
   Stats stats() const;
 
  private:
+  // The arguments of ModelRunner::sample().
+  struct Draws {
+    std::vector<SampleRequest> requests;
+    std::vector<std::int64_t> rows;
+  };
   struct Open {
     Job job;
     std::int64_t generated = 0;
@@ -73,9 +78,10 @@ class Engine {
   void post(std::function<void()> command);
   void run(const std::stop_token& stop);
   void step(const Plan& plan);
-  std::vector<SampleRequest> requests_of(const Plan& plan) const;
+  Draws draws_of(const Plan& plan) const;
   // With the entry's outputs.
-  void take(const Plan::Entry& entry, std::span<std::optional<Sampled>> results);
+  void take(SequenceId id, std::int64_t scores, std::span<std::optional<Sampled>> results);
+  void fail(SequenceId id, std::string error);
   void advance(SequenceId id, Sampled sampled);
   void report(SequenceId id);
   void report_all();

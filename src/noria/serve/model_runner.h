@@ -52,8 +52,9 @@ class ModelRunner {
   virtual void run(const Plan& plan, std::span<const LoadedAdapter* const> adapters) = 0;
   // Whether run() returns while a device still works.
   virtual bool is_asynchronous() const = 0;
-  // One request for each output of each entry of the last plan.
-  virtual std::vector<std::optional<Sampled>> sample(std::span<const SampleRequest> requests) = 0;
+  // Each request has its row among the last plan's outputs. With as many requests as outputs, they are in order.
+  virtual std::vector<std::optional<Sampled>> sample(std::span<const SampleRequest> requests,
+                                                     std::span<const std::int64_t> rows) = 0;
   // For each slot in turn, the route_width experts that its token went to, also if the slot was copied from another.
   virtual std::vector<std::int16_t> routes(std::span<const std::int64_t> /*slots*/) const { return {}; }
 

@@ -91,8 +91,11 @@ class NativeRunner : public ModelRunner {
 
   bool is_asynchronous() const override { return model_.portable() != nullptr; }
 
-  std::vector<std::optional<Sampled>> sample(std::span<const SampleRequest> requests) override {
-    return sample_batch(model_, std::exchange(logits_, {}), requests);
+  std::vector<std::optional<Sampled>> sample(std::span<const SampleRequest> requests,
+                                             std::span<const std::int64_t> rows) override {
+    at::Tensor logits = std::exchange(logits_, {});
+    if (std::ssize(rows) > logits.size(0)) logits = logits.index_select(0, model::to_tensor(rows, logits.device()));
+    return sample_batch(model_, logits, requests);
   }
 
   std::vector<std::int16_t> routes(std::span<const std::int64_t> slots) const override {

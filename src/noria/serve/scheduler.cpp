@@ -57,7 +57,7 @@ bool Scheduler::make_room(Sequence& sequence) {
   return sequence.running();
 }
 
-// The samples of a group arrive together. All but the first wait a step and then find their prompt in the cache.
+// Prompts with a common start arrive together. All but the first wait a step and then find it in the cache.
 bool Scheduler::gains_by_waiting(const Sequence& sequence, std::int64_t cached,
                                  const std::vector<const Sequence*>& prefilling) const {
   const std::int64_t worthwhile = cached + kTokensWorthWaiting;
@@ -68,11 +68,28 @@ bool Scheduler::gains_by_waiting(const Sequence& sequence, std::int64_t cached,
          });
 }
 
+// A twin that draws another token finds its past in the cache, which holds no recurrent state for it.
+bool Scheduler::may_be_twin(const Sequence& sequence, const Sequence& of) const {
+  return !states_ && of.shareable && sequence.shares_prefixes && sequence.unscored == 0 &&
+         sequence.tokens.back() == of.tokens.back() && sequence.tokens == of.tokens &&
+         sequence.chain.scope == of.chain.scope;
+}
+
+void Scheduler::count_start(Sequence& sequence, std::int64_t cached) {
+  if (sequence.cached) return;
+  sequence.cached = cached;
+  totals_.cached_tokens += cached;
+  totals_.prompt_tokens += std::ssize(sequence.tokens);
+}
+
 Plan Scheduler::plan(bool admit_new) {
   struct Work {
     SequenceId id;
     const Sequence* sequence;
     std::int64_t tokens, scores;
+    std::vector<SequenceId> twins{};
+
+    bool samples() const { return tokens == sequence->uncomputed(); }
   };
   Plan plan;
   std::vector<Work> work;
@@ -92,13 +109,24 @@ Plan Scheduler::plan(bool admit_new) {
   };
 
   const std::int64_t preemptions = totals_.preemptions;
+  std::int64_t twins = 0;
+  followers_ = 0;
   for (auto& [id, sequence] : sequences_) {
     if (budget > 0 && make_room(sequence)) schedule(id, sequence);
   }
   std::int64_t lookahead = totals_.preemptions == preemptions ? 4 * options_.max_sequences : 0;
   for (auto& [id, sequence] : sequences_) {
     if (sequence.running() || (!admit_new && !sequence.cached)) continue;
-    if (budget == 0 || std::ssize(work) == options_.max_sequences || lookahead-- == 0) break;
+    if (std::ssize(work) + twins == options_.max_sequences || lookahead-- == 0) break;
+    const auto same = std::ranges::find_if(
+        work, [&](const Work& item) { return item.samples() && may_be_twin(sequence, *item.sequence); });
+    if (same != work.end()) {
+      same->twins.push_back(id);
+      count_start(sequence, sequence.reusable());
+      ++twins;
+      continue;
+    }
+    if (budget == 0) continue;
     BlockCache::Match match = cache_.find(sequence.chain.scope, std::span(sequence.tokens).first(sequence.reusable()));
     const std::int64_t common = match.tokens();
     const StateTable::Snapshot* snapshot = nullptr;
@@ -107,29 +135,29 @@ Plan Scheduler::plan(bool admit_new) {
       match = cache_.find(sequence.chain.scope, snapshot != nullptr ? snapshot->tokens : std::span<const Token>());
     }
     const std::int64_t cached = match.tokens();
-    if (gains_by_waiting(sequence, cached, prefilling)) continue;
+    if (gains_by_waiting(sequence, cached, prefilling)) {
+      ++followers_;
+      continue;
+    }
     std::optional<BlockCache::Chain> chain = cache_.claim(std::move(match), std::ssize(sequence.tokens), plan.copies);
     if (!chain) break;
     sequence.chain = std::move(*chain);
     sequence.computed = cached;
     sequence.shareable = sequence.shares_prefixes;
     if (states_) start_state(sequence, snapshot, common, plan);
-    if (!sequence.cached) {
-      sequence.cached = cached;
-      totals_.cached_tokens += cached;
-      totals_.prompt_tokens += std::ssize(sequence.tokens);
-    }
+    count_start(sequence, cached);
     schedule(id, sequence);
   }
+  followers_ += twins;
 
   std::ranges::stable_sort(work, {}, [](const Work& item) { return item.sequence->chain.scope.weights; });
   std::int64_t snapshots = 0;
-  for (const auto& [id, sequence, count, scores] : work) {
+  for (auto& [id, sequence, count, scores, others] : work) {
     AttentionSpan span{std::ssize(plan.layout.tokens), count, sequence->chain.slots(sequence->computed + count)};
     const auto first = sequence->tokens.begin() + sequence->computed;
     plan.layout.tokens.insert(plan.layout.tokens.end(), first, first + count);
     plan.layout.spans.push_back(std::move(span));
-    plan.entries.push_back({id, count == sequence->uncomputed(), scores, sequence->reusable() + 1});
+    plan.entries.push_back({id, count == sequence->uncomputed(), scores, sequence->reusable() + 1, std::move(others)});
     if (!states_) continue;
     const bool stops = !sequence->stops.empty() && sequence->stops.back() == sequence->computed + count;
     plan.states.push_back({*sequence->state, stops ? states_->reserve(snapshots++) : std::nullopt});
@@ -142,6 +170,7 @@ void Scheduler::complete(const Plan& plan) {
     Sequence& sequence = sequences_.at(plan.entries[i].id);
     sequence.computed += plan.layout.spans[i].queries;
     sequence.unscored -= plan.entries[i].scores;
+    for (const SequenceId twin : plan.entries[i].twins) sequences_.at(twin).twin_of = plan.entries[i].id;
     const auto computed = std::span(sequence.tokens).first(sequence.computed);
     if (sequence.shareable) cache_.publish(sequence.chain, computed);
     if (sequence.stops.empty() || sequence.stops.back() != sequence.computed) continue;
@@ -150,6 +179,12 @@ void Scheduler::complete(const Plan& plan) {
       states_->publish({sequence.chain.scope, {computed.begin(), computed.end()}, *cell});
     }
   }
+}
+
+void Scheduler::append(SequenceId id, Token token) {
+  Sequence& sequence = sequences_.at(id);
+  sequence.tokens.push_back(token);
+  sequence.twin_of.reset();
 }
 
 void Scheduler::reset_cache(bool recompute_running) {
@@ -169,6 +204,7 @@ void Scheduler::forget(std::optional<std::uint64_t> weights) {
 Scheduler::Stats Scheduler::stats() const {
   Stats stats = totals_;
   stats.running = std::ranges::count_if(sequences_, [](const auto& s) { return s.second.running(); });
+  stats.running = std::min({stats.running + followers_, options_.max_sequences, std::int64_t{std::ssize(sequences_)}});
   stats.waiting = std::ssize(sequences_) - stats.running;
   stats.cache_usage = static_cast<double>(cache_.in_use()) / static_cast<double>(cache_.capacity());
   return stats;

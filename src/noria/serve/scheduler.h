@@ -31,6 +31,8 @@ struct Plan {
     bool samples;
     // How many tokens of the prompt get their logprobs from this pass, and the place of the first.
     std::int64_t scores = 0, first_scored = 0;
+    // Sequences with the same tokens, which hold no blocks. Each draws its own next token from this one's logits.
+    std::vector<SequenceId> twins{};
 
     // The logits of so many of the span's last tokens are wanted.
     std::int64_t outputs() const { return scores + (samples ? 1 : 0); }
@@ -55,6 +57,7 @@ struct Plan {
 class Scheduler {
  public:
   struct Stats {
+    // With those whose tokens another is computing. Clients take a queue for overload, and would send fewer.
     std::int64_t running = 0;
     std::int64_t waiting = 0;
     double cache_usage = 0;
@@ -73,9 +76,9 @@ class Scheduler {
 
   // Without `admit_new`, only sequences that have run before go on.
   Plan plan(bool admit_new = true);
-  // After the plan's forward pass. Each entry that samples then needs append() or remove().
+  // After the plan's forward pass. Each entry that samples then needs append() or remove(), after its twins.
   void complete(const Plan& plan);
-  void append(SequenceId id, Token token) { sequences_.at(id).tokens.push_back(token); }
+  void append(SequenceId id, Token token);
 
   // Nothing computed so far is reused. Running sequences go on with what they have, or start again.
   void reset_cache(bool recompute_running);
@@ -86,7 +89,7 @@ class Scheduler {
   std::int64_t cached_tokens(SequenceId id) const { return sequences_.at(id).cached.value_or(0); }
   // Of the tokens that have been through the model.
   std::vector<std::int64_t> computed_slots(SequenceId id) const {
-    const Sequence& sequence = sequences_.at(id);
+    const Sequence& sequence = sequences_.at(sequences_.at(id).twin_of.value_or(id));
     return sequence.chain.slots(sequence.computed);
   }
   Stats stats() const;
@@ -106,6 +109,8 @@ class Scheduler {
     std::vector<std::int64_t> stops{};
     // How many of the prompt's last tokens are still to be scored.
     std::int64_t unscored = 0;
+    // From a completed pass until its token is drawn.
+    std::optional<SequenceId> twin_of{};
 
     bool running() const { return !chain.blocks.empty(); }
     // The tokens before the first whose logits are wanted.
@@ -116,6 +121,8 @@ class Scheduler {
   void preempt(Sequence& sequence);
   void start_state(Sequence& sequence, const StateTable::Snapshot* snapshot, std::int64_t common, Plan& plan);
   bool make_room(Sequence& sequence);
+  void count_start(Sequence& sequence, std::int64_t cached);
+  bool may_be_twin(const Sequence& sequence, const Sequence& of) const;
   bool gains_by_waiting(const Sequence& sequence, std::int64_t cached,
                         const std::vector<const Sequence*>& prefilling) const;
 
@@ -124,6 +131,7 @@ class Scheduler {
   std::optional<StateTable> states_;
   std::map<SequenceId, Sequence> sequences_;
   Stats totals_;
+  std::int64_t followers_ = 0;  // In the last plan, the twins and those that wait for another's prompt.
 };
 
 }  // namespace noria::serve

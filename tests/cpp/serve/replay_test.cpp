@@ -36,7 +36,8 @@ class CountingRunner : public ModelRunner {
     }
   }
 
-  std::vector<std::optional<Sampled>> sample(std::span<const SampleRequest> requests) override {
+  std::vector<std::optional<Sampled>> sample(std::span<const SampleRequest> requests,
+                                             std::span<const std::int64_t>) override {
     std::vector<std::optional<Sampled>> results(requests.size());
     for (std::size_t i = 0; i < requests.size(); ++i) results[i] = Sampled{requests[i].history.back() + 1, 0, {}};
     return results;

@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <functional>
 #include <numeric>
 #include <random>
 
@@ -53,8 +54,8 @@ class Simulation {
       }
     }
     scheduler.complete(plan);
-    std::int64_t all_scores = 0;
-    for (std::size_t i = 0; const auto& [id, samples, scores, first_scored] : plan.entries) {
+    std::int64_t all_scores = 0, seats = std::ssize(plan.entries);
+    for (std::size_t i = 0; const auto& [id, samples, scores, first_scored, twins] : plan.entries) {
       const AttentionSpan& span = plan.layout.spans[i++];
       ASSERT_LE(all_scores += scores, options_.max_sequences);
       if (scores > 0) {
@@ -63,11 +64,23 @@ class Simulation {
         ASSERT_EQ(first_scored - 1 + scores + samples, std::ssize(span.slots));
         open.at(id).next_scored += scores;
       }
-      if (!samples) continue;
-      ASSERT_EQ(open.at(id).next_scored, open.at(id).prompt_length);
-      scheduler.append(id, static_cast<Token>(id % 2));
-      if (--open.at(id).tokens_left == 0) remove(id);
+      for (const SequenceId twin : twins) {
+        ASSERT_TRUE(samples);
+        ASSERT_EQ(scheduler.tokens(twin), scheduler.tokens(id));
+        ASSERT_EQ(open.at(twin).scope_digest, open.at(id).scope_digest);
+        ASSERT_EQ(scheduler.computed_slots(twin), span.slots);
+        ASSERT_LE(++seats, options_.max_sequences);
+        ++shared_draws;
+        draw(twin);
+      }
+      if (samples) draw(id);
     }
+  }
+
+  void draw(SequenceId id) {
+    ASSERT_EQ(open.at(id).next_scored, open.at(id).prompt_length);
+    scheduler.append(id, next_token(id, std::ssize(scheduler.tokens(id))));
+    if (--open.at(id).tokens_left == 0) remove(id);
   }
 
   void remove(SequenceId id) {
@@ -89,7 +102,10 @@ class Simulation {
   };
   Scheduler scheduler;
   std::map<SequenceId, Request> open;
-  std::int64_t computed = 0;
+  std::function<Token(SequenceId, std::int64_t place)> next_token = [](SequenceId id, std::int64_t) {
+    return static_cast<Token>(id % 2);
+  };
+  std::int64_t computed = 0, shared_draws = 0;
   std::uint64_t base_version = 0;
 
  private:
@@ -109,7 +125,39 @@ TEST(Scheduler, AGroupThatArrivesAtOnceComputesItsPromptOnce) {
     Simulation simulation({100, 64, 128});
     for (int i = 0; i < 8; ++i) simulation.add(counting(length), 1);
     simulation.drain();
-    EXPECT_EQ(simulation.computed, length + 7);
+    EXPECT_EQ(simulation.computed, length);
+  }
+}
+
+TEST(Scheduler, SamplesCostOnePassForAsLongAsTheyAgree) {
+  for (std::int64_t parting = 0; parting < 40; ++parting) {
+    Simulation simulation({100, 64, 128});
+    simulation.next_token = [&](SequenceId id, std::int64_t place) { return place == 20 + parting && id >= 5; };
+    for (int i = 0; i < 8; ++i) simulation.add(counting(20), 40);
+    simulation.drain();
+    EXPECT_EQ(simulation.computed, 20 + 39 + (39 - parting));
+  }
+}
+
+TEST(Scheduler, ATwinOutlivesTheSequenceThatItFollowed) {
+  Simulation simulation({100, 64, 128});
+  simulation.next_token = [](SequenceId, std::int64_t) { return 0; };
+  for (const std::int64_t length : {3, 30, 30}) simulation.add(counting(20), length);
+  simulation.drain();
+  EXPECT_EQ(simulation.computed, 20 + 29);
+}
+
+TEST(Scheduler, OnlySequencesWithoutASeatCountAsWaiting) {
+  for (const std::int64_t seats : {64, 12}) {
+    Simulation simulation({100, seats, 512});
+    for (Token prompt = 0; prompt < 2; ++prompt) {
+      Tokens tokens = counting(50);
+      tokens.resize(60, prompt);
+      for (int i = 0; i < 8; ++i) simulation.add(tokens, 2);
+    }
+    simulation.step();
+    EXPECT_EQ(simulation.computed, 60);
+    EXPECT_EQ(simulation.scheduler.stats().waiting, seats == 64 ? 0 : 4);
   }
 }
 
@@ -178,7 +226,7 @@ TEST(Scheduler, DrainingFinishesWhatHasStartedAndNothingElse) {
 }
 
 TEST(Scheduler, EverySequenceReadsItsOwnKeysUnderPressure) {
-  std::int64_t preemptions = 0, reused = 0;
+  std::int64_t preemptions = 0, reused = 0, shared_draws = 0;
   for (unsigned seed = 0; seed < 150 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     std::mt19937 random(seed);
@@ -186,11 +234,13 @@ TEST(Scheduler, EverySequenceReadsItsOwnKeysUnderPressure) {
     SchedulerOptions options{6 + below(12), 1 + below(8), 1 + below(90)};
     if (seed % 3 == 0) options.snapshots = 1 + below(4);
     Simulation simulation(options);
+    simulation.next_token = [&](SequenceId, std::int64_t) { return below(8) == 0; };
     for (int event = 0; event < 150; ++event) {
       if (const std::int64_t kind = below(40); kind < 10) {
         Tokens prompt = counting(1 + below(55));
         prompt[below(std::ssize(prompt))] += static_cast<Token>(below(2));
-        simulation.add(prompt, 1 + below(40), {static_cast<std::uint64_t>(below(2))});
+        for (std::int64_t copies = below(4) == 0 ? 3 : 1; copies > 0; --copies)
+          simulation.add(prompt, 1 + below(40), {static_cast<std::uint64_t>(below(2))});
       } else if (kind == 10 && !simulation.open.empty()) {
         simulation.remove(std::next(simulation.open.begin(), below(std::ssize(simulation.open)))->first);
       } else if (kind == 11) {
@@ -207,9 +257,11 @@ TEST(Scheduler, EverySequenceReadsItsOwnKeysUnderPressure) {
     EXPECT_EQ(stats.cache_usage, 0);
     preemptions += stats.preemptions;
     reused += stats.cached_tokens;
+    shared_draws += simulation.shared_draws;
   }
   EXPECT_GT(preemptions, 100);
   EXPECT_GT(reused, 1000);
+  EXPECT_GT(shared_draws, 1000);
 }
 
 }  // namespace
