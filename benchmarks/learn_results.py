@@ -22,8 +22,8 @@ Curve = list[dict[str, float]]
 class Scale:
     model: str = MODEL
     steps: int = 40
-    samples: int = 128
-    eval_steps: int = 4
+    samples: int = 64
+    eval_steps: int = 8
     cap_s: float = 1800
     # Only the first so many rows.
     train_rows: int | None = None

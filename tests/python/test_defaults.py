@@ -43,6 +43,21 @@ def test_the_rate_and_the_length_follow_the_model_and_the_machine(changes, width
 
 
 @pytest.mark.parametrize(
+    ("changes", "staleness"),
+    [({}, 1), ({"device": "cuda"}, 4), ({"replicas": ["http://127.0.0.1:1"]}, 4), ({"max_staleness": 4}, 4)],
+)
+def test_replicas_that_share_the_trainers_cores_stay_one_version_behind(changes, staleness):
+    config = make_config(BARE | changes)
+    assert config.model_copy(update=defaults.fitted_defaults(config, 576, 8192)).max_staleness == staleness
+
+
+def test_a_run_that_recorded_no_scale_goes_on_as_plain_grpo():
+    config = make_config(BARE)
+    assert defaults.inherited_values(config, {}, {})["scale_rewards"] == "group"
+    assert defaults.inherited_values(config, defaults.to_record(config), {})["scale_rewards"] == "mean"
+
+
+@pytest.mark.parametrize(
     ("changes", "samples"),
     [
         ({}, 128),

@@ -77,7 +77,7 @@ def test_the_first_gradient_is_trls_for_the_objects_as_they_are_in_memory(kind, 
     # Adam's first step is the gradient's sign, which rounding decides where that is almost 0.
     assert (trained(model) - trained(reference)).abs().gt(1e-4).float().mean() < 0.01
     printed = capsys.readouterr().out
-    assert "max_staleness is 4" in printed and ("dropout" in printed) == (kind == "adapter")
+    assert "max_staleness is 1" in printed and ("dropout" in printed) == (kind == "adapter")
 
 
 def test_a_checkpoint_in_bf16_is_linked_and_the_model_gets_the_updates_that_it_would_round_away(tmp_path):

@@ -73,6 +73,17 @@ def test_a_seed_gives_the_same_tokens_alone_and_in_a_batch(server):
     assert server.choice(PROMPT)["token_ids"] != server.choice(PROMPT)["token_ids"]
 
 
+def test_samples_that_agree_for_a_while_each_get_what_they_would_alone(server):
+    asked = {"top_k": 2, "max_tokens": 30}
+    together = server.finish(server.begin(PROMPT, n=12, seed=0, **asked))["choices"]
+    for seed, choice in enumerate(together):
+        alone = server.choice(PROMPT, seed=seed, **asked)
+        assert choice["token_ids"] == alone["token_ids"]
+        assert_same(choice["logprobs"]["token_logprobs"], torch.tensor(alone["logprobs"]["token_logprobs"]))
+    distinct = [len({tuple(choice["token_ids"][:length]) for choice in together}) for length in (2, 30)]
+    assert distinct[0] < distinct[1]
+
+
 def test_the_reply_has_vllms_form(server):
     tokens = server.choice(PROMPT, seed=1)["token_ids"]
     assert len(tokens) == 16

@@ -142,7 +142,7 @@ def test_a_value_that_would_change_the_objective_is_refused_before_the_model_loa
 def test_honoured_arguments_reach_the_run():
     same = {"temperature": 0.7, "beta": 0.1, "epsilon": 0.1, "epsilon_high": 0.3, "weight_decay": 0.1, "seed": 3}
     same |= {"loss_type": "dr_grpo", "adam_beta2": 0.9, "max_grad_norm": 0.5, "mask_truncated_completions": True}
-    same |= {"importance_sampling_level": "sequence", "max_staleness": 1, "use_bias_correction_kl": False}
+    same |= {"importance_sampling_level": "sequence", "max_staleness": 3, "use_bias_correction_kl": False}
     same |= {"top_p": 0.9, "top_k": 20, "min_p": 0.05}
     others = {"warmup_steps": 0.25, "scale_rewards": False, "gradient_accumulation_steps": 3}
     args = noria.GRPOConfig("out", generation_kwargs={"eos_token_id": 7}, **same, **others)

@@ -15,6 +15,7 @@ _UNRECORDED = {
     "per_device_train_batch_size": 8,
     "gradient_accumulation_steps": 1,
     "max_completion_length": 2048,
+    "scale_rewards": "group",
 }
 # The rates were measured at this width and this lora_alpha.
 _WIDTH, _ALPHA = 576, 16
@@ -51,6 +52,9 @@ def fitted_defaults(config: Config, width: int, context: int) -> dict[str, Any]:
         "learning_rate": float(f"{rate * narrowing:.2g}"),
         "max_completion_length": max(1, min(length, min(context, config.max_episode_tokens or context) // 2)),
     }
+    if samples_here:
+        # The replicas and the trainer take turns at the cores, so running further ahead only ages the samples.
+        values["max_staleness"] = 1
     if "learning_rate" not in config.model_fields_set:
         values["warmup_steps"] = min(_WARMUP_STEPS, config.max_steps * _WARMUP_STEPS // _FEWEST_STEPS)
     if config.objective == "sft":

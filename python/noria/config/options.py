@@ -37,6 +37,7 @@ def trainer_options(config: Config) -> _core.TrainerOptions:
 
 def rollout_options(config: Config, url: str, key: str) -> _core.RolloutOptions:
     options, episode_s = _core.RolloutOptions(), min(config.environment_timeout, 10**6)
+    scale = config.scale_rewards
     return _fill(
         options,
         config,
@@ -47,7 +48,7 @@ def rollout_options(config: Config, url: str, key: str) -> _core.RolloutOptions:
         stop_token_ids=config.generation_kwargs.stop_token_ids,
         # The rewards and episodes have their own deadlines, which should be the ones to name a cause.
         stall_timeout=options.stall_timeout + timedelta(seconds=8 * config.reward_timeout + episode_s),
-        scale_rewards=config.scale_rewards in ("group", True),
+        scale_rewards=scale if isinstance(scale, str) else "group" if scale else "none",
     )
 
 

@@ -336,10 +336,12 @@ class _Loss(_Section):
     """The ratio is clipped below at 1 minus this."""
     epsilon_high: NonNegativeFloat | None = _TRAINER.loss.epsilon_high
     """And above at 1 plus this; by default `epsilon`. For `"cispo"` it is the cap itself, and is required."""
-    scale_rewards: Literal["group", "none"] | bool = "group"
-    """`"none"` or `false` does not divide advantages by their group's standard deviation."""
+    scale_rewards: Literal["mean", "group", "none"] | bool = "mean"
+    """What [advantages](rollouts.md#advantages) are divided by. `"group"` or `true` is plain GRPO's standard deviation,
+    and `"none"` or `false` is 1."""
     unbiased_reward_std: bool = False
-    """That deviation is the sample's plus 1e-4, as in TRL's `GRPOTrainer`, and not the population's plus 1e-8."""
+    """That deviation is the sample's plus 1e-4, as in TRL's `GRPOTrainer`, and not the population's plus 1e-8. It
+    needs `scale_rewards = "group"`."""
     beta: NonNegativeFloat = _TRAINER.loss.beta
     """The weight of a KL term towards the starting model."""
     use_bias_correction_kl: bool = _TRAINER.loss.use_bias_correction_kl
@@ -350,7 +352,8 @@ class _Pipeline(_Section):
     """Pipeline"""
 
     max_staleness: Annotated[int, Field(ge=0, le=1024)] = _ROLLOUT.max_staleness
-    """A sample is trained only if the trainer's version minus its oldest token's is at most this. 0 is on-policy."""
+    """A sample is trained only if the trainer's version minus its oldest token's is at most this. 0 is on-policy.
+    The default is 1 where the run starts its replicas on its own CPU."""
     weight_sync_steps: Count = _ROLLOUT.weight_sync_steps
     """Steps between versions. Staleness counts versions, not steps."""
     max_inflight_tasks: Count | Literal[-1] = _ROLLOUT.max_inflight_tasks
@@ -457,6 +460,8 @@ class Config(
                 f"repetition_penalty = {self.repetition_penalty} makes the sampler's distribution differ from the "
                 "trainer's, which biases every importance ratio; leave it at 1.0"
             )
+        if self.unbiased_reward_std and self.scale_rewards == "mean":
+            raise ValueError('unbiased_reward_std needs scale_rewards = "group"')
         if self.loss_type == "cispo" and (self.epsilon_high or 0) < 1:
             raise ValueError(
                 'loss_type = "cispo" caps the ratio at epsilon_high itself: set that to 1 or more, such as 5'

@@ -8,7 +8,6 @@ from typing import Any, ClassVar, Self
 from noria import engine  # noqa: F401 (it sets what torch reads as it loads)
 from noria._core import BadInput
 from noria.config import trl_keys
-from noria.config.settings import Config
 from noria.machine import torchrun
 
 # isort: split
@@ -37,7 +36,7 @@ class GRPOConfig(TrainingArguments):  # type: ignore[misc]
         "noria_kwargs",
     ]
 
-    max_staleness: int = Config.model_fields["max_staleness"].default
+    max_staleness: int = 1
     noria_kwargs: dict[str, Any] | str | None = None
 
     learning_rate: float = 1e-6

@@ -415,6 +415,6 @@ def _staleness_note(config: Config) -> str:
     if not config.max_staleness:
         return "max_staleness is 0: as in TRL, each step trains on samples of the newest weights"
     return (
-        f"max_staleness is {config.max_staleness}: unlike in TRL, a step may train on samples of weights that are so "
-        "many steps old, with clipped ratios. GRPOConfig(max_staleness=0) samples as TRL does, and is slower"
+        f"max_staleness is {config.max_staleness}: unlike in TRL, samples may lag the weights by that many steps, "
+        "with clipped ratios. GRPOConfig(max_staleness=0) samples as TRL does, but never while it trains"
     )

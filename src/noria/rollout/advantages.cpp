@@ -6,7 +6,7 @@
 
 namespace noria::rollout {
 
-double assign_advantages(std::span<Sample> group, bool scaled, bool unbiased) {
+double assign_advantages(std::span<Sample> group, const Options& options) {
   Tally rewards;
   for (const Sample& sample : group) rewards.add(sample.reward);
   // The mean of equal rewards can be off by a rounding error, which would pass for a signal.
@@ -16,9 +16,13 @@ double assign_advantages(std::span<Sample> group, bool scaled, bool unbiased) {
   const double deviation = std::sqrt(squares.mean());
   const auto scored = static_cast<double>(
       std::ranges::count_if(group, [](const Sample& sample) { return !std::isnan(sample.reward); }));
-  const double scale = unbiased ? deviation * std::sqrt(scored / std::max(1.0, scored - 1)) + 1e-4 : deviation + 1e-8;
-  for (Sample& sample : group)
-    sample.advantage = std::isnan(sample.reward) ? 0 : (sample.reward - mean) / (scaled ? scale : 1);
+  const double scale = [&] {
+    if (options.scale_rewards == "none") return 1.0;
+    if (options.scale_rewards == "mean") return std::max(0.0, mean - rewards.min()) + 1e-8;
+    if (options.unbiased_reward_std) return deviation * std::sqrt(scored / std::max(1.0, scored - 1)) + 1e-4;
+    return deviation + 1e-8;
+  }();
+  for (Sample& sample : group) sample.advantage = std::isnan(sample.reward) ? 0 : (sample.reward - mean) / scale;
   return deviation;
 }
 

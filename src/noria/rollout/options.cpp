@@ -39,6 +39,8 @@ void Options::validate() const {
     throw BadInput("queue_maxsize is {}, too small for one step of {} groups of {} samples", queue_maxsize,
                    groups_per_step, num_generations);
   }
+  if (scale_rewards != "mean" && scale_rewards != "group" && scale_rewards != "none")
+    throw BadInput("scale_rewards \"{}\" is not mean, group or none", scale_rewards);
   at_least("max_retries", max_retries, 0);
   positive("retry_delay", retry_delay.count());
   positive("request_timeout", request_timeout.count());

@@ -52,8 +52,10 @@ struct Options {
   Seconds stall_timeout{1800};   // How long the trainer may wait for prompts or rewards that do not come.
   Seconds version_grace{2};      // How long a new version waits for the replicas that lack it.
 
-  bool scale_rewards = true;         // Whether advantages are divided by their group's standard deviation.
-  bool unbiased_reward_std = false;  // Whether that is the sample's plus 1e-4, as in TRL's GRPOTrainer.
+  // What advantages are divided by. "mean": the height of their group's mean above its lowest reward. "group": its
+  // standard deviation. "none": 1.
+  std::string scale_rewards = "mean";
+  bool unbiased_reward_std = false;  // Whether that deviation is the sample's plus 1e-4, as in TRL's GRPOTrainer.
   // Whether a sample that the length limit ended stays out of the loss. Its reward still counts in its group's mean.
   bool mask_truncated_completions = false;
 

@@ -73,7 +73,7 @@ void Scoring::score(LiveGroup& group, Scores scores, Seconds now) {
   check_rewards("scoring", scores.rewards, group);
 
   for (std::size_t i = 0; i < group.samples.size(); ++i) group.samples[i].reward = scores.rewards[i];
-  group.reward_std = assign_advantages(group.samples, options_.scale_rewards, options_.unbiased_reward_std);
+  group.reward_std = assign_advantages(group.samples, options_);
   if (!scores.token_advantages.empty()) set_token_advantages(group, std::move(scores.token_advantages));
   for (Sample& sample : group.samples) {
     if (masked(sample)) sample.advantage = 0;

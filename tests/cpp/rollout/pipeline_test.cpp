@@ -17,10 +17,11 @@ using ::testing::HasSubstr;
 using ::testing::Pointwise;
 using ::testing::ThrowsMessage;
 
-std::vector<double> advantages(const std::vector<double>& rewards, bool unbiased = false) {
+std::vector<double> advantages(const std::vector<double>& rewards, bool unbiased = false,
+                               const std::string& scale = "group") {
   std::vector<Sample> group(rewards.size());
   std::ranges::transform(rewards, group.begin(), [](double reward) { return Sample{.reward = reward}; });
-  assign_advantages(group, true, unbiased);
+  assign_advantages(group, {.scale_rewards = scale, .unbiased_reward_std = unbiased});
   std::vector<double> result(group.size());
   std::ranges::transform(group, result.begin(), &Sample::advantage);
   return result;
@@ -37,10 +38,38 @@ TEST(Advantages, UseTheSampleStdOnRequest) {
   EXPECT_THAT(advantages({NAN, 5}, true), Each(0));
 }
 
+TEST(Advantages, ByTheMeanAreTheSameAtAnyOffsetAndScale) {
+  for (const auto& rewards : std::vector<std::vector<double>>{{1, 0, NAN, 0, 0}, {-30, -50, NAN, -50, -50}}) {
+    EXPECT_THAT(advantages(rewards, false, "mean"), Pointwise(DoubleNear(1e-6), {3.0, -1.0, 0.0, -1.0, -1.0}));
+  }
+}
+
+// For a policy that succeeds with probability p = sigmoid(logit), log p has the derivative 1 - p by the logit. Groups
+// of n estimate the first n - 1 terms of log p = -(q + q^2/2 + ...), where q = 1 - p, and those have q - q^n.
+TEST(Advantages, ByTheMeanEstimateTheGradientOfTheLogOfSuccess) {
+  constexpr unsigned kSamples = 6;
+  for (const double p : {0.02, 0.3, 0.9}) {
+    double gradient = 0;
+    for (unsigned outcome = 0; outcome < 1U << kSamples; ++outcome) {
+      std::vector<double> rewards(kSamples);
+      double odds = 1;
+      for (unsigned i = 0; i < kSamples; ++i) {
+        rewards[i] = (outcome >> i) & 1U;
+        odds *= rewards[i] == 1 ? p : 1 - p;
+      }
+      const std::vector<double> weights = advantages(rewards, false, "mean");
+      for (unsigned i = 0; i < kSamples; ++i) gradient += odds * weights[i] * (rewards[i] - p) / kSamples;
+    }
+    EXPECT_NEAR(gradient, (1 - p) - std::pow(1 - p, kSamples), 1e-6);
+  }
+}
+
 TEST(Advantages, AreExactlyZeroWithoutADifference) {
-  EXPECT_THAT(advantages({0.1, 0.1, 0.1}), Each(0));
-  EXPECT_THAT(advantages({NAN, NAN}), Each(0));
-  EXPECT_THAT(advantages({NAN, 5}), Each(0));
+  for (const char* scale : {"mean", "group", "none"}) {
+    EXPECT_THAT(advantages({0.1, 0.1, 0.1}, false, scale), Each(0));
+    EXPECT_THAT(advantages({NAN, NAN}, false, scale), Each(0));
+    EXPECT_THAT(advantages({NAN, 5}, false, scale), Each(0));
+  }
 }
 
 TEST(Schedule, NoVersionFromBeforeTheStartHasAPlace) {
@@ -143,7 +172,7 @@ TEST_F(PipelineTest, AMaskedSampleCountsInTheMeanAndHasNoTokensToTrain) {
   ASSERT_EQ(batch.groups.at(0).samples.size(), 4);
   EXPECT_TRUE(batch.groups[0].samples[0].tokens.empty());
   EXPECT_EQ(batch.groups[0].samples[0].advantage, 0);
-  EXPECT_NEAR(batch.groups[0].samples[1].advantage, -1 / std::sqrt(3), 1e-7);
+  EXPECT_NEAR(batch.groups[0].samples[1].advantage, -1, 1e-7);
   EXPECT_EQ(batch.metrics.at("tokens/trained_total"), 30);
   EXPECT_EQ(batch.metrics.at("tokens/no_signal_total"), 10);
 }
