@@ -178,10 +178,21 @@ def test_resumed_at_version_100_a_slow_trainer_stays_within_the_staleness_budget
     assert max(record["sample/staleness_max"] for record in steps) <= 2
 
 
-async def number(index, **_):
-    """Every fifth prompt takes long."""
-    await asyncio.sleep(0.25 if index[0] % 5 == 0 else 0.005)
-    return index
+class Number:
+    """Every fifth prompt waits until a later one has been trained, or for 2 s if none has been admitted."""
+
+    __name__ = "number"
+
+    def __init__(self):
+        self._steps = []
+
+    async def __call__(self, index, trainer_state, **_):
+        earlier = len(self._steps)
+        self._steps.append(trainer_state.global_step)
+        for _ in range(100):
+            if index[0] % 5 == 0 and self._steps[-1] - self._steps[0] <= earlier:
+                await asyncio.sleep(0.02)
+        return index
 
 
 @pytest.mark.parametrize("trainer", LEARNERS)
@@ -190,15 +201,16 @@ def test_three_kills_use_each_prompt_once_an_epoch_long_ones_included(tiny, tmp_
     bucket = tmp_path / "bucket"
     with fleet(tiny, bucket) as remote:
         config = settings(tiny, "", max_steps=10**6, per_device_train_batch_size=8, save_steps=1, **remote)
-        config["trainer"] = trainer
+        # A short queue and a long allowance, since no group may pass one that is in its last place.
+        config |= {"trainer": trainer, "queue_maxsize": 24, "max_staleness": 12}
         for life in range(3):
-            with trainer_process(config | {"output_dir": tmp_path / f"{life}"}, [number, lower_half], rows) as (
+            with trainer_process(config | {"output_dir": tmp_path / f"{life}"}, [Number(), lower_half], rows) as (
                 wait,
                 _,
             ):
                 wait(lambda life=life: max(saved_steps(bucket), default=0) >= 15 * (life + 1) + 2)
         last = {"output_dir": tmp_path / "last", "max_steps": saved_steps(bucket)[-1] + 15}
-        noria.train(config | last, dataset=rows, reward_funcs=[number, lower_half], resume=True)
+        noria.train(config | last, dataset=rows, reward_funcs=[Number(), lower_half], resume=True)
 
     order = PromptOrder(Dataset(rows, "rows"), make_config(config | last).seed)
     trained = [round(record["rewards/number"]) for record in read_metrics(tmp_path / "last")]
