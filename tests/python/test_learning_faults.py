@@ -53,7 +53,7 @@ def small_on_most_rows(completion_ids, prompts, **_):
 
 
 FAULTS = {
-    "no_gain": {"rewards": [lottery]},
+    "no_gain": {"rewards": [lottery], "scale_rewards": "group"},
     "rate_too_low": {"learning_rate": 1e-7},
     "rate_too_high": {"learning_rate": 3.0},
     "entropy_collapse": {
@@ -61,6 +61,7 @@ FAULTS = {
         "rows": UNLEARNABLE,
         "use_peft": False,
         "learning_rate": 0.05,
+        "scale_rewards": "group",
         "max_completion_length": 1,
         "max_steps": 60,
     },

@@ -79,7 +79,10 @@ def test_a_group_computes_its_prompt_once_and_prompts_share_their_template(famil
         ask_at_once(server, prompts, n=8, max_tokens=3)
         prefilled = templates * len(TEMPLATE) + 6 * (12 + 7)
         assert server.metric("vllm:prefix_cache_hits_total") == 48 * 42 - prefilled
-        assert prefilled + 48 * 2 <= sum(rows * length for rows, length in passes) < 1.5 * (prefilled + 48 * 2)
+        # Without a recurrent state, a group's samples also share the prompt's last token, and theirs while they agree.
+        most = prefilled + 48 * 2 - (6 * 7 if family == "granitemoe" else 0)
+        least = most - (6 * 7 * 2 if family == "granitemoe" else 0)
+        assert least <= sum(rows * length for rows, length in passes) < 1.5 * most
         assert len(passes) < 16
 
 

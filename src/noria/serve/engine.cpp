@@ -156,9 +156,10 @@ void Engine::step(const Plan& plan) {
   std::vector<std::optional<Sampled>> results = runner_.sample(requests, rows);
   std::size_t first = 0;
   for (const Plan::Entry& entry : plan.entries) {
-    for (const SequenceId twin : entry.twins) take(twin, 0, std::span(results).subspan(first++, 1));
     take(entry.id, entry.scores, std::span(results).subspan(first, entry.outputs()));
     first += entry.outputs();
+    // They come last, since OpenAI's client needs a stream to begin with its first choice.
+    for (const SequenceId twin : entry.twins) take(twin, 0, std::span(results).subspan(first++, 1));
   }
   if (!runner_.is_asynchronous()) report_all();
 }
@@ -173,13 +174,13 @@ Engine::Draws Engine::draws_of(const Plan& plan) const {
     draws.rows.push_back(row);
   };
   for (std::int64_t row = 0; const Plan::Entry& entry : plan.entries) {
-    for (const SequenceId twin : entry.twins) next_token(twin, row + entry.scores);
     for (std::int64_t i = 0; i < entry.scores; ++i) {
       const Token given = scheduler_.tokens(entry.id)[entry.first_scored + i];
       draws.requests.push_back({jobs_.at(entry.id).job.sampling, {}, {}, given});
       draws.rows.push_back(row++);
     }
     if (entry.samples) next_token(entry.id, row++);
+    for (const SequenceId twin : entry.twins) next_token(twin, row - 1);
   }
   return draws;
 }

@@ -170,7 +170,10 @@ void Scheduler::complete(const Plan& plan) {
     Sequence& sequence = sequences_.at(plan.entries[i].id);
     sequence.computed += plan.layout.spans[i].queries;
     sequence.unscored -= plan.entries[i].scores;
-    for (const SequenceId twin : plan.entries[i].twins) sequences_.at(twin).twin_of = plan.entries[i].id;
+    if (!plan.entries[i].twins.empty()) {
+      const auto slots = std::make_shared<const std::vector<std::int64_t>>(plan.layout.spans[i].slots);
+      for (const SequenceId twin : plan.entries[i].twins) sequences_.at(twin).twin_slots = slots;
+    }
     const auto computed = std::span(sequence.tokens).first(sequence.computed);
     if (sequence.shareable) cache_.publish(sequence.chain, computed);
     if (sequence.stops.empty() || sequence.stops.back() != sequence.computed) continue;
@@ -184,7 +187,7 @@ void Scheduler::complete(const Plan& plan) {
 void Scheduler::append(SequenceId id, Token token) {
   Sequence& sequence = sequences_.at(id);
   sequence.tokens.push_back(token);
-  sequence.twin_of.reset();
+  sequence.twin_slots.reset();
 }
 
 void Scheduler::reset_cache(bool recompute_running) {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <vector>
 
 #include "noria/base/layout.h"
@@ -76,7 +77,7 @@ class Scheduler {
 
   // Without `admit_new`, only sequences that have run before go on.
   Plan plan(bool admit_new = true);
-  // After the plan's forward pass. Each entry that samples then needs append() or remove(), after its twins.
+  // After the plan's forward pass. Each entry that samples then needs append() or remove(), and so do its twins.
   void complete(const Plan& plan);
   void append(SequenceId id, Token token);
 
@@ -89,8 +90,8 @@ class Scheduler {
   std::int64_t cached_tokens(SequenceId id) const { return sequences_.at(id).cached.value_or(0); }
   // Of the tokens that have been through the model.
   std::vector<std::int64_t> computed_slots(SequenceId id) const {
-    const Sequence& sequence = sequences_.at(sequences_.at(id).twin_of.value_or(id));
-    return sequence.chain.slots(sequence.computed);
+    const Sequence& sequence = sequences_.at(id);
+    return sequence.twin_slots ? *sequence.twin_slots : sequence.chain.slots(sequence.computed);
   }
   Stats stats() const;
 
@@ -109,8 +110,8 @@ class Scheduler {
     std::vector<std::int64_t> stops{};
     // How many of the prompt's last tokens are still to be scored.
     std::int64_t unscored = 0;
-    // From a completed pass until its token is drawn.
-    std::optional<SequenceId> twin_of{};
+    // Those of the sequence that it is a twin of, from a completed pass until its token is drawn.
+    std::shared_ptr<const std::vector<std::int64_t>> twin_slots{};
 
     bool running() const { return !chain.blocks.empty(); }
     // The tokens before the first whose logits are wanted.
