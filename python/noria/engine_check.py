@@ -6,7 +6,7 @@ from pathlib import Path
 from noria._core import BadInput
 
 _REBUILD = (
-    "pip install scikit-build-core nanobind 'cuda-toolkit[nvcc,cccl]' && "
+    "pip install scikit-build-core nanobind 'cuda-toolkit[nvcc,nvvm,crt,cccl]' && "
     "pip install --no-build-isolation --no-deps --force-reinstall ."
 )
 

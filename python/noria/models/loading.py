@@ -90,6 +90,9 @@ def _ready(model: Any) -> Any:
     experts = map(model.get_parameter, fused_experts(model))
     if any(size * weight.element_size() % 16 for weight in experts for size in weight.shape[1:]):
         model.set_experts_implementation("eager")
+    # Some releases of transformers choose SDPA here, which drops the cap.
+    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")
     return model.eval().requires_grad_(False)
 
 

@@ -7,20 +7,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import cache_utils
 from transformers.cache_utils import DynamicCache, DynamicLayer, LinearAttentionLayer
 
 from noria.replica.batches import Span
 
 # Any other kind of layer holds something that is neither a token's keys and values nor a sequence's state.
-_KNOWN_LAYERS = (
-    DynamicLayer,
-    LinearAttentionLayer,
-    cache_utils.DynamicSlidingWindowLayer,
-    cache_utils.LinearAttentionAndFullAttentionLayer,
-    cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
-    cache_utils.DummyLayer,
-)
+# By name, since not every release of transformers has them all.
+_KNOWN_LAYERS = {
+    "DynamicLayer",
+    "DynamicSlidingWindowLayer",
+    "LinearAttentionLayer",
+    "LinearAttentionAndFullAttentionLayer",
+    "LinearAttentionAndSlidingWindowAttentionLayer",
+    "DummyLayer",
+}
 _STATES = {"conv_states": "update_conv_state", "recurrent_states": "update_recurrent_state"}
 
 
@@ -28,7 +28,7 @@ class CacheShape:
     """Read from the cache that a model made for one sequence. Raises TypeError if slots and cells cannot hold that."""
 
     def __init__(self, keyword: str, example: Any) -> None:
-        if type(example) is not DynamicCache or any(type(layer) not in _KNOWN_LAYERS for layer in example.layers):
+        if type(example) is not DynamicCache or {type(x).__name__ for x in example.layers} - _KNOWN_LAYERS:
             raise TypeError("its cache is of a kind of its own")
         # By which the model takes it.
         self.keyword = keyword
@@ -94,7 +94,8 @@ class CacheStore:
             cells = torch.tensor([span.state for span in spans], device=placement.slots.device)
             for (index, kind, number), table in self._states.items():
                 getattr(cache.layers[index], _STATES[kind])(table[cells], number)
-                cache.layers[index].cumulative_length_linear.fill_(placement.past)
+                if hasattr(cache.layers[index], "cumulative_length_linear"):
+                    cache.layers[index].cumulative_length_linear.fill_(placement.past)
         return cache
 
     def keep_states(self, spans: Sequence[Span], cache: Any) -> None:
