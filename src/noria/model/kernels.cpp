@@ -47,6 +47,18 @@ void Kernels::heads_backward(const HeadLayers& layer, const Projected& d) const 
   rms_norm_backward(d.raw.k, {*layer.k_norm, d.epsilon, d.heads.k, d.offset}, d.heads.k);
 }
 
+void Kernels::gated_linear(const Tensor& x, const MlpLayers& mlp, const AdapterRows& adapters, MlpTape& tape) const {
+  tape.gate_up = linear(x, {{mlp.gate, tape.gate}, {mlp.up, tape.up}}, adapters);
+  if (tape.product.defined()) glu(mlp.activation, tape.gate, tape.up, tape.product);
+}
+
+void Kernels::mlp_backward(const Tensor& x, const MlpLayers& mlp, const AdapterRows& adapters, const MlpTape& tape,
+                           const Tensor& d_out, const Tensor& d_product, const Tensor& d_x) const {
+  linear_backward(tape.product, {{mlp.down, d_out}}, adapters, tape.down, d_product);
+  glu_backward(mlp.activation, tape.gate, tape.up, d_product);
+  linear_backward(x, {{mlp.gate, tape.gate}, {mlp.up, tape.up}}, adapters, tape.gate_up, d_x);
+}
+
 // For a softmax() that leaves the probabilities in the table. A logprob's derivative is onehot - probabilities.
 Tensor Kernels::softmax_backward(const Tensor& table, double /*scale*/, const SoftmaxStats& stats,
                                  const Targets& targets, const Tensor& weights, at::ScalarType type) const {

@@ -43,6 +43,18 @@ struct Projected {
   double epsilon, offset = 0;
 };
 
+// down(activation(gate(x)) * up(x))
+struct MlpLayers {
+  Linear gate, up, down;
+  Activation activation;
+};
+
+// What an MLP's forward pass leaves. Only the kernels that wrote `gate` and `up` may read them.
+struct MlpTape {
+  at::Tensor gate, up, product{};
+  Kept gate_up{}, down{};
+};
+
 // Where a replica keeps a layer's keys and values, and each token's place there.
 struct CacheSlots {
   at::Tensor keys, values, slots;
@@ -141,6 +153,12 @@ class Kernels {
                    const at::Tensor& out) const = 0;
   virtual void glu_backward(Activation activation, const at::Tensor& gate, const at::Tensor& up,
                             const at::Tensor& d_out) const = 0;
+
+  // An MLP up to its last layer. Sets the tape's `gate_up`, and its product if that is defined.
+  virtual void gated_linear(const at::Tensor& x, const MlpLayers& mlp, const AdapterRows& adapters, MlpTape& tape) const;
+  // Of the whole MLP, once. `d_product` is room to work in.
+  virtual void mlp_backward(const at::Tensor& x, const MlpLayers& mlp, const AdapterRows& adapters, const MlpTape& tape,
+                            const at::Tensor& d_out, const at::Tensor& d_product, const at::Tensor& d_x) const;
 
   // The spans must outlive the result.
   virtual std::unique_ptr<Attention> attention(const HeadShape& shape, std::span<const AttentionSpan> spans,

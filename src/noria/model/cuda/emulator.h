@@ -50,6 +50,9 @@ inline int atomic_increment(int* counter) { return (*counter)++; }
 inline void fence() {}
 inline float load_uncached(const float* from) { return *from; }
 
+// Starts to fetch its line into the cache that all blocks share. Here it reads, so that a sanitizer sees the address.
+inline void prefetch(const void* from) { [[maybe_unused]] const char seen = *static_cast<const volatile char*>(from); }
+
 inline thread_local std::int64_t bytes_moved = 0;
 inline void count_bytes(int bytes) { bytes_moved += bytes; }
 

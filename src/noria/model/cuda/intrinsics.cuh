@@ -47,6 +47,8 @@ NORIA_DEVICE int atomic_increment(int* counter) { return atomicAdd(counter, 1); 
 NORIA_DEVICE void fence() { __threadfence(); }
 NORIA_DEVICE float load_uncached(const float* from) { return __ldcg(from); }
 
+NORIA_DEVICE void prefetch(const void* from) { asm volatile("prefetch.global.L2 [%0];" : : "l"(from)); }
+
 NORIA_DEVICE void count_bytes(int /*bytes*/) {}
 
 NORIA_DEVICE float float_of_bits(std::uint32_t bits) { return __uint_as_float(bits); }

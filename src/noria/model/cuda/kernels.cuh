@@ -1,6 +1,7 @@
 #pragma once
 
 // A Kernel for each kind of Launch.
+#include "noria/model/cuda/adapted_swiglu.cuh"
 #include "noria/model/cuda/draw.cuh"
 #include "noria/model/cuda/gather.cuh"
 #include "noria/model/cuda/lora.cuh"

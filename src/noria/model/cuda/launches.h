@@ -169,6 +169,21 @@ struct LoraShrinkBackward : LoraBackward {};
 // d_a += d_low^T x; d_x = d_low A
 struct LoraExpandBackward : LoraBackward {};
 
+// product = silu(gate + low B^T) * (up + low B^T), where the two parts hold the weights' products. `low` has one split.
+struct AdaptedSwiglu : LoraForward {
+  Rows<Bf16> product;
+};
+
+// Its derivative, with LoraShrinkBackward of `gate_up` and LoraExpandBackward of `down`, whose d_x holds the weights'
+// share of the product's gradient. Overwrites gate and up with their gradients.
+struct SwigluAndFactors {
+  LoraBackward gate_up, down;
+};
+
+// For ranks of this many chunks.
+template <int kChunks>
+struct AdaptedSwigluBackward : SwigluAndFactors {};
+
 // Of softmax(scale * logits).
 struct Softmax {
   Rows<float> logits;
@@ -228,7 +243,7 @@ struct PagedAttention : Paged {};
 
 using Launch =
     std::variant<RmsNorm, RmsNormBackward, Swiglu, SwigluBackward, Rope, RopeBackward, GatherKeys, SumKeys, LoraShrink,
-                 LoraExpand, LoraShrinkBackward, LoraExpandBackward, Softmax, SoftmaxBackward, DrawMeasure, DrawPick,
+                 LoraExpand, LoraShrinkBackward, LoraExpandBackward, AdaptedSwiglu, AdaptedSwigluBackward<1>, AdaptedSwigluBackward<2>, Softmax, SoftmaxBackward, DrawMeasure, DrawPick,
                  PagedAttention<32>, PagedAttention<64>, PagedAttention<96>, PagedAttention<128>>;
 
 }  // namespace noria::model::cuda

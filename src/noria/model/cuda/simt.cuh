@@ -25,6 +25,9 @@ struct Kernel;
 
 struct NoShared {};
 
+// The bf16 values in a line of the cache.
+inline constexpr int kLineValues = 64;
+
 // Finite, so that a weight of zero makes it vanish.
 inline constexpr float kLowest = -1e30F;
 

@@ -58,16 +58,16 @@ AdapterRows FusedKernels::plan_adapters(std::vector<AdapterRange> ranges, std::i
 
 Kept FusedKernels::products(const Tensor& x, Projections projections, const AdapterRows& adapters) const {
   if (!has_lora_tiles(projections, adapters)) return PortableKernels::products(x, projections, adapters);
-  const Tensor low = write_lora(x, projections, adapters);
+  Kept kept = write_lora(x, projections, adapters);
   weight_products(x, projections, true);
-  return {low};
+  return kept;
 }
 
 void FusedKernels::linear_backward(const Tensor& x, Projections projections, const AdapterRows& adapters,
                                    const Kept& kept, const Tensor& d_x) const {
   if (!has_lora_tiles(projections, adapters))
     return PortableKernels::linear_backward(x, projections, adapters, kept, d_x);
-  write_lora_backward(x, projections, adapters, kept.empty() ? Tensor() : kept.front(), d_x);
+  write_lora_backward(x, projections, adapters, kept, d_x);
   weight_products_backward(x, projections, d_x, true);
 }
 
@@ -122,6 +122,18 @@ void FusedKernels::glu_backward(Activation activation, const Tensor& gate, const
   if (!fuses(Fusion::kSwiglu) || activation != Activation::kSilu)
     return PortableKernels::glu_backward(activation, gate, up, d_out);
   cuda::launch(gate.device(), cuda::SwigluBackward{rows(gate), rows(up), rows(d_out), gate.size(0), width(gate)});
+}
+
+void FusedKernels::gated_linear(const Tensor& x, const MlpLayers& mlp, const AdapterRows& adapters, MlpTape& tape) const {
+  if (!is_adapted_swiglu(mlp, adapters)) return PortableKernels::gated_linear(x, mlp, adapters, tape);
+  adapted_swiglu(x, mlp, adapters, tape);
+}
+
+void FusedKernels::mlp_backward(const Tensor& x, const MlpLayers& mlp, const AdapterRows& adapters, const MlpTape& tape,
+                                const Tensor& d_out, const Tensor& d_product, const Tensor& d_x) const {
+  if (!is_adapted_swiglu(mlp, adapters))
+    return PortableKernels::mlp_backward(x, mlp, adapters, tape, d_out, d_product, d_x);
+  adapted_swiglu_backward(x, mlp, adapters, tape, d_out, d_product, d_x);
 }
 
 std::unique_ptr<Attention> FusedKernels::attention(const HeadShape& shape, std::span<const AttentionSpan> spans,

@@ -35,6 +35,9 @@ class FusedKernels final : public PortableKernels {
   void glu(Activation activation, const at::Tensor& gate, const at::Tensor& up, const at::Tensor& out) const override;
   void glu_backward(Activation activation, const at::Tensor& gate, const at::Tensor& up,
                     const at::Tensor& d_out) const override;
+  void gated_linear(const at::Tensor& x, const MlpLayers& mlp, const AdapterRows& adapters, MlpTape& tape) const override;
+  void mlp_backward(const at::Tensor& x, const MlpLayers& mlp, const AdapterRows& adapters, const MlpTape& tape,
+                    const at::Tensor& d_out, const at::Tensor& d_product, const at::Tensor& d_x) const override;
   std::unique_ptr<Attention> attention(const HeadShape& shape, std::span<const AttentionSpan> spans,
                                        Attention::Use use) const override;
   QueriesKeysValues gather(const QueriesKeysValues& in, const KeyCopies& copies) const override;

@@ -8,6 +8,7 @@
 
 #include "noria/model/cuda/runtime.h"
 #include "noria/model/fused/arguments.h"
+#include "noria/model/products.h"
 
 namespace noria::model::fused {
 namespace {
@@ -17,6 +18,10 @@ using std::int64_t;
 
 // With fewer rows, the time goes to launches and to waiting for memory, not to bytes.
 constexpr int64_t kFewRows = 512;
+// Each chunk of ranks reads the activations again, though from the cache.
+constexpr int64_t kMostRank = 32;
+// Past this, the gradients of SwiGLU's three factors do not fit in registers.
+constexpr int64_t kMostFusedRank = 16;
 
 int64_t highest_rank(std::span<const AdapterRange> ranges) {
   int64_t rank = 0;
@@ -30,11 +35,8 @@ cuda::LoraTile tile_of(const Adapter* adapter, int64_t first, int64_t rows) {
           static_cast<int>(adapter->padded_rank()), static_cast<float>(adapter->scale())};
 }
 
-// The partial sums of x A^T, and after them room for its gradient.
-Tensor new_low(const Tensor& x, Kernels::Projections projections, const AdapterRows& adapters) {
-  const int64_t splits = x.size(0) <= kFewRows ? (width(x) + cuda::kShrinkColumns - 1) / cuda::kShrinkColumns : 1;
-  return at::empty({splits + 1, x.size(0), std::ssize(projections), highest_rank(adapters.ranges)},
-                   x.options().dtype(at::kFloat));
+int64_t splits_for(const Tensor& x) {
+  return x.size(0) <= kFewRows ? (width(x) + cuda::kShrinkColumns - 1) / cuda::kShrinkColumns : 1;
 }
 
 cuda::Lora lora_of(const Tensor& x, Kernels::Projections projections, const Tensor& low) {
@@ -60,11 +62,42 @@ cuda::LoraForward with_tiles(const cuda::Lora& lora, const AdapterRows& adapters
           static_cast<int>(adapters.tiles.size(0) / kTileWords)};
 }
 
+// Returns the partial sums of x A^T, and after them its gradient, which is zero.
+Tensor shrink(const Tensor& x, Kernels::Projections projections, const AdapterRows& adapters, int64_t splits) {
+  Tensor low = at::empty({splits + 1, x.size(0), std::ssize(projections), highest_rank(adapters.ranges)},
+                         x.options().dtype(at::kFloat));
+  cuda::launch(x.device(), cuda::LoraShrink{with_tiles(lora_of(x, projections, low), adapters)});
+  return low;
+}
+
+cuda::LoraBackward backward_of(const Tensor& x, Kernels::Projections projections, const AdapterRows& adapters,
+                               const Tensor& low, const Tensor& d_x) {
+  const Adapter& adapter = *adapters.only();
+  cuda::LoraBackward lora{lora_of(x, projections, low), tile_of(&adapter, 0, 0), static_cast<int>(adapter.options.r),
+                          rows(d_x)};
+  for (cuda::LoraPart* part = lora.parts; const Kernels::Projection& projection : projections) {
+    if (const auto& factors = adapter.factors[projection.layer.index]) {
+      part->d_a = data<float>(factors->a.grad);
+      part->d_b = data<float>(factors->b_transposed.grad);
+      TORCH_INTERNAL_ASSERT(part->d_a != nullptr && part->d_b != nullptr);
+    }
+    ++part;
+  }
+  return lora;
+}
+
+Tensor kept_low(const Tensor& x, Kernels::Projections projections, const AdapterRows& adapters, const Kept& kept) {
+  return kept.empty() ? shrink(x, projections, adapters, splits_for(x)) : kept.front();
+}
+
+bool is_adapted(const Linear& layer, const AdapterRows& adapters) {
+  return std::ranges::any_of(adapters.ranges,
+                             [&](const AdapterRange& range) { return range.adapter->factors[layer.index].has_value(); });
+}
+
 }  // namespace
 
 bool lora_kernels_pay(std::span<const AdapterRange> ranges, int64_t rows) {
-  // Each chunk of ranks reads the activations again, though from the cache.
-  constexpr int64_t kMostRank = 32;
   return !ranges.empty() && (rows <= kFewRows || highest_rank(ranges) <= kMostRank);
 }
 
@@ -87,39 +120,50 @@ std::vector<int64_t> lora_tiles(std::span<const AdapterRange> ranges, int64_t ro
 
 bool has_lora_tiles(Kernels::Projections projections, const AdapterRows& adapters) {
   return adapters.tiles.defined() && std::ranges::any_of(projections, [&](const Kernels::Projection& projection) {
-           return std::ranges::any_of(adapters.ranges, [&](const AdapterRange& range) {
-             return range.adapter->factors[projection.layer.index].has_value();
-           });
+           return is_adapted(projection.layer, adapters);
          });
 }
 
-Tensor write_lora(const Tensor& x, Kernels::Projections projections, const AdapterRows& adapters) {
-  Tensor low = new_low(x, projections, adapters);
-  const cuda::LoraForward lora = with_tiles(lora_of(x, projections, low), adapters);
-  cuda::launch(x.device(), cuda::LoraShrink{lora});
-  cuda::launch(x.device(), cuda::LoraExpand{lora});
-  return low;
+Kept write_lora(const Tensor& x, Kernels::Projections projections, const AdapterRows& adapters) {
+  const Tensor low = shrink(x, projections, adapters, splits_for(x));
+  cuda::launch(x.device(), cuda::LoraExpand{with_tiles(lora_of(x, projections, low), adapters)});
+  return {low};
 }
 
-void write_lora_backward(const Tensor& x, Kernels::Projections projections, const AdapterRows& adapters, Tensor low,
-                         const Tensor& d_x) {
-  if (!low.defined()) {
-    low = new_low(x, projections, adapters);
-    cuda::launch(x.device(), cuda::LoraShrink{with_tiles(lora_of(x, projections, low), adapters)});
-  }
-  const Adapter& adapter = *adapters.only();
-  cuda::LoraBackward lora{lora_of(x, projections, low), tile_of(&adapter, 0, 0), static_cast<int>(adapter.options.r),
-                          rows(d_x)};
-  for (cuda::LoraPart* part = lora.parts; const Kernels::Projection& projection : projections) {
-    if (const auto& factors = adapter.factors[projection.layer.index]) {
-      part->d_a = data<float>(factors->a.grad);
-      part->d_b = data<float>(factors->b_transposed.grad);
-      TORCH_INTERNAL_ASSERT(part->d_a != nullptr && part->d_b != nullptr);
-    }
-    ++part;
-  }
+void write_lora_backward(const Tensor& x, Kernels::Projections projections, const AdapterRows& adapters,
+                         const Kept& kept, const Tensor& d_x) {
+  const Tensor low = kept_low(x, projections, adapters, kept);
+  const cuda::LoraBackward lora = backward_of(x, projections, adapters, low, d_x);
   cuda::launch(x.device(), cuda::LoraShrinkBackward{lora});
   cuda::launch(x.device(), cuda::LoraExpandBackward{lora});
+}
+
+bool is_adapted_swiglu(const MlpLayers& mlp, const AdapterRows& adapters) {
+  const auto suits = [&](const Linear& layer) { return layer.bias == nullptr && is_adapted(layer, adapters); };
+  return adapters.tiles.defined() && mlp.activation == Activation::kSilu && highest_rank(adapters.ranges) <= kMostFusedRank &&
+         suits(mlp.gate) && suits(mlp.up) && suits(mlp.down);
+}
+
+void adapted_swiglu(const Tensor& x, const MlpLayers& mlp, const AdapterRows& adapters, MlpTape& tape) {
+  const Kernels::Projections both{{mlp.gate, tape.gate}, {mlp.up, tape.up}};
+  const Tensor low = shrink(x, both, adapters, 1);
+  weight_products(x, both, false);
+  cuda::launch(x.device(), cuda::AdaptedSwiglu{with_tiles(lora_of(x, both, low), adapters), rows(tape.product)});
+  tape.gate_up = {low};
+}
+
+void adapted_swiglu_backward(const Tensor& x, const MlpLayers& mlp, const AdapterRows& adapters, const MlpTape& tape,
+                             const Tensor& d_out, const Tensor& d_product, const Tensor& d_x) {
+  const Kernels::Projections both{{mlp.gate, tape.gate}, {mlp.up, tape.up}}, down{{mlp.down, d_out}};
+  const Tensor low = kept_low(tape.product, down, adapters, tape.down);
+  const cuda::SwigluAndFactors all{backward_of(x, both, adapters, tape.gate_up.front(), d_x),
+                                   backward_of(tape.product, down, adapters, low, d_product)};
+  cuda::launch(x.device(), cuda::LoraShrinkBackward{all.down});
+  weight_products_backward(tape.product, down, d_product, false);
+  cuda::launch(x.device(), all.down.rank == cuda::kRankChunk ? cuda::Launch(cuda::AdaptedSwigluBackward<1>{all})
+                                                             : cuda::Launch(cuda::AdaptedSwigluBackward<2>{all}));
+  cuda::launch(x.device(), cuda::LoraExpandBackward{all.gate_up});
+  weight_products_backward(x, both, d_x, true);
 }
 
 }  // namespace noria::model::fused

@@ -16,9 +16,17 @@ std::vector<std::int64_t> lora_tiles(std::span<const AdapterRange> ranges, std::
 // Whether there are tiles, and an adapter for one of these layers.
 bool has_lora_tiles(Kernels::Projections projections, const AdapterRows& adapters);
 
-// Returns what the backward pass takes as `low`, unless that is to compute it again.
-at::Tensor write_lora(const at::Tensor& x, Kernels::Projections projections, const AdapterRows& adapters);
+// The backward pass computes what was kept again, if it is left out.
+Kept write_lora(const at::Tensor& x, Kernels::Projections projections, const AdapterRows& adapters);
 void write_lora_backward(const at::Tensor& x, Kernels::Projections projections, const AdapterRows& adapters,
-                         at::Tensor low, const at::Tensor& d_x);
+                         const Kept& kept, const at::Tensor& d_x);
+
+// Whether the next two take this MLP. They are Kernels::gated_linear() and mlp_backward(), and leave the adapter's terms
+// out of the tape's gate and up.
+bool is_adapted_swiglu(const MlpLayers& mlp, const AdapterRows& adapters);
+void adapted_swiglu(const at::Tensor& x, const MlpLayers& mlp, const AdapterRows& adapters, MlpTape& tape);
+void adapted_swiglu_backward(const at::Tensor& x, const MlpLayers& mlp, const AdapterRows& adapters,
+                             const MlpTape& tape, const at::Tensor& d_out, const at::Tensor& d_product,
+                             const at::Tensor& d_x);
 
 }  // namespace noria::model::fused

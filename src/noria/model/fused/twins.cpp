@@ -21,11 +21,13 @@ using std::int64_t;
 constexpr float kUnwritten = std::numeric_limits<float>::quiet_NaN();
 // Large enough to matter.
 constexpr double kEpsilon = 0.3;
+// Tolerances: a few roundings to bf16, and those of several operations in a row.
+constexpr double kRounded = 0.025, kChained = 0.05;
 
 struct Result {
   Tensor values;
-  // Of an element's size plus the tensor's typical one. The default is a few roundings to bf16.
-  double tolerance = 0.025;
+  // Of an element's size plus the tensor's typical one.
+  double tolerance;
 };
 
 // One side's run. Both sides draw the same numbers, which bf16 holds exactly.
@@ -101,9 +103,13 @@ class Trial {
     return made;
   }
 
-  void keep(std::initializer_list<Tensor> tensors) {
+  AdapterRows plan(std::vector<AdapterRange> ranges) const {
+    return kernels_.plan_adapters(std::move(ranges), s_.rows, options_.device());
+  }
+
+  void keep(std::initializer_list<Tensor> tensors, double tolerance = kRounded) {
     for (const Tensor& values : tensors) {
-      if (values.defined()) results_.push_back({values.clone(at::MemoryFormat::Contiguous)});
+      if (values.defined()) results_.push_back({values.clone(at::MemoryFormat::Contiguous), tolerance});
     }
   }
 
@@ -158,9 +164,6 @@ class Trial {
     const Tensor x = input({s_.rows, s_.hidden}), d_x = output(x.sizes());
     const Tensor a = output({s_.rows, s_.intermediate}), b = output({s_.rows, 8}), c = output({s_.rows, 40});
     const Kernels::Projections all{{wide, a}, {plain, b}, {thin, c}};
-    const auto plan = [&](std::vector<AdapterRange> ranges) {
-      return kernels_.plan_adapters(std::move(ranges), s_.rows, x.device());
-    };
     if (s_.rows > 4) {
       kernels_.linear(x, all, plan({{&other, 1, 2}, {&one, 3, s_.rows - 4}}));
       keep({a, b, c});
@@ -175,6 +178,26 @@ class Trial {
     keep({d_x});
     for (const auto& factors : one.factors) {
       if (factors) keep({factors->a.grad, factors->b_transposed.grad});
+    }
+    mlp();
+  }
+
+  void mlp() {
+    const MlpLayers layers{linear(s_.intermediate, s_.hidden), linear(s_.intermediate, s_.hidden),
+                           linear(s_.hidden, s_.intermediate), Activation::kSilu};
+    const std::vector<int64_t> wide{s_.rows, s_.intermediate};
+    const Tensor x = input({s_.rows, s_.hidden}), d_x = output(x.sizes());
+    // One for each build of the backward kernel.
+    for (const int64_t rank : {int64_t{3}, s_.rank}) {
+      const Adapter one = adapter(rank);
+      const AdapterRows every = plan(all_rows(&one, s_.rows));
+      MlpTape tape{output(wide), output(wide), output(wide)};
+      kernels_.gated_linear(x, layers, every, tape);
+      kernels_.mlp_backward(x, layers, every, tape, input(x.sizes()), output(wide), d_x);
+      keep({tape.product, d_x}, kChained);
+      for (const Linear& layer : {layers.gate, layers.up, layers.down}) {
+        keep({one.factors[layer.index]->a.grad, one.factors[layer.index]->b_transposed.grad}, kChained);
+      }
     }
   }
 
