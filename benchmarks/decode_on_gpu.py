@@ -91,10 +91,9 @@ def main() -> None:
                     samples[name][batch] = spread_over(decoder.warm_up(name, batch))
                     results[name][batch] = measure(model, device, decoder, name, batch, peak)
             if arguments.profile:
-                ends = sorted({batches[0], batches[-1]})
                 # The adapter first, while its prompts are in the cache.
                 results["profiles"] = {
-                    name: {batch: profile(model, device, decoder, name, batch) for batch in ends}
+                    name: {batch: profile(model, device, decoder, name, batch) for batch in batches}
                     for name in reversed(names)
                 }
         if arguments.peers == "none":

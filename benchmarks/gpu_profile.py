@@ -26,10 +26,13 @@ def profile_kernels(
         wall_ms = 1e3 * device.seconds(work) / passes
     nanoseconds, counts = Counter(), Counter()
     # profiler.events() would take seconds to build a tree of these.
-    for event in profiler.profiler.kineto_results.events():
-        if event.device_type() == kind:
-            nanoseconds[event.name()] += event.duration_ns()
-            counts[event.name()] += 1
+    events = [event for event in profiler.profiler.kineto_results.events() if event.device_type() == kind]
+    done_ns = 0
+    for event in sorted(events, key=lambda event: event.end_ns()):
+        # A kernel may start early and wait for the one before it. That time is not its own.
+        nanoseconds[event.name()] += event.end_ns() - max(event.start_ns(), done_ns)
+        counts[event.name()] += 1
+        done_ns = event.end_ns()
     kernels = [
         {"name": _NOISE.sub("", name), "ms": total / 1e6 / passes, "count": counts[name] / passes}
         for name, total in nanoseconds.most_common()

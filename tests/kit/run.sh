@@ -57,8 +57,9 @@ run_tests() {
   local chosen="not quickstart_model" cores
   [[ $device == cpu ]] || chosen=cuda
   cores=$(nproc)
-  limited "${pytest[@]}" -k "$chosen" --numprocesses $((cores > 16 ? 8 : (cores + 1) / 2)) \
-    tests/python/test_{model,trainer,full_training,replica,gpu_path,losses,fused_kernels}.py
+  limited "${pytest[@]}" -k "$chosen" --numprocesses $((cores > 16 ? 12 : (3 * cores + 3) / 4)) \
+    tests/python/test_{gpu_runs,gpu_path,fused_kernels,model,blocks,trainer,full_training,losses,replica}.py \
+    tests/python/test_{routing_replay,truncated_sampling}.py
 }
 
 run_sanitize() {

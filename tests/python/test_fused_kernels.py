@@ -6,7 +6,7 @@ from backends import CUDA, choose_backend
 from clients import replica
 from flash_stand_in import flash_stand_in
 from noria.store.buckets import open_bucket
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from tiny import ARCHITECTURES, VOCABULARY, assert_same, load, logprobs, make_adapter, make_model
 from trainers import BATCH, assert_bf16_gradients_are_near, make_trainer, publish_next
 from waiting import wait_until
@@ -36,7 +36,7 @@ def kernels_of(folder, backend):
 @pytest.mark.parametrize(("head_dim", "heads", "kv_heads"), [(32, 4, 4), (64, 3, 1), (96, 2, 1), (128, 12, 1)])
 def test_every_kernel_agrees_with_its_twin(tmp_path, backend, head_dim, heads, kv_heads):
     folder = fusable(tmp_path, head_dim=head_dim, num_attention_heads=heads, num_key_value_heads=kv_heads)
-    assert list(kernels_of(folder, backend).values()) == [""] * 8
+    assert list(kernels_of(folder, backend).values()) == [""] * 9
 
 
 def test_odd_widths_leave_only_the_kernels_on_logits(tiny, backend):
@@ -108,6 +108,23 @@ def test_a_crowded_batch_of_several_adapters_equals_peft(tmp_path, backend, capf
                 assert_same(choice["logprobs"]["token_logprobs"], expected, 0.03)
         assert server.metric("vllm:num_preemptions_total") > 0
     assert "without a graph" not in "".join(capfd.readouterr())
+
+
+def test_an_adapter_that_has_diverged_leaves_the_others_in_its_batch_alone(tmp_path, backend):
+    folder = fusable(tmp_path)
+    sound, diverged = (make_adapter(folder, tmp_path / name) for name in ("sound", "diverged"))
+    file = diverged / "adapter_model.safetensors"
+    save_file({k: v * 1e38 if "layers.1.mlp" in k else v for k, v in load_file(file).items()}, file)
+    with replica(folder, backend, bf16=True) as server:
+        server.load("sound", sound), server.load("diverged", diverged)
+        server.post("/pause")
+        kept, lost = (server.begin(PROMPT[:3], model=name, max_tokens=2) for name in ("sound", "diverged"))
+        wait_until(lambda: server.metric("vllm:num_requests_waiting") == 2)
+        server.post("/resume")
+        (choice,) = server.finish(kept)["choices"]
+        assert b"not finite" in lost.getresponse().read()
+    expected = logprobs(load(folder, sound), PROMPT[:3], choice["token_ids"])
+    assert_same(choice["logprobs"]["token_logprobs"], expected, 0.03)
 
 
 @pytest.mark.parametrize("sampling", [{"temperature": 0}, {"temperature": 0.7}, {"top_k": 20, "top_p": 0.9}], ids=str)

@@ -13,8 +13,8 @@ noria_library(model
           cpu/attention.cpp cpu/attention_plan.cpp cpu/blocks.cpp cpu/delta_rule.cpp cpu/direct.cpp cpu/gemm.cpp
           cpu/rows.cpp cpu/slots.cpp cpu/vectors.cpp
           cuda/emulated.cpp cuda/emulator.cpp cuda/recorder.cpp cuda/runtime.cpp
-          fused/decode_graphs.cpp fused/fused_kernels.cpp fused/lora.cpp fused/paged_attention.cpp fused/trust.cpp
-          fused/twins.cpp
+          fused/decode_graphs.cpp fused/few_rows.cpp fused/fused_kernels.cpp fused/lora.cpp fused/paged_attention.cpp
+          fused/trust.cpp fused/twins.cpp
   LINKS noria_weights libtorch PkgConfig::hwy
   PRIVATE_LINKS nlohmann_json::nlohmann_json)
 target_include_directories(noria_model PRIVATE ${CMAKE_CURRENT_BINARY_DIR})

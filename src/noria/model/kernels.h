@@ -155,7 +155,8 @@ class Kernels {
                             const at::Tensor& d_out) const = 0;
 
   // An MLP up to its last layer. Sets the tape's `gate_up`, and its product if that is defined.
-  virtual void gated_linear(const at::Tensor& x, const MlpLayers& mlp, const AdapterRows& adapters, MlpTape& tape) const;
+  virtual void gated_linear(const at::Tensor& x, const MlpLayers& mlp, const AdapterRows& adapters,
+                            MlpTape& tape) const;
   // Of the whole MLP, once. `d_product` is room to work in.
   virtual void mlp_backward(const at::Tensor& x, const MlpLayers& mlp, const AdapterRows& adapters, const MlpTape& tape,
                             const at::Tensor& d_out, const at::Tensor& d_product, const at::Tensor& d_x) const;

@@ -32,7 +32,7 @@ TEST_P(Twins, AgreeOnOffsetsPast32Bits) { expect_agreement({40, 24, 2, 1, 32, 77
 INSTANTIATE_TEST_SUITE_P(Each, Twins, testing::Range<std::size_t>(0, kFusionNames.size()),
                          [](const auto& info) { return std::string(kFusionNames[info.param]); });
 
-// SwiGLU is wrong in one element, and drawing fails.
+// SwiGLU, which the trials of adapters and of few rows also use, is wrong in one element, and drawing fails.
 class Faulty final : public PortableKernels {
   void glu(Activation activation, const at::Tensor& gate, const at::Tensor& up, const at::Tensor& out) const override {
     PortableKernels::glu(activation, gate, up, out);
@@ -47,8 +47,8 @@ TEST(Trust, AKernelThatDiffersFailsOrDoesNotFitIsNeverUsed) {
   const DenseShape shape{
       .hidden_size = 24, .intermediate_size = 24, .heads = 1, .kv_heads = 1, .head_dim = 48, .vocab_size = 24};
   const Objections objections = examine_kernels(shape, at::kCPU, [](Fusions) { return std::make_unique<Faulty>(); });
-  EXPECT_THAT(objections, testing::ElementsAre("", HasSubstr("differs"), "", "", "", "", HasSubstr("sizes"),
-                                               HasSubstr("no kernel image")));
+  EXPECT_THAT(objections, testing::ElementsAre("", HasSubstr("differs"), "", HasSubstr("differs"), "", "",
+                                               HasSubstr("sizes"), HasSubstr("no kernel image"), HasSubstr("differs")));
 
   const auto kernels = trusted_kernels(objections);
   const at::Tensor x = at::ones({2, 24}, at::kBFloat16);

@@ -37,7 +37,8 @@ struct Kernel<AdaptedSwiglu> {
     int index = block_index();
     const int column = peel(index, strips(width)) * kColumns + warp_index() * kSlabColumns;
     const LoraTile tile = a.tiles[index];
-    const Slab gate = band(a.parts[0].out, width, tile).slab(column), up = band(a.parts[1].out, width, tile).slab(column);
+    const Slab gate = band(a.parts[0].out, width, tile).slab(column),
+               up = band(a.parts[1].out, width, tile).slab(column);
     Expanded terms[2];
     for (int chunk = 0; chunk * kRankChunk < tile.rank; ++chunk) {
       const Packed factors[2] = {b_of(a, tile, 0, chunk).half(column), b_of(a, tile, 1, chunk).half(column)};

@@ -25,6 +25,9 @@ int thread_index();
 int block_threads();
 int block_index();
 void sync_block();
+// A kernel that has kAwaitsItself starts beside those before it. Until a thread calls this it may write nothing, and
+// read only weights, adapters and what the host has sent.
+inline void await_earlier() {}
 
 // The whole warp calls these four.
 // Keeps the compiler from putting off the loads before it, which would make their waits add up.

@@ -17,12 +17,14 @@ template <class Args>
 __global__ void __launch_bounds__(Kernel<Args>::kMostThreads, kLeastBlocks<Kernel<Args>>)
     kernel(const __grid_constant__ Args args) {
 #if __CUDA_ARCH__ >= 900
-  // A kernel is set up while the one before it runs, and waits here for that one's writes.
-  cudaGridDependencySynchronize();
+  // Later kernels are set up while this one runs, and each waits for the writes of the one before it.
   cudaTriggerProgrammaticLaunchCompletion();
 #endif
+  if constexpr (!requires { Kernel<Args>::kAwaitsItself; }) await_earlier();
   __shared__ typename Kernel<Args>::Shared shared;
   Kernel<Args>::run(args, shared);
+  // Even with nothing to do, since the next kernel takes this one's end for the end of all before it.
+  await_earlier();
 }
 
 template <class Args>

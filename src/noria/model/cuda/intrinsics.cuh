@@ -16,6 +16,12 @@ NORIA_DEVICE int block_threads() { return static_cast<int>(blockDim.x); }
 NORIA_DEVICE int block_index() { return static_cast<int>(blockIdx.x); }
 NORIA_DEVICE void sync_block() { __syncthreads(); }
 
+NORIA_DEVICE void await_earlier() {
+#if __CUDA_ARCH__ >= 900
+  cudaGridDependencySynchronize();
+#endif
+}
+
 NORIA_DEVICE void issue_loads() { __syncwarp(); }
 
 NORIA_DEVICE float shuffle_xor(float value, int mask) { return __shfl_xor_sync(0xFFFFFFFFU, value, mask); }

@@ -3,6 +3,7 @@
 // A Kernel for each kind of Launch.
 #include "noria/model/cuda/adapted_swiglu.cuh"
 #include "noria/model/cuda/draw.cuh"
+#include "noria/model/cuda/few_rows.cuh"
 #include "noria/model/cuda/gather.cuh"
 #include "noria/model/cuda/lora.cuh"
 #include "noria/model/cuda/paged_attention.cuh"

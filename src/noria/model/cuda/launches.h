@@ -184,6 +184,19 @@ struct SwigluAndFactors {
 template <int kChunks>
 struct AdaptedSwigluBackward : SwigluAndFactors {};
 
+// out = x W^T + scale * x A^T B^T, with no use for `low`.
+struct Products : LoraForward {
+  const Bf16* weights[3];
+  // Of two parts, silu(first) * second.
+  Rows<Bf16> product;
+};
+
+inline constexpr int kRowGroup = 8;
+
+// For up to this many groups of rows.
+template <int kGroups, bool kGated>
+struct FewRows : Products {};
+
 // Of softmax(scale * logits).
 struct Softmax {
   Rows<float> logits;
@@ -241,9 +254,10 @@ struct Paged {
 template <int kHeadDim>
 struct PagedAttention : Paged {};
 
-using Launch =
-    std::variant<RmsNorm, RmsNormBackward, Swiglu, SwigluBackward, Rope, RopeBackward, GatherKeys, SumKeys, LoraShrink,
-                 LoraExpand, LoraShrinkBackward, LoraExpandBackward, AdaptedSwiglu, AdaptedSwigluBackward<1>, AdaptedSwigluBackward<2>, Softmax, SoftmaxBackward, DrawMeasure, DrawPick,
-                 PagedAttention<32>, PagedAttention<64>, PagedAttention<96>, PagedAttention<128>>;
+using Launch = std::variant<RmsNorm, RmsNormBackward, Swiglu, SwigluBackward, Rope, RopeBackward, GatherKeys, SumKeys,
+                            LoraShrink, LoraExpand, LoraShrinkBackward, LoraExpandBackward, AdaptedSwiglu,
+                            AdaptedSwigluBackward<1>, AdaptedSwigluBackward<2>, FewRows<1, false>, FewRows<1, true>,
+                            FewRows<2, false>, FewRows<2, true>, Softmax, SoftmaxBackward, DrawMeasure, DrawPick,
+                            PagedAttention<32>, PagedAttention<64>, PagedAttention<96>, PagedAttention<128>>;
 
 }  // namespace noria::model::cuda

@@ -155,6 +155,7 @@ class Gradient {
 template <>
 struct Kernel<LoraShrink> {
   static constexpr int kWarps = kShrinkColumns / lora::kColumns, kMostThreads = kWarps * kWarp, kLeastBlocks = 1;
+  static constexpr bool kAwaitsItself = true;
   using Shared = float[kWarps][kTileRows * kRankChunk];
 
   static Grid grid(const LoraShrink& a) {
@@ -175,10 +176,10 @@ struct Kernel<LoraShrink> {
       Slab slabs[kSlabs];
       Packed factors[kSlabs];
       NORIA_UNROLL
-      for (int i = 0; i < kSlabs; ++i) {
-        slabs[i] = x.slab(strip * kColumns + i * kSlabColumns);
-        factors[i] = factor.half(strip * kColumns + i * kSlabColumns);
-      }
+      for (int i = 0; i < kSlabs; ++i) factors[i] = factor.half(strip * kColumns + i * kSlabColumns);
+      await_earlier();
+      NORIA_UNROLL
+      for (int i = 0; i < kSlabs; ++i) slabs[i] = x.slab(strip * kColumns + i * kSlabColumns);
       issue_loads();
       NORIA_UNROLL
       for (int i = 0; i < kSlabs; ++i) shrink(sums, slabs[i], factors[i]);
@@ -187,6 +188,7 @@ struct Kernel<LoraShrink> {
     for (int i = 0; i < 4; ++i)
       shared[warp_index()][(lane_row() + i / 2 * 8) * kRankChunk + lane_pair() + i % 2] = sums[i];
     sync_block();
+    await_earlier();
     for (int item = thread_index(); item < tile.rows * kRankChunk; item += block_threads()) {
       float sum = 0;
       for (int warp = 0; warp < warps; ++warp) sum += shared[warp][item];
@@ -200,6 +202,7 @@ struct Kernel<LoraShrink> {
 template <>
 struct Kernel<LoraExpand> {
   static constexpr int kWarps = 4, kMostThreads = kWarps * kWarp, kLeastBlocks = 3;
+  static constexpr bool kAwaitsItself = true;
   using Shared = NoShared;
 
   static Grid grid(const LoraExpand& a) {
@@ -216,10 +219,12 @@ struct Kernel<LoraExpand> {
     Expansion expansion{strip * kColumns};
     for (int chunk = 0; chunk * kRankChunk < tile.rank; ++chunk) {
       expansion.add(b_of(a, tile, part, chunk), [&] {
+        await_earlier();
         return a.splits == 1 ? load_low(a, a.low, 1, tile, part, chunk)
                              : load_low<6>(a, a.low, a.splits, tile, part, chunk);
       });
     }
+    await_earlier();
     expansion.store(band(a.parts[part].out, a.parts[part].width, tile));
   }
 };

@@ -10,6 +10,7 @@ template <int kHeadDim>
 struct Kernel<PagedAttention<kHeadDim>> {
   static constexpr int kWarps = 4, kMostThreads = kWarps * kWarp, kLeastBlocks = 3;
   static constexpr int kSlabs = kHeadDim / kSlabColumns, kLeastPages = 2 * kWarps;
+  static constexpr bool kAwaitsItself = true;
   // A head's unnormalised output is followed by its largest score and its mass.
   static constexpr int kPeak = kHeadDim, kMass = kHeadDim + 1, kPartial = kHeadDim + 2;
 
@@ -61,19 +62,29 @@ struct Kernel<PagedAttention<kHeadDim>> {
     }
   }
 
+  static NORIA_DEVICE void prefetch_page(const Paged& a, const Work& work, int64_t slot) {
+    const int column = lane_index() % 2 * kLineValues;
+    if (column >= kHeadDim) return;
+    prefetch(a.k.at(slot + lane_index() / 2, work.kv_head) + column);
+    prefetch(a.v.at(slot + lane_index() / 2, work.kv_head) + column);
+  }
+
   static NORIA_DEVICE void attend(const Paged& a, const Work& work, int begin, int end,
                                   float (&to)[kHeadChunk][kPartial + 2]) {
+    const auto slot_of = [&](int page) { return page < end ? a.pages[work.query.first_page + page] * kTileRows : 0; };
+    int64_t slot = slot_of(begin + warp_index());
+    prefetch_page(a, work, slot);
+    prefetch_page(a, work, slot_of(begin + warp_index() + kWarps));
+    await_earlier();
     const Band heads{{a.q[work.query.token] + work.first_head * kHeadDim, kHeadDim}, work.heads, kHeadDim};
     Packed q[kSlabs];
     NORIA_UNROLL
     for (int i = 0; i < kSlabs; ++i) q[i] = heads.half(i * kSlabColumns);
     const float scale = inverse_root(kHeadDim);
-    const auto slot_of = [&](int page) { return page < end ? a.pages[work.query.first_page + page] * kTileRows : 0; };
 
     // For this lane's two heads.
     float peaks[2] = {kLowest, kLowest}, masses[2] = {};
     Outer outputs[kSlabs];
-    int64_t slot = slot_of(begin + warp_index());
     for (int page = begin + warp_index(); page < end; page += kWarps) {
       // The rest of the last page may hold anything.
       const int keys = static_cast<int>(work.query.keys) - page * kTileRows;

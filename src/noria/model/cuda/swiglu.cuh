@@ -25,8 +25,9 @@ struct Elementwise {
   }
 };
 
+NORIA_DEVICE float sigmoid(float x) { return fast_divide(1, 1 + fast_exp(-x)); }
 NORIA_DEVICE Floats sigmoid(const Floats& x) {
-  return each([&](int i) { return fast_divide(1, 1 + fast_exp(-x.at[i])); });
+  return each([&](int i) { return sigmoid(x.at[i]); });
 }
 
 template <>

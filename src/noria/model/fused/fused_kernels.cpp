@@ -4,6 +4,7 @@
 
 #include "noria/model/cuda/runtime.h"
 #include "noria/model/fused/arguments.h"
+#include "noria/model/fused/few_rows.h"
 #include "noria/model/fused/lora.h"
 #include "noria/model/fused/paged_attention.h"
 #include "noria/model/products.h"
@@ -51,13 +52,18 @@ cuda::Softmax softmax_of(const Tensor& table, double scale, const Kernels::Softm
 }  // namespace
 
 AdapterRows FusedKernels::plan_adapters(std::vector<AdapterRange> ranges, std::int64_t rows, at::Device device) const {
-  if (!fuses(Fusion::kLora) || !lora_kernels_pay(ranges, rows)) return {std::move(ranges)};
+  if (!(fuses(Fusion::kLora) || fuses(Fusion::kFewRows)) || !lora_kernels_pay(ranges, rows)) return {std::move(ranges)};
   const Tensor tiles = to_tensor(lora_tiles(ranges, rows), device);
   return {std::move(ranges), tiles};
 }
 
 Kept FusedKernels::products(const Tensor& x, Projections projections, const AdapterRows& adapters) const {
-  if (!has_lora_tiles(projections, adapters)) return PortableKernels::products(x, projections, adapters);
+  if (fuses(Fusion::kFewRows) && are_few_rows(x, projections, adapters)) {
+    few_rows(x, projections, adapters);
+    return {};
+  }
+  if (!fuses(Fusion::kLora) || !has_lora_tiles(projections, adapters))
+    return PortableKernels::products(x, projections, adapters);
   Kept kept = write_lora(x, projections, adapters);
   weight_products(x, projections, true);
   return kept;
@@ -65,7 +71,7 @@ Kept FusedKernels::products(const Tensor& x, Projections projections, const Adap
 
 void FusedKernels::linear_backward(const Tensor& x, Projections projections, const AdapterRows& adapters,
                                    const Kept& kept, const Tensor& d_x) const {
-  if (!has_lora_tiles(projections, adapters))
+  if (!fuses(Fusion::kLora) || !has_lora_tiles(projections, adapters))
     return PortableKernels::linear_backward(x, projections, adapters, kept, d_x);
   write_lora_backward(x, projections, adapters, kept, d_x);
   weight_products_backward(x, projections, d_x, true);
@@ -124,14 +130,28 @@ void FusedKernels::glu_backward(Activation activation, const Tensor& gate, const
   cuda::launch(gate.device(), cuda::SwigluBackward{rows(gate), rows(up), rows(d_out), gate.size(0), width(gate)});
 }
 
-void FusedKernels::gated_linear(const Tensor& x, const MlpLayers& mlp, const AdapterRows& adapters, MlpTape& tape) const {
-  if (!is_adapted_swiglu(mlp, adapters)) return PortableKernels::gated_linear(x, mlp, adapters, tape);
-  adapted_swiglu(x, mlp, adapters, tape);
+FusedKernels::Gating FusedKernels::gating(const Tensor& x, const MlpLayers& mlp, const AdapterRows& adapters,
+                                          const MlpTape& tape) const {
+  if (mlp.activation != Activation::kSilu || mlp.gate.bias != nullptr) return Gating::kApart;
+  if (fuses(Fusion::kFewRows) && are_few_rows(x, {{mlp.gate, tape.gate}}, adapters)) return Gating::kFewRows;
+  return fuses(Fusion::kLora) && is_adapted_swiglu(mlp, adapters) ? Gating::kAdapted : Gating::kApart;
+}
+
+void FusedKernels::gated_linear(const Tensor& x, const MlpLayers& mlp, const AdapterRows& adapters,
+                                MlpTape& tape) const {
+  switch (gating(x, mlp, adapters, tape)) {
+    case Gating::kApart:
+      return PortableKernels::gated_linear(x, mlp, adapters, tape);
+    case Gating::kAdapted:
+      return adapted_swiglu(x, mlp, adapters, tape);
+    case Gating::kFewRows:
+      return few_rows(x, {{mlp.gate, tape.gate}, {mlp.up, tape.up}}, adapters, tape.product);
+  }
 }
 
 void FusedKernels::mlp_backward(const Tensor& x, const MlpLayers& mlp, const AdapterRows& adapters, const MlpTape& tape,
                                 const Tensor& d_out, const Tensor& d_product, const Tensor& d_x) const {
-  if (!is_adapted_swiglu(mlp, adapters))
+  if (gating(x, mlp, adapters, tape) != Gating::kAdapted)
     return PortableKernels::mlp_backward(x, mlp, adapters, tape, d_out, d_product, d_x);
   adapted_swiglu_backward(x, mlp, adapters, tape, d_out, d_product, d_x);
 }

@@ -9,9 +9,9 @@
 namespace noria::model {
 
 // The CUDA kernels, in the groups that are used or not together: an operation with its derivative.
-enum class Fusion { kRmsNorm, kSwiglu, kRope, kLora, kGather, kSoftmax, kPagedAttention, kDraw };
+enum class Fusion { kRmsNorm, kSwiglu, kRope, kLora, kGather, kSoftmax, kPagedAttention, kDraw, kFewRows };
 inline constexpr auto kFusionNames = std::to_array<std::string_view>(
-    {"rms_norm", "swiglu", "rope", "lora", "gather", "softmax", "paged_attention", "draw"});
+    {"rms_norm", "swiglu", "rope", "lora", "gather", "softmax", "paged_attention", "draw", "few_rows"});
 using Fusions = std::bitset<kFusionNames.size()>;
 
 // For bf16 activations and weights, in a model that has a DenseShape. What is not among its fusions is left to the
@@ -35,7 +35,8 @@ class FusedKernels final : public PortableKernels {
   void glu(Activation activation, const at::Tensor& gate, const at::Tensor& up, const at::Tensor& out) const override;
   void glu_backward(Activation activation, const at::Tensor& gate, const at::Tensor& up,
                     const at::Tensor& d_out) const override;
-  void gated_linear(const at::Tensor& x, const MlpLayers& mlp, const AdapterRows& adapters, MlpTape& tape) const override;
+  void gated_linear(const at::Tensor& x, const MlpLayers& mlp, const AdapterRows& adapters,
+                    MlpTape& tape) const override;
   void mlp_backward(const at::Tensor& x, const MlpLayers& mlp, const AdapterRows& adapters, const MlpTape& tape,
                     const at::Tensor& d_out, const at::Tensor& d_product, const at::Tensor& d_x) const override;
   std::unique_ptr<Attention> attention(const HeadShape& shape, std::span<const AttentionSpan> spans,
@@ -50,6 +51,9 @@ class FusedKernels final : public PortableKernels {
 
  private:
   bool fuses(Fusion fusion) const { return fusions_[static_cast<std::size_t>(fusion)]; }
+  // Which kernel makes an MLP's product.
+  enum class Gating { kApart, kAdapted, kFewRows };
+  Gating gating(const at::Tensor& x, const MlpLayers& mlp, const AdapterRows& adapters, const MlpTape& tape) const;
   Kept products(const at::Tensor& x, Projections projections, const AdapterRows& adapters) const override;
 
   Fusions fusions_;

@@ -40,26 +40,12 @@ int64_t splits_for(const Tensor& x) {
 }
 
 cuda::Lora lora_of(const Tensor& x, Kernels::Projections projections, const Tensor& low) {
-  const int64_t splits = low.size(0) - 1;
-  cuda::Lora lora{.x = rows(x),
-                  .rows = x.size(0),
-                  .width = width(x),
-                  .parts = {},
-                  .part_count = 0,
-                  .low = data<float>(low),
-                  .d_low = data<float>(low) + splits * low.stride(0),
-                  .splits = static_cast<int>(splits),
-                  .rank = static_cast<int>(low.size(3))};
-  TORCH_INTERNAL_ASSERT(projections.size() <= std::size(lora.parts));
-  for (const auto& [layer, out] : projections) {
-    lora.parts[lora.part_count++] = {rows(out), width(out), layer.factor_offset, nullptr, nullptr};
-  }
+  cuda::Lora lora = layers_of(x, projections);
+  lora.splits = static_cast<int>(low.size(0)) - 1;
+  lora.rank = static_cast<int>(low.size(3));
+  lora.low = data<float>(low);
+  lora.d_low = lora.low + lora.splits * low.stride(0);
   return lora;
-}
-
-cuda::LoraForward with_tiles(const cuda::Lora& lora, const AdapterRows& adapters) {
-  return {lora, reinterpret_cast<const cuda::LoraTile*>(data<int64_t>(adapters.tiles)),
-          static_cast<int>(adapters.tiles.size(0) / kTileWords)};
 }
 
 // Returns the partial sums of x A^T, and after them its gradient, which is zero.
@@ -91,8 +77,8 @@ Tensor kept_low(const Tensor& x, Kernels::Projections projections, const Adapter
 }
 
 bool is_adapted(const Linear& layer, const AdapterRows& adapters) {
-  return std::ranges::any_of(adapters.ranges,
-                             [&](const AdapterRange& range) { return range.adapter->factors[layer.index].has_value(); });
+  return std::ranges::any_of(
+      adapters.ranges, [&](const AdapterRange& range) { return range.adapter->factors[layer.index].has_value(); });
 }
 
 }  // namespace
@@ -124,6 +110,21 @@ bool has_lora_tiles(Kernels::Projections projections, const AdapterRows& adapter
          });
 }
 
+cuda::Lora layers_of(const Tensor& x, Kernels::Projections projections) {
+  cuda::Lora lora{};
+  lora.x = rows(x), lora.rows = x.size(0), lora.width = width(x);
+  TORCH_INTERNAL_ASSERT(projections.size() <= std::size(lora.parts));
+  for (const auto& [layer, out] : projections) {
+    lora.parts[lora.part_count++] = {rows(out), width(out), layer.factor_offset, nullptr, nullptr};
+  }
+  return lora;
+}
+
+cuda::LoraForward with_tiles(const cuda::Lora& lora, const AdapterRows& adapters) {
+  return {lora, reinterpret_cast<const cuda::LoraTile*>(data<int64_t>(adapters.tiles)),
+          static_cast<int>(adapters.tiles.size(0) / kTileWords)};
+}
+
 Kept write_lora(const Tensor& x, Kernels::Projections projections, const AdapterRows& adapters) {
   const Tensor low = shrink(x, projections, adapters, splits_for(x));
   cuda::launch(x.device(), cuda::LoraExpand{with_tiles(lora_of(x, projections, low), adapters)});
@@ -139,9 +140,8 @@ void write_lora_backward(const Tensor& x, Kernels::Projections projections, cons
 }
 
 bool is_adapted_swiglu(const MlpLayers& mlp, const AdapterRows& adapters) {
-  const auto suits = [&](const Linear& layer) { return layer.bias == nullptr && is_adapted(layer, adapters); };
-  return adapters.tiles.defined() && mlp.activation == Activation::kSilu && highest_rank(adapters.ranges) <= kMostFusedRank &&
-         suits(mlp.gate) && suits(mlp.up) && suits(mlp.down);
+  return adapters.tiles.defined() && highest_rank(adapters.ranges) <= kMostFusedRank &&
+         is_adapted(mlp.gate, adapters) && is_adapted(mlp.up, adapters) && is_adapted(mlp.down, adapters);
 }
 
 void adapted_swiglu(const Tensor& x, const MlpLayers& mlp, const AdapterRows& adapters, MlpTape& tape) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "noria/model/cuda/launches.h"
 #include "noria/model/kernels.h"
 
 // The adapters' products by the CUDA kernels. Each writes its output, and the weights' product is then added to that.
@@ -16,13 +17,17 @@ std::vector<std::int64_t> lora_tiles(std::span<const AdapterRange> ranges, std::
 // Whether there are tiles, and an adapter for one of these layers.
 bool has_lora_tiles(Kernels::Projections projections, const AdapterRows& adapters);
 
+// As the kernels take them, without `low`.
+cuda::Lora layers_of(const at::Tensor& x, Kernels::Projections projections);
+cuda::LoraForward with_tiles(const cuda::Lora& lora, const AdapterRows& adapters);
+
 // The backward pass computes what was kept again, if it is left out.
 Kept write_lora(const at::Tensor& x, Kernels::Projections projections, const AdapterRows& adapters);
 void write_lora_backward(const at::Tensor& x, Kernels::Projections projections, const AdapterRows& adapters,
                          const Kept& kept, const at::Tensor& d_x);
 
-// Whether the next two take this MLP. They are Kernels::gated_linear() and mlp_backward(), and leave the adapter's terms
-// out of the tape's gate and up.
+// Whether the next two take this SwiGLU, which has no biases. They are Kernels::gated_linear() and mlp_backward(), and
+// leave the adapter's terms out of the tape's gate and up.
 bool is_adapted_swiglu(const MlpLayers& mlp, const AdapterRows& adapters);
 void adapted_swiglu(const at::Tensor& x, const MlpLayers& mlp, const AdapterRows& adapters, MlpTape& tape);
 void adapted_swiglu_backward(const at::Tensor& x, const MlpLayers& mlp, const AdapterRows& adapters,

@@ -38,8 +38,8 @@ class Trial {
 
   std::vector<Result> run(Fusion fusion) {
     constexpr std::array<void (Trial::*)(), kFusionNames.size()> kRuns{
-        &Trial::rms_norm, &Trial::swiglu,  &Trial::rope,   &Trial::lora,
-        &Trial::gather,   &Trial::softmax, &Trial::attend, &Trial::draw};
+        &Trial::rms_norm, &Trial::swiglu, &Trial::rope, &Trial::lora,    &Trial::gather,
+        &Trial::softmax,  &Trial::attend, &Trial::draw, &Trial::few_rows};
     (this->*kRuns.at(static_cast<std::size_t>(fusion)))();
     return std::move(results_);
   }
@@ -198,6 +198,27 @@ class Trial {
       for (const Linear& layer : {layers.gate, layers.up, layers.down}) {
         keep({one.factors[layer.index]->a.grad, one.factors[layer.index]->b_transposed.grad}, kChained);
       }
+    }
+  }
+
+  void few_rows() {
+    // A few blocks' worth.
+    const int64_t outputs = std::min<int64_t>(s_.intermediate, 56);
+    const Linear &gate = linear(outputs, s_.hidden), &plain = linear(8, s_.hidden), &up = linear(outputs, s_.hidden);
+    const Adapter one = adapter(s_.rank), other = adapter(3);
+    // One for each build of the kernel.
+    for (const int64_t rows : {5, 15}) {
+      const Tensor x = input({rows, s_.hidden}), thin = output({rows, 8});
+      const std::vector<AdapterRange> mixed{{&one, 0, 2}, {&other, 3, rows - 4}};
+      const AdapterRows adapters = kernels_.plan_adapters(mixed, rows, x.device());
+      MlpTape tape{output({rows, outputs}), output({rows, outputs}), output({rows, outputs})};
+      kernels_.linear(x, {{plain, thin}, {gate, tape.gate}}, {});
+      keep({thin, tape.gate});
+      kernels_.linear(x, {{gate, tape.gate}, {plain, thin}, {up, tape.up}}, adapters);
+      keep({tape.gate, thin, tape.up});
+      kernels_.gated_linear(x, {up, gate, plain, Activation::kSilu}, adapters, tape);
+      keep({tape.gate, tape.up});
+      keep({tape.product}, kChained);
     }
   }
 
