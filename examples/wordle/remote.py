@@ -18,7 +18,7 @@ class RemoteWordle:
         """Plays a word, and returns its marks, or nothing once the game is over.
 
         Args:
-            text: A five-letter word.
+            text: A word, with or without spaces between its letters.
         """
         result = await self._client.step({"text": text})
         self._reward = result.reward

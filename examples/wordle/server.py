@@ -18,7 +18,7 @@ class Reply(Observation):
 class WordleService(Environment):
     SUPPORTS_CONCURRENT_SESSIONS = True
 
-    def reset(self, secret: str = "crane", **_: object) -> Reply:
+    def reset(self, secret: str = "cat", **_: object) -> Reply:
         self._game = Wordle()
         return Reply(text=self._game.reset(secret))
 

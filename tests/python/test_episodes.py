@@ -94,11 +94,26 @@ def test_wordle_on_the_real_model_trains_only_what_was_sampled(tmp_path):
         # One token out of place in any turn would move these.
         assert record["ratio"] == pytest.approx(1, abs=1e-4)
         assert record["kl"] < 1e-7
-        assert record["rollout/turns_mean"] == 6
+        assert record["rollout/turns_mean"] == 4
     assert sum(record["batch/trained_tokens_per_step"] for record in steps) == sum(len(ids) for _, ids in seen)
     for messages, ids in seen:
-        assert [message["role"] for message in messages] == ["assistant", "user"] * 5 + ["assistant"]
-        assert 6 <= len(ids) <= 24
+        assert [message["role"] for message in messages] == ["assistant", "user"] * 3 + ["assistant"]
+        assert 4 <= len(ids) <= 16
+
+
+def test_the_scripted_player_keeps_its_greens_and_repeats_no_other_letter(tmp_path):
+    games = tmp_path / "games.jsonl"
+    subprocess.run([sys.executable, WORDLE / "make_games.py", "--games=200", f"--output={games}"], check=True)
+    kept = 0
+    for line in games.read_text().splitlines():
+        texts = [message["content"].split() for message in json.loads(line)["messages"][1:]]
+        tried = list(texts[0])
+        for reply, guess in zip(texts[1::2], texts[2::2], strict=True):
+            for before, mark, letter in zip(reply[::2], reply[1::2], guess, strict=True):
+                assert letter == before if mark == "G" else letter not in tried
+                kept += mark == "G"
+                tried.append(letter)
+    assert kept > 50
 
 
 def test_wordle_plays_the_same_in_process_and_from_its_server(tiny, monkeypatch):
@@ -111,12 +126,12 @@ def test_wordle_plays_the_same_in_process_and_from_its_server(tiny, monkeypatch)
 
     def play(reference):
         game = game_of(tiny, UserCode().find(f"{WORDLE}/{reference}", ""), reply_tool="guess")
-        episode, _ = scripted(game, ["no", "Allee!", "apple"], Example("row 0", "", {"secret": "apple"}))
+        episode, _ = scripted(game, ["no", "Eel!", "s e a"], Example("row 0", "", {"secret": "sea"}))
         return [message["content"] for message in episode.transcript.completion[1::2]], episode.transcript.reward
 
     with python_process(WORDLE / "server.py", "--port", port):
         wait_until(is_up, 120)
-        replies = ["That is not a five-letter word. Guess again.", "allee: G Y X X G. Guess again."]
+        replies = ["That is not 3 letters.", "e X e G l X"]
         assert play("wordle.py:Wordle") == play("remote.py:RemoteWordle") == (replies, 1)
 
 

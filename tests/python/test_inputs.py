@@ -156,6 +156,9 @@ def test_shipped_configs_open_and_hold_their_test_prompts_out(path, tmp_path):
                 f'text,category\n"My {split} card, please?",card_arrival\nHi,other\n'
             )
         subprocess.run([sys.executable, path.with_name("make_data.py"), tmp_path], check=True)
+    if path.name == "warm_start.toml":
+        path = shutil.copytree(path.parent, tmp_path / "example") / path.name
+        subprocess.run([sys.executable, path.with_name("make_games.py")], check=True)
     config = load_config(path, [f"output_dir={tmp_path}"])
     if config.environment_python:
         pytest.skip("`make verifiers-test` trains it")
@@ -166,6 +169,11 @@ def test_shipped_configs_open_and_hold_their_test_prompts_out(path, tmp_path):
     inputs = open_inputs(config)
     held_out = {str(example.prompt or example.columns) for example, _ in inputs.held_out}
     training = inputs.prompts.dataset
+    if config.objective == "sft":
+        # Its held-out words are those of the run that follows.
+        known, unseen = (path.with_name(f"{split}.csv").read_text().split()[1:] for split in ("train", "test"))
+        assert len(training) == 3200 and set(known).isdisjoint(unseen)
+        return
     assert held_out and held_out.isdisjoint(
         str(training[i].prompt or training[i].columns) for i in range(len(training))
     )
