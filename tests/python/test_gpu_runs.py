@@ -1,4 +1,4 @@
-"""Whole runs in bf16, with the settings that a GPU gets by default. One of each kind also runs on the CPU."""
+"""Whole runs in bf16, with the settings that a GPU gets by default. Two cases also run on the CPU."""
 
 import pytest
 import torch
@@ -25,7 +25,7 @@ def train(model, out, resume=False, **changes):
 
 
 def assert_on_policy(records):
-    """The limits are bf16's noise. A replica that is one version behind is far past them at this learning rate."""
+    """The limits allow for bf16's noise."""
     assert all(record["grad_norm"] > 0 for record in records)
     assert [record["ratio"] for record in records] == pytest.approx([1] * len(records), abs=0.01)
     assert max(record["kl"] for record in records) < 1e-3

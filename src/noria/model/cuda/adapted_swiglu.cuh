@@ -10,10 +10,9 @@ namespace adapted {
 // A warp takes one slab, and a block as many side by side as a strip has.
 inline constexpr int kWarps = lora::kSlabs;
 
-// Slabs as a lane's eight values in its upper and its lower row.
-NORIA_DEVICE Floats half_of(const Slab& slab, int half) { return widen(half == 0 ? slab.upper : slab.lower); }
-NORIA_DEVICE Floats half_of(const Expanded& slab, int half) {
-  return each([&](int i) { return slab.sums[i / 2][2 * half + i % 2]; });
+// A lane's eight values in its upper or its lower row, with the adapter's term added.
+NORIA_DEVICE Floats half_of(const Slab& slab, const Expanded& term, int half) {
+  return widen(half == 0 ? slab.upper : slab.lower) + each([&](int i) { return term.sums[i / 2][2 * half + i % 2]; });
 }
 NORIA_DEVICE void set_half(Slab& slab, int half, const Floats& values) {
   (half == 0 ? slab.upper : slab.lower) = narrow(values);
@@ -50,8 +49,7 @@ struct Kernel<AdaptedSwiglu> {
     Slab product;
     NORIA_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const Floats x = half_of(gate, half) + half_of(terms[0], half);
-      set_half(product, half, x * sigmoid(x) * (half_of(up, half) + half_of(terms[1], half)));
+      set_half(product, half, swiglu(half_of(gate, terms[0], half), half_of(up, terms[1], half)));
     }
     band(a.product, width, tile).store(product, column);
   }
@@ -138,11 +136,11 @@ struct Kernel<AdaptedSwigluBackward<kChunks>> {
     }
     NORIA_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const auto whole = [&](int i) { return half_of(slabs[i], half) + half_of(terms[i], half); };
-      const Floats gate = whole(0), up = whole(1), d_product = whole(2), open = sigmoid(gate), silu = gate * open;
-      set_half(slabs[0], half, d_product * up * (open + silu - silu * open));
-      set_half(slabs[1], half, d_product * silu);
-      set_half(slabs[2], half, silu * up);
+      const Floats gate = half_of(slabs[0], terms[0], half), up = half_of(slabs[1], terms[1], half);
+      const SwigluGradients d = swiglu_backward(gate, up, half_of(slabs[2], terms[2], half));
+      set_half(slabs[0], half, d.gate);
+      set_half(slabs[1], half, d.up);
+      set_half(slabs[2], half, swiglu(gate, up));
     }
     bands[0].store(slabs[0], column);
     bands[1].store(slabs[1], column);

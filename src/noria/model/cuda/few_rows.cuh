@@ -142,7 +142,7 @@ struct Kernel<FewRows<kGroups, kGated>> {
         }
         a.parts[at.part + p].out[row][output] = round_one(sums[p]);
       }
-      if (kGated) a.product[row][output] = round_one(sums[0] * sigmoid(sums[0]) * sums[kParts - 1]);
+      if (kGated) a.product[row][output] = round_one(swiglu(sums[0], sums[kParts - 1]));
     }
   }
 };

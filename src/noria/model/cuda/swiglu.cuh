@@ -30,13 +30,28 @@ NORIA_DEVICE Floats sigmoid(const Floats& x) {
   return each([&](int i) { return sigmoid(x.at[i]); });
 }
 
+// Of a float, or of Floats.
+template <class T>
+NORIA_DEVICE T swiglu(const T& gate, const T& up) {
+  return gate * sigmoid(gate) * up;
+}
+
+struct SwigluGradients {
+  Floats gate, up;
+};
+
+NORIA_DEVICE SwigluGradients swiglu_backward(const Floats& gate, const Floats& up, const Floats& d_out) {
+  const Floats open = sigmoid(gate), silu = gate * open;
+  return {d_out * up * (open + silu - silu * open), d_out * silu};
+}
+
 template <>
 struct Kernel<Swiglu> : Elementwise {
   static NORIA_DEVICE void run(const Swiglu& a, Shared& /*shared*/) {
     const auto [row, column] = place(a.width);
     if (column >= a.width) return;
     const Floats gate = load(a.gate[row] + column), up = load(a.up[row] + column);
-    store(gate * sigmoid(gate) * up, a.out[row] + column);
+    store(swiglu(gate, up), a.out[row] + column);
   }
 };
 
@@ -46,9 +61,9 @@ struct Kernel<SwigluBackward> : Elementwise {
     const auto [row, column] = place(a.width);
     if (column >= a.width) return;
     const Floats gate = load(a.gate[row] + column), up = load(a.up[row] + column), d_out = load(a.d_out[row] + column);
-    const Floats open = sigmoid(gate), silu = gate * open;
-    store(d_out * up * (open + silu - silu * open), a.gate[row] + column);
-    store(d_out * silu, a.up[row] + column);
+    const SwigluGradients d = swiglu_backward(gate, up, d_out);
+    store(d.gate, a.gate[row] + column);
+    store(d.up, a.up[row] + column);
   }
 };
 

@@ -22,8 +22,9 @@ bool are_few_rows(const at::Tensor& x, Kernels::Projections projections, const A
 
 void few_rows(const at::Tensor& x, Kernels::Projections projections, const AdapterRows& adapters,
               const at::Tensor& product) {
-  cuda::Products products{{layers_of(x, projections), nullptr, 0}, {}, {}};
-  if (has_lora_tiles(projections, adapters)) static_cast<cuda::LoraForward&>(products) = with_tiles(products, adapters);
+  const cuda::Lora layers = layers_of(x, projections);
+  const bool adapted = has_lora_tiles(projections, adapters);
+  cuda::Products products{adapted ? with_tiles(layers, adapters) : cuda::LoraForward{layers, nullptr, 0}, {}, {}};
   for (const cuda::Bf16** weight = products.weights; const Kernels::Projection& projection : projections) {
     *weight++ = value_of(projection.layer.weight);
   }

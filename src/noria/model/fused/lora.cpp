@@ -17,7 +17,7 @@ using at::Tensor;
 using std::int64_t;
 
 // With fewer rows, the time goes to launches and to waiting for memory, not to bytes.
-constexpr int64_t kFewRows = 512;
+constexpr int64_t kLatencyBoundRows = 512;
 // Each chunk of ranks reads the activations again, though from the cache.
 constexpr int64_t kMostRank = 32;
 // Past this, the gradients of SwiGLU's three factors do not fit in registers.
@@ -36,7 +36,7 @@ cuda::LoraTile tile_of(const Adapter* adapter, int64_t first, int64_t rows) {
 }
 
 int64_t splits_for(const Tensor& x) {
-  return x.size(0) <= kFewRows ? (width(x) + cuda::kShrinkColumns - 1) / cuda::kShrinkColumns : 1;
+  return x.size(0) <= kLatencyBoundRows ? (width(x) + cuda::kShrinkColumns - 1) / cuda::kShrinkColumns : 1;
 }
 
 cuda::Lora lora_of(const Tensor& x, Kernels::Projections projections, const Tensor& low) {
@@ -84,7 +84,7 @@ bool is_adapted(const Linear& layer, const AdapterRows& adapters) {
 }  // namespace
 
 bool lora_kernels_pay(std::span<const AdapterRange> ranges, int64_t rows) {
-  return !ranges.empty() && (rows <= kFewRows || highest_rank(ranges) <= kMostRank);
+  return !ranges.empty() && (rows <= kLatencyBoundRows || highest_rank(ranges) <= kMostRank);
 }
 
 std::vector<int64_t> lora_tiles(std::span<const AdapterRange> ranges, int64_t rows) {
