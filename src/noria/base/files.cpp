@@ -33,11 +33,7 @@ class PartialFile {
   ~PartialFile() { static_cast<void>(std::remove(partial_.c_str())); }
 
   void write(const ByteSource& content) const {
-    std::error_code error;
-    fs::create_directories(partial_.parent_path(), error);
-    if (error) throw Error("cannot write {}: {}", path_.string(), error.message());
-    File file(std::fopen(partial_.c_str(), "wbe"));
-    check(file != nullptr);
+    File file = open();
     content([&](Bytes piece) {
       check(piece.empty() || std::fwrite(piece.data(), 1, piece.size(), file.get()) == piece.size());
     });
@@ -57,6 +53,21 @@ class PartialFile {
   }
 
  private:
+  // Until the file is in it, its folder may be empty, and so be removed by a process that tidies up.
+  File open() const {
+    constexpr int kAttempts = 10'000;
+    for (int attempt = 1;; ++attempt) {
+      std::error_code error;
+      fs::create_directories(partial_.parent_path(), error);
+      if (!error) {
+        if (File file{std::fopen(partial_.c_str(), "wbe")}) return file;
+        error.assign(errno, std::generic_category());
+      }
+      const bool may_have_raced = error == std::errc::no_such_file_or_directory || error == std::errc::file_exists;
+      if (!may_have_raced || attempt == kAttempts) throw Error("cannot write {}: {}", path_.string(), error.message());
+    }
+  }
+
   void check(bool succeeded) const {
     if (!succeeded) throw Error("cannot write {}: {}", path_.string(), last_error());
   }

@@ -77,6 +77,18 @@ TEST_F(BucketTest, ListsInByteOrderAndRemovesEmptyFolders) {
   EXPECT_FALSE(std::filesystem::exists(dir / "bucket/a/b"));
 }
 
+TEST_F(BucketTest, AWriterIsNotHurtByAnotherThatEmptiesItsFolder) {
+  std::atomic<bool> done = false;
+  const std::jthread other([&] {
+    while (!done) bucket->remove("a/b/c/other");
+  });
+  for (int round = 0; round < 300; ++round) {
+    EXPECT_NO_THROW(EXPECT_TRUE(put("a/b/c/mine", "x")));
+    bucket->remove("a/b/c/mine");
+  }
+  done = true;
+}
+
 TEST_F(BucketTest, RefusesKeysThatAreNotPlain) {
   for (const char* key : {"", "/a", "a/", "a//b", "../a", "a/../b", "a/.b", "a b"}) {
     EXPECT_THROW(put(key, "x"), BadInput) << key;
