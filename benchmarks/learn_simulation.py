@@ -6,19 +6,47 @@ Each way is compared with plain GRPO by the work until 80% of plain GRPO's gain,
 import argparse
 import itertools
 import statistics
+from collections import deque
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 from learn_results import Curve, cost_to_reach, target_of
 
 CLASSES, FEATURES, HELD_OUT = 7, 48, 2000
-GROUP, SAMPLES = 8, 128
+GROUP, SAMPLES, FIRST = 8, 128, 4
 # With it as many groups agree after 40 steps as on SNIPS.
 RATE = 0.1
-# The last is a ceiling: plain GRPO that pays nothing for the groups that agree.
-WAYS = "plain", "stop early", "stop early, 12 for the rest", "history", "foresight"
 # Of the visits to a prompt whose group has agreed once, twice, or more often in a row, the share that is not skipped.
 VISITED = 1, 0.5, 0.25, 0.125
+# The bounds of a ratio are those of TRL's async trainer.
+CLIP, MASK = (0.8, 1.2), (0.5, 5.0)
+
+
+@dataclass(frozen=True)
+class Way:
+    # A group ends after its first answers if those agree.
+    stops_early: bool = False
+    group: int = GROUP
+    uses_history: bool = False
+    # Only groups with a signal count towards a step.
+    refills: bool = False
+    pays_for_agreeing: bool = True
+    ratios: Literal["clipped", "masked", "centered"] = "clipped"
+    staleness: int = 2
+
+
+WAYS = {
+    "Plain GRPO": Way(),
+    "Stop early": Way(stops_early=True),
+    "Stop early, and 12 samples for the rest": Way(stops_early=True, group=12),
+    "Draw by history": Way(uses_history=True),
+    "Refill": Way(refills=True),
+    "Ceiling: groups that agree are free": Way(pays_for_agreeing=False),
+    "Masked ratios": Way(ratios="masked"),
+    "Masked ratios and score centering": Way(ratios="centered"),
+    "Ceiling: nothing is stale": Way(staleness=0),
+}
 
 
 @dataclass(frozen=True)
@@ -59,39 +87,68 @@ def draw_rows(rng: np.random.Generator, centres: np.ndarray, count: int, settled
     return features, labels, 1.5 * rng.normal(size=(count, CLASSES)) + lead[:, None] * np.eye(CLASSES)[labels]
 
 
-def simulate(way: str, problem: Problem, rate: float, seed: int) -> Curve:
+def softmax(logits: np.ndarray) -> np.ndarray:
+    odds = np.exp(logits - logits.max())
+    return odds / odds.sum()
+
+
+def logit_gradient(
+    way: Way, policy: np.ndarray, sampler: np.ndarray, answers: np.ndarray, right: np.ndarray
+) -> np.ndarray:
+    """Of one group's objective."""
+    advantages, ratios = (right - right.mean()) / right.std(), policy[answers] / sampler[answers]
+    if way.ratios == "clipped":
+        counts = np.where(advantages > 0, ratios <= CLIP[1], ratios >= CLIP[0])
+    else:
+        counts = (ratios >= MASK[0]) & (ratios <= MASK[1])
+    scores = np.eye(CLASSES) - policy
+    weighted = (ratios * counts)[:, None] * scores[answers]
+    if way.ratios == "centered":
+        weighted -= (policy * ((policy >= MASK[0] * sampler) & (policy <= MASK[1] * sampler))) @ scores
+    return advantages @ weighted
+
+
+def simulate(way: Way, problem: Problem, rate: float, seed: int) -> Curve:
     rng, rows = np.random.default_rng(seed), problem.rows
     centres = rng.normal(size=(CLASSES, FEATURES))
     (features, labels, start), held_out = (draw_rows(rng, centres, n, problem.settled) for n in (rows, HELD_OUT))
     weights, mean, square = np.zeros((3, FEATURES, CLASSES))
+    versions = deque([weights], maxlen=way.staleness + 1)
     order = itertools.chain.from_iterable(rng.permutation(rows) for _ in itertools.count())
     agreed, spent, curve = np.zeros(rows, int), dict.fromkeys(WORKS, 0.0), []
     for step in range(1, problem.steps + 2):
         accuracy = np.mean((held_out[0] @ weights + held_out[2]).argmax(1) == held_out[1])
         curve.append({"reward": float(accuracy), **spent})
-        gradient, left, flat = np.zeros_like(weights), SAMPLES, []
-        while left > 0:
-            row = next(order)
-            if way == "history" and rng.random() >= VISITED[min(agreed[row], len(VISITED) - 1)]:
+        gradient, left = np.zeros_like(weights), SAMPLES
+        # A step that refills gives up after a pass over the rows.
+        for row in itertools.islice(order, rows):
+            if way.uses_history and rng.random() >= VISITED[min(agreed[row], len(VISITED) - 1)]:
                 continue
-            logits = features[row] @ weights + start[row]
-            odds = np.exp(logits - logits.max())
-            odds /= odds.sum()
-            answers = odds.cumsum()[:-1].searchsorted(rng.random(12 if "12" in way else GROUP))
+            sampler = softmax(features[row] @ versions[0] + start[row])
+            answers = sampler.cumsum()[:-1].searchsorted(rng.random(way.group))
             right = answers == labels[row]
-            if way.startswith("stop early") and right[:4].sum() in (0, 4):
-                answers, right = answers[:4], right[:4]
-            differs, left = 0 < right.sum() < len(right), left - len(right)
+            if way.stops_early and right[:FIRST].sum() in (0, FIRST):
+                answers, right = answers[:FIRST], right[:FIRST]
+            differs = 0 < right.sum() < len(right)
             agreed[row] = 0 if differs else agreed[row] + 1
-            flat.append(not differs)
-            if differs or way != "foresight":
+            if differs or way.pays_for_agreeing:
                 spent = {name: spent[name] + work.of(len(right), differs) for name, work in WORKS.items()}
             if differs:
-                gradient += np.outer(features[row], np.bincount(answers, (right - right.mean()) / right.std(), CLASSES))
-        curve[-1]["agreeing"] = statistics.fmean(flat)
+                policy = softmax(features[row] @ weights + start[row])
+                gradient += np.outer(features[row], logit_gradient(way, policy, sampler, answers, right))
+            left -= len(right) if differs or not way.refills else 0
+            if left <= 0:
+                break
         mean, square = 0.9 * mean + 0.1 * gradient, 0.999 * square + 0.001 * gradient**2
         weights = weights + rate * mean / (1 - 0.9**step) / (np.sqrt(square / (1 - 0.999**step)) + 1e-8)
+        versions.append(weights)
     return curve
+
+
+def times_sooner(plain: list[Curve], curves: list[Curve], work: str) -> float:
+    """Each seed has a problem, and so a target, of its own."""
+    costs = ([cost_to_reach(each, target_of([pair[0]]), work) for each in pair] for pair in zip(plain, curves, strict=True))
+    return statistics.median(theirs / own for theirs, own in costs)
 
 
 def main() -> None:
@@ -100,17 +157,16 @@ def main() -> None:
     parser.add_argument("--rate", type=float, default=RATE)
     parser.add_argument("--problems", nargs="+", choices=PROBLEMS, default=list(PROBLEMS))
     arguments = parser.parse_args()
-    print(f"| Problem | Way | Final | Agreeing at the end | {' | '.join(WORKS)} |")
+    print(f"| Problem | Way | Final | {' | '.join(WORKS)} |")
     for name in arguments.problems:
-        costs = {}
-        for way in WAYS:
-            curves = [simulate(way, PROBLEMS[name], arguments.rate, seed) for seed in range(arguments.seeds)]
-            if way == "plain":
-                targets = [target_of([curve]) for curve in curves]
-            costs[way] = {w: np.array([*map(cost_to_reach, curves, targets, itertools.repeat(w))]) for w in WORKS}
-            sooner = (f"{np.median(costs['plain'][work] / costs[way][work]):.2f}" for work in WORKS)
-            final, flat = (statistics.fmean(curve[-1][key] for curve in curves) for key in ("reward", "agreeing"))
-            print(f"| {name} | {way} | {final:.3f} | {flat:.0%} | {' | '.join(sooner)} |", flush=True)
+        runs = {
+            title: [simulate(way, PROBLEMS[name], arguments.rate, seed) for seed in range(arguments.seeds)]
+            for title, way in WAYS.items()
+        }
+        for title, curves in runs.items():
+            sooner = (f"{times_sooner(runs['Plain GRPO'], curves, work):.2f}" for work in WORKS)
+            final = statistics.fmean(curve[-1]["reward"] for curve in curves)
+            print(f"| {name} | {title} | {final:.3f} | {' | '.join(sooner)} |", flush=True)
 
 
 if __name__ == "__main__":

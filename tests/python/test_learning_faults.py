@@ -53,7 +53,8 @@ def small_on_most_rows(completion_ids, prompts, **_):
 
 
 FAULTS = {
-    "no_gain": {"rewards": [lottery], "scale_rewards": "group"},
+    # No prompt comes twice, so its lucky answers cannot be learnt.
+    "no_gain": {"rewards": [lottery], "rows": UNLEARNABLE},
     "rate_too_low": {"learning_rate": 1e-7},
     "rate_too_high": {"learning_rate": 3.0},
     "entropy_collapse": {

@@ -152,12 +152,13 @@ Plan Scheduler::plan(bool admit_new) {
 
   std::ranges::stable_sort(work, {}, [](const Work& item) { return item.sequence->chain.scope.weights; });
   std::int64_t snapshots = 0;
-  for (auto& [id, sequence, count, scores, others] : work) {
+  for (Work& item : work) {
+    auto& [id, sequence, count, scores, others] = item;
     AttentionSpan span{std::ssize(plan.layout.tokens), count, sequence->chain.slots(sequence->computed + count)};
     const auto first = sequence->tokens.begin() + sequence->computed;
     plan.layout.tokens.insert(plan.layout.tokens.end(), first, first + count);
     plan.layout.spans.push_back(std::move(span));
-    plan.entries.push_back({id, count == sequence->uncomputed(), scores, sequence->reusable() + 1, std::move(others)});
+    plan.entries.push_back({id, item.samples(), scores, sequence->reusable() + 1, std::move(others)});
     if (!states_) continue;
     const bool stops = !sequence->stops.empty() && sequence->stops.back() == sequence->computed + count;
     plan.states.push_back({*sequence->state, stops ? states_->reserve(snapshots++) : std::nullopt});
