@@ -6,6 +6,7 @@ DATA has the folders snips and banking77. Each run is added to a file, and one t
 import argparse
 import functools
 import tomllib
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, fields
 from pathlib import Path
@@ -32,6 +33,8 @@ TUNING_SEED, SEEDS, RATES = 0, (1, 2, 3), (1e-4, 3e-4, 1e-3)
 # Quickest first. `noria` alone keeps its default rate, and the slower of TRL's trainers gets one seed.
 SIDES = {"plain": SEEDS, "noria": SEEDS, "trl_async": SEEDS, "trl_sync": SEEDS[:1]}
 PEERS = {"reward_time_vs_plain": ["plain"], "reward_time_vs_trl": ["trl_async", "trl_sync"]}
+# It is plain GRPO too, and is compared with that token for token. Tuning it would take three hours.
+RATE_FROM = {"trl_sync": "plain"}
 # Whatever the defaults become.
 PLAIN = {"loss_type": "dapo", "num_generations": 8, "scale_rewards": "group", "max_staleness": 4}
 
@@ -40,14 +43,17 @@ def curves_of(
     store: Store, task: str, side: str, scale: Scale, rates: Sequence[float], changes: Mapping[str, Any]
 ) -> tuple[float | None, list[Curve]] | None:
     """The side's rate and a curve for each seed, or None while a run is missing. `changes` are to Noria's defaults."""
-    settings = {"plain": PLAIN, "noria": changes}.get(side, {})
+    settings = defaultdict(dict, plain=PLAIN, noria=changes)
     rate = None if side == "noria" else rates[0]
     if rate and len(rates) > 1:
-        tried = {r: store.curve(Case(TASKS[task].tuned_on, side, TUNING_SEED, r, scale, settings)) for r in rates}
+        tuned = RATE_FROM.get(side, side)
+        tried = {
+            r: store.curve(Case(TASKS[task].tuned_on, tuned, TUNING_SEED, r, scale, settings[tuned])) for r in rates
+        }
         if not all(tried.values()):
             return None
         rate = best_rate(tried)
-    curves = [store.curve(Case(task, side, seed, rate, scale, settings)) for seed in SIDES[side]]
+    curves = [store.curve(Case(task, side, seed, rate, scale, settings[side])) for seed in SIDES[side]]
     return (rate, curves) if all(curves) else None
 
 

@@ -51,8 +51,10 @@ def test_it_resumes_and_gives_a_ratio_only_once_all_its_runs_exist(learn, monkey
     assert main("--sides", "noria", "trl_async")["ratios"] == {"reward_time_vs_plain": pytest.approx(4)}
     found = main()
     assert found["ratios"] == pytest.approx({"reward_time_vs_plain": 4, "reward_time_vs_trl": 9})
-    assert len(ran) == len(set(map(repr, ran))) == 3 * 2 * 3 + 3 * 10
-    assert {case.task for case in ran if case.seed == 0} == {"snips", "slots"}
+    assert len(ran) == len(set(map(repr, ran))) == 2 * 2 * 3 + 3 * 10
+    assert {(case.task, case.side) for case in ran if case.seed == 0} == {
+        (task, side) for task in ("snips", "slots") for side in ("plain", "trl_async")
+    }
     assert {case.rate for case in ran if case.seed} == {None, 1e-3}
     # The target of 0.9 lies two thirds along the second stretch.
     plain = found["learn"]["banking77"]["sides"]["plain"]
