@@ -94,6 +94,10 @@ def test_the_wheel_trusts_the_authorities_where_red_hat_keeps_them(run_in_root, 
     for name, authority in {"trusted": trusted, "unknown": unknown}.items():
         authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / f"{name}.pem")
     shutil.copy(Path(__file__).with_name("tls_clients.py"), tmp_path)
+    # An S3 bucket needs it, and the kit has no use for one.
+    subprocess.run(
+        [UV, "pip", "install", "--quiet", "--system-certs", "--target", tmp_path / "site", "botocore"], check=True
+    )
     script = f"""
         {KIT_PYTHON}/bin/python -m pip install --quiet --no-index --no-deps --target site {kit_wheel} {KIT}/wheels/*
         rm -r /etc/ssl /usr/lib/ssl
