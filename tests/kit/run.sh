@@ -41,7 +41,7 @@ PATH=$PATH:${CUDA_HOME:-/usr/local/cuda}/bin
 install() { "$python" -m pip install --quiet --no-index --no-deps --no-compile --root-user-action=ignore --target "$@"; }
 install "$scratch/noria" noria-*.whl && install "$scratch/carried" wheels/*.whl || exit 2
 export PYTHONPATH=$scratch/noria:$scratch/carried
-pytest=("$python" -m pytest -p no:cacheprovider -ra --tb=short --durations=5)
+pytest=("$python" -m pytest -p no:cacheprovider -v -ra --tb=short --durations=5)
 
 # Runs a command until the part's deadline. Ctrl-C comes first, so that pytest says what it has found.
 limited() {
