@@ -147,7 +147,9 @@ def simulate(way: Way, problem: Problem, rate: float, seed: int) -> Curve:
 
 def times_sooner(plain: list[Curve], curves: list[Curve], work: str) -> float:
     """Each seed has a problem, and so a target, of its own."""
-    costs = ([cost_to_reach(each, target_of([pair[0]]), work) for each in pair] for pair in zip(plain, curves, strict=True))
+    costs = (
+        [cost_to_reach(each, target_of([pair[0]]), work) for each in pair] for pair in zip(plain, curves, strict=True)
+    )
     return statistics.median(theirs / own for theirs, own in costs)
 
 
