@@ -8,14 +8,13 @@ import itertools
 import statistics
 from collections import deque
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 from learn_results import Curve, cost_to_reach, target_of
 
 CLASSES, FEATURES, HELD_OUT = 7, 48, 2000
 GROUP, SAMPLES, FIRST = 8, 128, 4
-# With it as many groups agree after 40 steps as on SNIPS.
+# With it, and fresh samples, as many groups agree after 40 steps as on SNIPS.
 RATE = 0.1
 # Of the visits to a prompt whose group has agreed once, twice, or more often in a row, the share that is not skipped.
 VISITED = 1, 0.5, 0.25, 0.125
@@ -32,7 +31,7 @@ class Way:
     # Only groups with a signal count towards a step.
     refills: bool = False
     pays_for_agreeing: bool = True
-    ratios: Literal["clipped", "masked", "centered"] = "clipped"
+    masks_ratios: bool = False
     staleness: int = 2
 
 
@@ -43,8 +42,7 @@ WAYS = {
     "Draw by history": Way(uses_history=True),
     "Refill": Way(refills=True),
     "Ceiling: groups that agree are free": Way(pays_for_agreeing=False),
-    "Masked ratios": Way(ratios="masked"),
-    "Masked ratios and score centering": Way(ratios="centered"),
+    "Masked ratios": Way(masks_ratios=True),
     "Ceiling: nothing is stale": Way(staleness=0),
 }
 
@@ -97,15 +95,12 @@ def logit_gradient(
 ) -> np.ndarray:
     """Of one group's objective."""
     advantages, ratios = (right - right.mean()) / right.std(), policy[answers] / sampler[answers]
-    if way.ratios == "clipped":
-        counts = np.where(advantages > 0, ratios <= CLIP[1], ratios >= CLIP[0])
-    else:
+    if way.masks_ratios:
         counts = (ratios >= MASK[0]) & (ratios <= MASK[1])
-    scores = np.eye(CLASSES) - policy
-    weighted = (ratios * counts)[:, None] * scores[answers]
-    if way.ratios == "centered":
-        weighted -= (policy * ((policy >= MASK[0] * sampler) & (policy <= MASK[1] * sampler))) @ scores
-    return advantages @ weighted
+    else:
+        counts = np.where(advantages > 0, ratios <= CLIP[1], ratios >= CLIP[0])
+    scores = np.eye(CLASSES)[answers] - policy
+    return (advantages * ratios * counts) @ scores
 
 
 def simulate(way: Way, problem: Problem, rate: float, seed: int) -> Curve:
@@ -145,12 +140,13 @@ def simulate(way: Way, problem: Problem, rate: float, seed: int) -> Curve:
     return curve
 
 
-def times_sooner(plain: list[Curve], curves: list[Curve], work: str) -> float:
+def median_speedup(plain: list[Curve], curves: list[Curve], work: str) -> float:
     """Each seed has a problem, and so a target, of its own."""
-    costs = (
-        [cost_to_reach(each, target_of([pair[0]]), work) for each in pair] for pair in zip(plain, curves, strict=True)
-    )
-    return statistics.median(theirs / own for theirs, own in costs)
+    speedups = []
+    for theirs, own in zip(plain, curves, strict=True):
+        target = target_of([theirs])
+        speedups.append(cost_to_reach(theirs, target, work) / cost_to_reach(own, target, work))
+    return statistics.median(speedups)
 
 
 def main() -> None:
@@ -166,7 +162,7 @@ def main() -> None:
             for title, way in WAYS.items()
         }
         for title, curves in runs.items():
-            sooner = (f"{times_sooner(runs['Plain GRPO'], curves, work):.2f}" for work in WORKS)
+            sooner = (f"{median_speedup(runs['Plain GRPO'], curves, work):.2f}" for work in WORKS)
             final = statistics.fmean(curve[-1]["reward"] for curve in curves)
             print(f"| {name} | {title} | {final:.3f} | {' | '.join(sooner)} |", flush=True)
 
