@@ -47,12 +47,14 @@ def curves_of(
     rate = None if side == "noria" else rates[0]
     if rate and len(rates) > 1:
         tuned = RATE_FROM.get(side, side)
-        tried = {
-            r: store.curve(Case(TASKS[task].tuned_on, tuned, TUNING_SEED, r, scale, settings[tuned])) for r in rates
-        }
-        if not all(tried.values()):
-            return None
-        rate = best_rate(tried)
+        tried = {}
+        # From the highest down, until one is worse than the one before it.
+        for each in sorted(rates, reverse=True):
+            tried[each] = store.curve(Case(TASKS[task].tuned_on, tuned, TUNING_SEED, each, scale, settings[tuned]))
+            if not tried[each]:
+                return None
+            if (rate := best_rate(tried)) != each:
+                break
     curves = [store.curve(Case(task, side, seed, rate, scale, settings[side])) for seed in SIDES[side]]
     return (rate, curves) if all(curves) else None
 

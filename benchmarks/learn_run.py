@@ -52,7 +52,9 @@ def run_case(case: Case, data: Path, keep: Path | None = None) -> dict[str, Any]
 def host() -> str:
     name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     cores = len(os.sched_getaffinity(0))
-    return f"{name[1] if name else platform.machine()}, {cores} cores" + ", bf16" * HAS_BF16
+    # Rented machines of one name differ in speed.
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text()[:4]
+    return f"{name[1] if name else platform.machine()}, {cores} cores{', bf16' * HAS_BF16}, boot {boot}"
 
 
 def calibrate() -> float:

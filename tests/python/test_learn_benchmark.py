@@ -10,6 +10,7 @@ import pytest
 
 # Seconds for each of the two stretches of a run.
 PACE = {"noria": 10, "plain": 20, "trl_async": 90, "trl_sync": 300}
+BEST_RATE = {"snips": 3e-4, "banking77": 3e-4, "slots": 1e-3}
 
 
 @pytest.fixture
@@ -33,7 +34,7 @@ def test_it_resumes_and_gives_a_ratio_only_once_all_its_runs_exist(learn, monkey
         # TRL's runs are on a host that takes twice as long.
         slowness = 2 if "trl" in case.side else 1
         pace = PACE[case.side] * slowness * (8 if (case.task, case.side) == ("slots", "plain") else 1)
-        rewards = [0.5, 0.7, 1.0] if case.rate in (None, 1e-3) else [0.5, 0.5, 0.6]
+        rewards = [0.5, 0.7, 1.0] if case.rate in (None, BEST_RATE[case.task]) else [0.5, 0.5, 0.6]
         return {"host": str(slowness), "calibration_s": slowness, "curve": curve(rewards, pace * max(case.seed, 1))}
 
     def main(*flags):
@@ -51,11 +52,11 @@ def test_it_resumes_and_gives_a_ratio_only_once_all_its_runs_exist(learn, monkey
     assert main("--sides", "noria", "trl_async")["ratios"] == {"reward_time_vs_plain": pytest.approx(4)}
     found = main()
     assert found["ratios"] == pytest.approx({"reward_time_vs_plain": 4, "reward_time_vs_trl": 9})
-    assert len(ran) == len(set(map(repr, ran))) == 2 * 2 * 3 + 3 * 10
+    assert len(ran) == len(set(map(repr, ran))) == 2 * (3 + 2) + 3 * 10
     assert {(case.task, case.side) for case in ran if case.seed == 0} == {
         (task, side) for task in ("snips", "slots") for side in ("plain", "trl_async")
     }
-    assert {case.rate for case in ran if case.seed} == {None, 1e-3}
+    assert {(case.task, case.rate) for case in ran if case.seed and case.rate} == set(BEST_RATE.items())
     # The target of 0.9 lies two thirds along the second stretch.
     plain = found["learn"]["banking77"]["sides"]["plain"]
     assert plain["seconds"] == pytest.approx({"median": 200 / 3, "least": 100 / 3, "most": 100})
