@@ -196,6 +196,11 @@ bench-gpu: install
 	$(BIN)/python benchmarks/train_on_gpu.py --model-dir build/bench/random-model --json build/train_on_gpu.json
 	$(BIN)/python benchmarks/decode_on_gpu.py --model-dir build/bench/random-model --json build/decode_on_gpu.json
 
+.PHONY: bench-decode-host
+bench-decode-host: build
+	cmake --build build/dev --target decode_host
+	build/dev/decode_host
+
 bench-sync: install
 	scripts/seaweedfs.sh
 	$(BIN)/python benchmarks/sync_latency.py

@@ -14,18 +14,6 @@ Tokens block_at(std::span<const Token> tokens, std::int64_t block) {
 
 }  // namespace
 
-std::vector<std::int64_t> BlockCache::Chain::slots(std::int64_t tokens) const {
-  // By whole blocks, which the compiler fills with vectors. Every step does this for every sequence's context.
-  std::vector<std::int64_t> all((tokens + kBlockTokens - 1) / kBlockTokens * kBlockTokens);
-  for (std::size_t block = 0; block < all.size() / kBlockTokens; ++block) {
-    const std::int64_t first = blocks[block] * kBlockTokens;
-    std::int64_t* own = &all[block * kBlockTokens];
-    for (std::int64_t i = 0; i < kBlockTokens; ++i) own[i] = first + i;
-  }
-  all.resize(tokens);
-  return all;
-}
-
 BlockCache::BlockCache(std::int64_t blocks) : blocks_(blocks) {
   for (std::int64_t i = 0; i < blocks; ++i) blocks_[i].place_when_unused = unused_.insert(unused_.end(), i);
 }

@@ -43,8 +43,9 @@ class BlockCache {
     std::int64_t sealed = 0;
     std::uint64_t parent = 0;
 
-    // Of its first tokens.
-    std::vector<std::int64_t> slots(std::int64_t tokens) const;
+    std::int64_t slot(std::int64_t token) const {
+      return blocks[token / kBlockTokens] * kBlockTokens + token % kBlockTokens;
+    }
   };
 
   struct Match {

@@ -120,7 +120,7 @@ void Engine::run(const std::stop_token& stop) {
     }
     for (const auto& command : commands) command();
 
-    const Plan plan = state_ == State::kPaused ? Plan{} : scheduler_.plan(state_ == State::kRunning);
+    Plan plan = state_ == State::kPaused ? Plan{} : scheduler_.plan(state_ == State::kRunning);
     busy = !plan.entries.empty();
     if (!busy) report_all();
     if (state_ == State::kDraining && !busy) state_ = State::kPaused;
@@ -140,7 +140,7 @@ void Engine::run(const std::stop_token& stop) {
   }
 }
 
-void Engine::step(const Plan& plan) {
+void Engine::step(Plan& plan) {
   std::vector<const LoadedAdapter*> adapters;
   for (const Plan::Entry& entry : plan.entries) {
     const Job& job = jobs_.at(entry.id).job;
@@ -225,7 +225,7 @@ void Engine::finish(SequenceId id, Progress progress) {
   progress.cached_tokens = scheduler_.cached_tokens(id);
   progress.scored = std::move(jobs_.at(id).scored);
   if (const auto from = jobs_.at(id).job.routes_from; from && progress.finish != Finish::kError) {
-    const std::vector<std::int64_t> slots = scheduler_.computed_slots(id);
+    const std::vector<std::int64_t>& slots = scheduler_.computed_slots(id);
     if (*from < std::ssize(slots)) progress.routes = runner_.routes(std::span(slots).subspan(*from));
   }
   scheduler_.remove(id);

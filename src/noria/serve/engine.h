@@ -77,7 +77,7 @@ class Engine {
 
   void post(std::function<void()> command);
   void run(const std::stop_token& stop);
-  void step(const Plan& plan);
+  void step(Plan& plan);
   Draws draws_of(const Plan& plan) const;
   // With the entry's outputs.
   void take(SequenceId id, std::int64_t scores, std::span<std::optional<Sampled>> results);

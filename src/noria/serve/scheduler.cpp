@@ -33,6 +33,7 @@ void Scheduler::remove(SequenceId id) {
 void Scheduler::preempt(Sequence& sequence) {
   cache_.release(sequence.chain);
   sequence.computed = 0;
+  sequence.slots.clear();
   if (sequence.state) states_->give_back(*std::exchange(sequence.state, std::nullopt));
   sequence.stops.clear();
 }
@@ -85,7 +86,7 @@ void Scheduler::count_start(Sequence& sequence, std::int64_t cached) {
 Plan Scheduler::plan(bool admit_new) {
   struct Work {
     SequenceId id;
-    const Sequence* sequence;
+    Sequence* sequence;
     std::int64_t tokens, scores;
     std::vector<SequenceId> twins{};
 
@@ -97,7 +98,7 @@ Plan Scheduler::plan(bool admit_new) {
   std::int64_t budget = options_.max_step_tokens;
   // Each takes a row of logits, and there is memory for about as many as there may be sequences.
   std::int64_t scores_left = options_.max_sequences;
-  const auto schedule = [&](SequenceId id, const Sequence& sequence) {
+  const auto schedule = [&](SequenceId id, Sequence& sequence) {
     const std::int64_t end = sequence.stops.empty() ? std::ssize(sequence.tokens) : sequence.stops.back();
     const std::int64_t plain = sequence.reusable() - sequence.computed;
     std::int64_t count = std::min(budget, end - sequence.computed);
@@ -154,7 +155,8 @@ Plan Scheduler::plan(bool admit_new) {
   std::int64_t snapshots = 0;
   for (Work& item : work) {
     auto& [id, sequence, count, scores, others] = item;
-    AttentionSpan span{std::ssize(plan.layout.tokens), count, sequence->chain.slots(sequence->computed + count)};
+    AttentionSpan span{std::ssize(plan.layout.tokens), count, std::exchange(sequence->slots, {})};
+    while (span.context() < sequence->computed) span.slots.push_back(sequence->chain.slot(std::ssize(span.slots)));
     const auto first = sequence->tokens.begin() + sequence->computed;
     plan.layout.tokens.insert(plan.layout.tokens.end(), first, first + count);
     plan.layout.spans.push_back(std::move(span));
@@ -166,13 +168,14 @@ Plan Scheduler::plan(bool admit_new) {
   return plan;
 }
 
-void Scheduler::complete(const Plan& plan) {
+void Scheduler::complete(Plan& plan) {
   for (std::size_t i = 0; i < plan.entries.size(); ++i) {
     Sequence& sequence = sequences_.at(plan.entries[i].id);
     sequence.computed += plan.layout.spans[i].queries;
+    sequence.slots = std::exchange(plan.layout.spans[i].slots, {});
     sequence.unscored -= plan.entries[i].scores;
     if (!plan.entries[i].twins.empty()) {
-      const auto slots = std::make_shared<const std::vector<std::int64_t>>(plan.layout.spans[i].slots);
+      const auto slots = std::make_shared<const std::vector<std::int64_t>>(sequence.slots);
       for (const SequenceId twin : plan.entries[i].twins) sequences_.at(twin).twin_slots = slots;
     }
     const auto computed = std::span(sequence.tokens).first(sequence.computed);

@@ -77,8 +77,9 @@ class Scheduler {
 
   // Without `admit_new`, only sequences that have run before go on.
   Plan plan(bool admit_new = true);
-  // After the plan's forward pass. Each entry that samples then needs append() or remove(), and so do its twins.
-  void complete(const Plan& plan);
+  // After the plan's forward pass. It takes back the spans' slots. Each entry that samples then needs append() or
+  // remove(), and so do its twins.
+  void complete(Plan& plan);
   void append(SequenceId id, Token token);
 
   // Nothing computed so far is reused. Running sequences go on with what they have, or start again.
@@ -89,9 +90,9 @@ class Scheduler {
   const Tokens& tokens(SequenceId id) const { return sequences_.at(id).tokens; }
   std::int64_t cached_tokens(SequenceId id) const { return sequences_.at(id).cached.value_or(0); }
   // Of the tokens that have been through the model.
-  std::vector<std::int64_t> computed_slots(SequenceId id) const {
+  const std::vector<std::int64_t>& computed_slots(SequenceId id) const {
     const Sequence& sequence = sequences_.at(id);
-    return sequence.twin_slots ? *sequence.twin_slots : sequence.chain.slots(sequence.computed);
+    return sequence.twin_slots ? *sequence.twin_slots : sequence.slots;
   }
   Stats stats() const;
 
@@ -101,6 +102,8 @@ class Scheduler {
     BlockCache::Chain chain;
     bool shares_prefixes = true;
     std::int64_t computed = 0;
+    // Of the computed tokens. Each plan borrows the list, since a GPU would wait while it was made anew.
+    std::vector<std::int64_t> slots{};
     // Of the prompt, at the first admission.
     std::optional<std::int64_t> cached{};
     // False if it began before the last reset of the cache.

@@ -53,7 +53,8 @@ class Simulation {
         if (const auto cell = plan.states[i].snapshot) states_.at(*cell) = digest;
       }
     }
-    scheduler.complete(plan);
+    Plan returned = plan;
+    scheduler.complete(returned);
     std::int64_t all_scores = 0, seats = std::ssize(plan.entries);
     for (std::size_t i = 0; const auto& [id, samples, scores, first_scored, twins] : plan.entries) {
       const AttentionSpan& span = plan.layout.spans[i++];
@@ -73,6 +74,7 @@ class Simulation {
         ++shared_draws;
         draw(twin);
       }
+      ASSERT_EQ(scheduler.computed_slots(id), span.slots);
       if (samples) draw(id);
     }
   }
